@@ -1,0 +1,234 @@
+"""The options, each defined once: name, type, bounds, default and help.
+
+Values from files and values given as keywords are both checked by the option's type. To add an
+option, define it here and give it a field in `Settings`.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from typing import Any
+
+from oslo_config import cfg, types
+
+_DAY = 24 * 60 * 60
+_MIB = 1024 * 1024
+
+# About 31 years. Far longer spans overflow timed waits and date arithmetic.
+_MAX_SECONDS = 10**9
+
+_RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes")
+
+# Polling is all that the legacy scheduler has, so it polls often.
+LEGACY_DEFAULTS = {"fixed_delay": 1.0, "random_delay": 0.0}
+
+
+class _Seconds(types.Float):
+    def __init__(self, *, allow_zero: bool = False) -> None:
+        super().__init__(type_name="seconds")
+        self._allow_zero = allow_zero
+
+    def __call__(self, value: Any) -> float:
+        seconds = float(value)
+        if not 0 <= seconds <= _MAX_SECONDS:  # Also true of NaN.
+            raise ValueError(f"should be a number of seconds from 0 to {_MAX_SECONDS}")
+        if seconds == 0 and not self._allow_zero:
+            raise ValueError("should be more than 0 seconds")
+        return seconds
+
+
+class _NodeName(types.String):
+    def __call__(self, value: Any) -> str:
+        name = super().__call__(value)
+        if len(name) > 255 or not name.isprintable():
+            raise ValueError("should be at most 255 printable characters")
+        return name
+
+
+class _TableName(types.String):
+    def __call__(self, value: Any) -> str:
+        name = super().__call__(value)
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,62}", name):
+            raise ValueError(
+                "should be at most 63 letters, digits and underscores, not starting with a digit"
+            )
+        if name.lower() in _RESERVED_TABLES:
+            raise ValueError("the scheduler has another use for that table; choose another name")
+        return name
+
+
+class _ModuleName(types.String):
+    def __call__(self, value: Any) -> str:
+        if not isinstance(value, str) or not all(map(str.isidentifier, value.split("."))):
+            raise ValueError("should list dotted module names, such as myapp.jobs")
+        return value
+
+
+_DEFAULT_OPTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "scheduler_type",
+        default="default",
+        choices=[
+            ("default", "Runs jobs from local timers and steals those of failed engines."),
+            ("legacy", "Polls a table for due jobs."),
+        ],
+        help="Which scheduler runs jobs. To switch, change this and restart the engines, "
+        "together or one at a time; waiting jobs are carried over.",
+    ),
+]
+
+_DATABASE_OPTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "connection",
+        secret=True,
+        help="URL of the store, such as sqlite:///jobs.db, postgresql://user:password@host/db or "
+        "mysql+pymysql://user:password@host/db. In a config file, write a dollar sign as $$.",
+    ),
+]
+
+_SCHEDULER_OPTS: list[cfg.Opt] = [
+    cfg.Opt(
+        "fixed_delay",
+        type=_Seconds(),
+        default=30,
+        help="Time between polls of the store. The default scheduler polls only for jobs to "
+        "steal, so this does not delay the jobs of a healthy engine. Under the legacy scheduler "
+        "every job waits for a poll, and the default is 1.",
+    ),
+    cfg.Opt(
+        "random_delay",
+        type=_Seconds(allow_zero=True),
+        default=3,
+        help="Up to this much is added at random to each fixed_delay, so that engines do not "
+        "poll in step. Under the legacy scheduler the default is 0.",
+    ),
+    cfg.IntOpt(
+        "batch_size",
+        default=1000,
+        min=1,
+        max=10_000,
+        help="Most jobs handled in one call to the store. A poll goes on, batch after batch, "
+        "until nothing is left to take.",
+    ),
+    cfg.IntOpt(
+        "in_memory_workers",
+        default=10,
+        min=1,
+        help="Most jobs that one engine runs at once. Further due jobs wait for a free worker.",
+    ),
+    cfg.Opt(
+        "captured_job_timeout",
+        type=_Seconds(),
+        default=30,
+        help="How long a capture lasts without being renewed before another engine may steal "
+        "the job. An engine renews the captures of its running jobs, so this does not limit how "
+        "long a job may take.",
+    ),
+    cfg.Opt(
+        "pickup_job_after",
+        type=_Seconds(allow_zero=True),
+        default=60,
+        help="How overdue a job that its live engine has not captured must be before another "
+        "engine may steal it.",
+    ),
+    cfg.Opt(
+        "heartbeat_interval",
+        type=_Seconds(),
+        default=5,
+        help="How often an engine records that it is alive. Must be below engine_timeout; a "
+        "third of it is a good choice.",
+    ),
+    cfg.Opt(
+        "engine_timeout",
+        type=_Seconds(),
+        default=15,
+        help="How long an engine may go without a heartbeat before the others take it for dead.",
+    ),
+    cfg.IntOpt(
+        "max_in_memory_jobs",
+        default=100_000,
+        min=1,
+        help="Most waiting jobs that an engine keeps timers for. It keeps the nearest, and reads "
+        "the rest from the store ahead of their time.",
+    ),
+    cfg.IntOpt(
+        "max_deliveries",
+        default=5,
+        min=1,
+        help="How many times a job may be lost with its engine before it is marked failed. This "
+        "keeps a job that crashes its process from taking down engine after engine.",
+    ),
+    cfg.IntOpt(
+        "max_job_size",
+        default=4 * _MIB,
+        min=1,
+        help="Most bytes that a job's serialized arguments and context may take. A larger job "
+        "is refused when it is scheduled.",
+    ),
+    cfg.Opt(
+        "failed_job_retention",
+        type=_Seconds(allow_zero=True),
+        default=7 * _DAY,
+        help="How long a failed job is kept, to be inspected or retried, before it is purged. "
+        "The default is seven days.",
+    ),
+    cfg.ListOpt(
+        "allowed_modules",
+        item_type=_ModuleName(),
+        default=[],
+        help="Modules, with their submodules, from which jobs may import functions, factories "
+        "and serializers. If empty, any module is allowed, and whoever can write to the store "
+        "can run any code on the engines.",
+    ),
+    cfg.Opt(
+        "node_name",
+        type=_NodeName(),
+        sample_default="<host name>",
+        help="A label for this engine, for people to read, of at most 255 characters. Engines "
+        "may share a name: each has an identity of its own.",
+    ),
+    cfg.Opt(
+        "legacy_table",
+        type=_TableName(),
+        default="delayed_calls",
+        help="Table in which the legacy scheduler keeps its jobs. OpenStack Mistral's is "
+        "delayed_calls_v2.",
+    ),
+    cfg.Opt(
+        "store_timeout",
+        type=_Seconds(),
+        default=10,
+        help="Longest that any call to the store may take before it fails as unavailable.",
+    ),
+]
+
+# By group; None is [DEFAULT].
+OPTIONS: dict[str | None, list[cfg.Opt]] = {
+    None: _DEFAULT_OPTS,
+    "database": _DATABASE_OPTS,
+    "scheduler": _SCHEDULER_OPTS,
+}
+
+
+def list_opts() -> list[tuple[str | None, list[cfg.Opt]]]:
+    """Return copies of the options by group, for oslo-config-generator."""
+    return copy.deepcopy(list(OPTIONS.items()))
+
+
+def register_opts(conf: cfg.ConfigOpts) -> None:
+    """Register the options that `conf` lacks, so that `conf.set_override` can set them.
+
+    The scheduler does not need this. A host that defines some of the same names itself must
+    register its own first: oslo.config refuses a second, different definition.
+    """
+    for group, opts in list_opts():
+        for opt in opts:
+            if not is_registered(conf, opt.dest, group):
+                conf.register_opt(opt, group)
+
+
+def is_registered(conf: cfg.ConfigOpts, name: str, group: str | None) -> bool:
+    if group is None:
+        return name in conf
+    return group in conf and name in conf[group]

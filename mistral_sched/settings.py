@@ -1,0 +1,148 @@
+"""Resolves keywords, the host's oslo.config and the defaults into one checked, frozen value."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from oslo_config import cfg, types
+
+from mistral_sched import config
+from mistral_sched.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field for each option in `config`. Durations are in seconds."""
+
+    scheduler_type: Literal["default", "legacy"]
+    connection: str | None = field(repr=False)
+    fixed_delay: float
+    random_delay: float
+    batch_size: int
+    in_memory_workers: int
+    captured_job_timeout: float
+    pickup_job_after: float
+    heartbeat_interval: float
+    engine_timeout: float
+    max_in_memory_jobs: int
+    max_deliveries: int
+    max_job_size: int
+    failed_job_retention: float
+    allowed_modules: tuple[str, ...]
+    node_name: str
+    legacy_table: str
+    store_timeout: float
+
+    def __post_init__(self) -> None:
+        if self.heartbeat_interval >= self.engine_timeout:
+            raise ConfigError(
+                f"heartbeat_interval ({self.heartbeat_interval:g}) must be below engine_timeout "
+                f"({self.engine_timeout:g}), or live engines would be taken for dead; "
+                "lower the first or raise the second"
+            )
+
+
+def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Settings:
+    """Take each option from `overrides`, else from `conf`, else from its default.
+
+    An override of None asks for the default. Nothing is registered on `conf`, so the host is
+    free to define the same names in its own way, before or after this call.
+    """
+    options = {opt.dest: (opt, group) for group, opts in config.OPTIONS.items() for opt in opts}
+    _refuse_unknown(overrides, known=list(options))
+    host = None if conf is None else _HostConf(conf)
+
+    chosen = {}
+    for name, (opt, group) in options.items():
+        value = host.read(opt, group) if host and name not in overrides else overrides.get(name)
+        if value is not None and value != "":
+            chosen[name] = _convert(opt, value)
+
+    defaults = {
+        name: None if opt.default is None else _convert(opt, opt.default)
+        for name, (opt, _) in options.items()
+    }
+    defaults["node_name"] = socket.gethostname()
+    if chosen.get("scheduler_type") == "legacy":
+        defaults |= config.LEGACY_DEFAULTS
+    values: dict[str, Any] = defaults | chosen
+    return Settings(**values)
+
+
+class _HostConf:
+    """Reads what somebody set in a host's configuration, and changes nothing in it."""
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._host = conf
+        self._private = cfg.ConfigOpts()
+        self._private([], default_config_files=[], default_config_dirs=[], use_env=conf._use_env)
+        # oslo.config has no public way to share what it parsed. Parsing the files again would
+        # lose their order, and fail once the host has changed directory or dropped privileges.
+        if conf._namespace is not None:
+            self._private._namespace = conf._namespace
+            self._private._sources = conf._sources
+        # As plain text, so that every value is checked in one place.
+        for group, opts in config.OPTIONS.items():
+            self._private.register_opts([cfg.StrOpt(opt.name) for opt in opts], group)
+
+    def read(self, opt: cfg.Opt, group: str | None) -> object:
+        """Return the option's value, or None if nobody set it."""
+        try:
+            if config.is_registered(self._host, opt.dest, group):
+                try:
+                    return _value_if_set(self._host, opt.dest, group)
+                except ValueError:
+                    pass  # The host's type may be narrower than ours: whole seconds, say.
+            return _value_if_set(self._private, opt.dest, group)
+        except (cfg.Error, RecursionError):
+            # The original error quotes what follows the $, which may be part of a password.
+            raise ConfigError(
+                f"[{group or 'DEFAULT'}] {opt.dest} contains a $ that oslo.config takes for a "
+                "reference to another option and cannot resolve; write a literal $ as $$"
+            ) from None
+
+
+def _value_if_set(conf: cfg.ConfigOpts, name: str, group: str | None) -> object:
+    source = conf.get_location(name, group)
+    if source is None or source.location is cfg.Locations.opt_default:
+        return None
+    return conf[group][name] if group else conf[name]
+
+
+def _refuse_unknown(names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
+            raise ConfigError(f"unknown option {name!r}; {hint}")
+
+
+def _convert(opt: cfg.Opt, value: object) -> Any:
+    try:
+        return _parse(opt.type, value)
+    except ValueError as error:
+        shown = "" if opt.secret else f" {reprlib.repr(value)}"
+        raise ConfigError(f"invalid value{shown} for option {opt.dest}: {error}") from None
+
+
+def _parse(kind: Any, value: object) -> object:
+    """Apply an oslo.config type, without its readiness to turn True into 1 or 2.5 into 2."""
+    if isinstance(kind, types.List):
+        if not isinstance(value, str | list | tuple | set | frozenset):
+            raise ValueError("should be a list of strings")
+        return tuple(kind(value if isinstance(value, str) else list(value)))
+    if isinstance(kind, types.Number):
+        try:
+            number = kind.num_type(str(value))
+        except ValueError:
+            wanted = "a whole number" if kind.num_type is int else "a number"
+            raise ValueError(f"should be {wanted}") from None
+        return kind(number)
+    if not isinstance(value, str):
+        raise ValueError(f"should be a string, not {type(value).__name__}")
+    return kind(value)
