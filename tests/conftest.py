@@ -1,0 +1,81 @@
+"""Fixtures that run a test once on each store."""
+
+import contextlib
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.servers import MariaDB, PostgreSQL, ServerMissingError, fresh_database
+
+SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB}
+STORES = ("sqlite", *SERVERS)
+
+# The same examples on every run, and no verdicts that depend on the machine's load.
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+def pytest_generate_tests(metafunc):
+    """Give `store_name` each of its values, or those that the `stores` marker names."""
+    if "store_name" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("stores")
+    names = marker.args if marker else STORES
+    if unknown := set(names) - set(STORES):
+        raise ValueError(f"unknown stores {sorted(unknown)}; choose from {STORES}")
+    if "own_server" in metafunc.fixturenames:
+        names = [name for name in names if name in SERVERS]
+    metafunc.parametrize("store_name", names)
+
+
+@pytest.fixture(scope="session")
+def shared_server_url():
+    """A function from a store's name to the URL of its server, started when first needed."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def server_url(name):
+            given = os.environ.get(f"MISTRAL_SCHED_TEST_{name.upper()}")
+            return given or stack.enter_context(_started_server(name)).url
+
+        yield server_url
+
+
+@pytest.fixture
+def empty_url(store_name, shared_server_url, tmp_path):
+    """The URL of a fresh database with no tables."""
+    if store_name == "sqlite":
+        yield f"sqlite:///{tmp_path / 'jobs.db'}"
+    else:
+        with fresh_database(shared_server_url(store_name)) as url:
+            yield url
+
+
+@pytest.fixture
+def url(empty_url):
+    """The URL of a fresh database with the current schema."""
+    from mistral_sched.stores.sql.migrate import upgrade
+
+    upgrade(empty_url)
+    return empty_url
+
+
+@pytest.fixture
+def own_server(store_name):
+    """A running server that this test alone uses, and so may stop, kill and restart."""
+    with _started_server(store_name) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def _started_server(name):
+    try:
+        with SERVERS[name]() as server:
+            yield server
+    except ServerMissingError as error:
+        reason = f"NOT TESTED on {name}: {error} (Debian packages: postgresql, mariadb-server)"
+        if os.environ.get("CI"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)

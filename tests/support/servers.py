@@ -1,0 +1,239 @@
+"""Throwaway database servers, started from the installed binaries, and throwaway databases."""
+
+import contextlib
+import glob
+import importlib.util
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from tests.support.waiting import wait_until
+
+GUARD = Path(__file__).with_name("guard.py")
+PATIENCE = 90  # Seconds for a start or a stop on a loaded machine.
+
+
+class ServerMissingError(Exception):
+    """The server's binaries are not installed."""
+
+
+class Server:
+    """A server on a loopback port, with its data in a temporary directory.
+
+    As a context manager it is started on entry and removed on exit. `durable` makes commits wait
+    for the disk; without it they survive `kill()`, though not a power cut. `settings` are passed
+    to the server under its own names.
+    """
+
+    url_template: str
+    ready_message: str
+    stop_signal: signal.Signals
+    kill_signal: signal.Signals
+
+    def __init__(self, *, durable=False, settings=None):
+        self.durable = durable
+        self.settings = dict(settings or {})
+        self.port = _free_port()
+        self.url = self.url_template.format(port=self.port)
+        self.directory = None
+        self._guard = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+    @property
+    def running(self):
+        return self._guard is not None and self._guard.poll() is None
+
+    def start(self):
+        """Return once the server accepts connections. Port and data are the same each time."""
+        if self.running:
+            return
+        self.kill()  # Clears up after a server that ended by itself.
+        if self.directory is None:
+            self._initialize()
+        self._spawn(self._serve_command())
+        wait_until(lambda: self.ready_message in self.log() or not self.running, PATIENCE, self.log)
+        if not self.running:
+            raise RuntimeError(f"{type(self).__name__} did not start:\n{self.log()}")
+
+    def stop(self):
+        """Shut down cleanly, without waiting for clients to leave."""
+        self._end(self.stop_signal)
+
+    def kill(self):
+        """End as in a crash: the next start has to recover."""
+        self._end(self.kill_signal)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def close(self):
+        """Kill the server and delete its data."""
+        self.kill()
+        if self.directory is not None:
+            shutil.rmtree(self.directory, ignore_errors=True)
+            self.directory = None
+
+    def database(self):
+        """Return a context manager giving the URL of a fresh, empty database."""
+        return fresh_database(self.url, before_drop=self.start)
+
+    def log(self):
+        """Return what the server has written since it last started."""
+        return (self.directory / "log").read_text(errors="replace")
+
+    def _initialize(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
+        self._spawn(self._initialize_command())
+        if self._guard.wait(PATIENCE) != 0:
+            raise RuntimeError(f"{type(self).__name__} could not be set up:\n{self.log()}")
+        self.kill()
+
+    def _spawn(self, command):
+        guard = [sys.executable, "-I", GUARD, os.getpid(), self.directory, int(self.kill_signal)]
+        with (self.directory / "log").open("wb") as log:
+            self._guard = subprocess.Popen(
+                [str(word) for word in (*guard, *command)],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Survives a signal to our process group, to clean up.
+            )
+
+    def _end(self, signal_number):
+        if self._guard is not None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._guard.stdin.fileno(), bytes([signal_number]))
+            self._guard.wait(PATIENCE)
+            self._guard.stdin.close()
+            self._guard = None
+
+
+class PostgreSQL(Server):
+    url_template = "postgresql://postgres@127.0.0.1:{port}/postgres"
+    ready_message = "ready to accept connections"
+    stop_signal = signal.SIGINT
+    kill_signal = signal.SIGQUIT  # Unlike SIGKILL, this takes the backends down too.
+
+    def _initialize_command(self):
+        options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C"]
+        return [self._binary("initdb"), "--pgdata=data", "--no-sync", *options]
+
+    def _serve_command(self):
+        settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": self.port,
+            "unix_socket_directories": "",
+            "max_connections": 200,
+            "fsync": "on" if self.durable else "off",
+            **self.settings,
+        }
+        return [self._binary("postgres"), "-D", "data", *_flags(settings)]
+
+    @staticmethod
+    def _binary(name):
+        # Debian keeps these off PATH, in a directory for each major version.
+        return _find(name, sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True))
+
+
+class MariaDB(Server):
+    url_template = "mysql+pymysql://root@127.0.0.1:{port}/mysql"
+    ready_message = "ready for connections"
+    stop_signal = signal.SIGTERM
+    kill_signal = signal.SIGKILL
+
+    def _initialize_command(self):
+        return [
+            _find("mariadb-install-db"),
+            *self._storage_options(),
+            "--auth-root-authentication-method=normal",
+            "--skip-test-db",
+        ]
+
+    def _serve_command(self):
+        settings = {
+            "bind_address": "127.0.0.1",
+            "port": self.port,
+            "socket": self.directory / "socket",
+            "max_connections": 200,
+            "innodb_flush_log_at_trx_commit": 1 if self.durable else 2,
+            **self.settings,
+        }
+        return [_find("mariadbd", ["/usr/sbin"]), *self._storage_options(), *_flags(settings)]
+
+    def _storage_options(self):
+        # A starting server deletes the temporary tables it finds, so each needs its own tmpdir.
+        return ["--no-defaults", f"--datadir={self.directory}/data", f"--tmpdir={self.directory}"]
+
+
+@contextlib.contextmanager
+def fresh_database(server_url, before_drop=lambda: None):
+    """Give the URL of a new database on a server; drop it afterwards, even if it is in use."""
+    url = sa.make_url(server_url)
+    name = f"mistral_sched_test_{secrets.token_hex(6)}"
+    with connect(url) as admin:
+        admin.exec_driver_sql(f"CREATE DATABASE {name}")
+    try:
+        yield url.set(database=name).render_as_string(hide_password=False)
+    finally:
+        before_drop()
+        with connect(url) as admin:
+            _drop_database(admin, name)
+
+
+def connect(url):
+    """Open an unpooled connection in autocommit mode, with whichever driver is installed."""
+    url = sa.make_url(url)
+    if url.drivername == "postgresql":
+        driver = "psycopg2" if importlib.util.find_spec("psycopg2") else "psycopg"
+        url = url.set(drivername=f"postgresql+{driver}")
+    return sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect()
+
+
+def _drop_database(admin, name):
+    if admin.dialect.name == "postgresql":
+        admin.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+        return
+    users = sa.text("SELECT id FROM information_schema.processlist WHERE db = :name")
+    for connection_id in admin.scalars(users, {"name": name}).all():
+        with contextlib.suppress(sa.exc.DBAPIError):  # It may have left by now.
+            admin.exec_driver_sql(f"KILL {connection_id}")
+    admin.exec_driver_sql(f"DROP DATABASE {name}")
+
+
+def _flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def _find(name, directories=()):
+    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *directories]))
+    if path is None:
+        raise ServerMissingError(f"{name} is not installed")
+    return path
+
+
+def _free_port():
+    # Below the ephemeral range, so that no client socket takes it while the server restarts.
+    while True:
+        port = 15_000 + secrets.randbelow(15_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port

@@ -1,0 +1,103 @@
+"""The fault tests prove something only if the faults really happen."""
+
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from sqlalchemy.exc import DBAPIError
+
+from tests.support.proxy import Proxy
+from tests.support.servers import connect
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.stores("postgresql", "mysql")
+
+
+@pytest.fixture
+def proxy(empty_url):
+    with Proxy(empty_url) as proxy:
+        yield proxy
+
+
+def run(url, statement):
+    with connect(url) as connection:
+        result = connection.exec_driver_sql(statement)
+        return result.scalar() if result.returns_rows else None
+
+
+def test_cut_drops_open_connections_and_serves_new_ones(proxy):
+    with connect(proxy.url) as connection:
+        proxy.cut()
+        with pytest.raises(DBAPIError):
+            connection.exec_driver_sql("SELECT 1")
+    assert run(proxy.url, "SELECT 1") == 1
+
+
+def test_refuse_lasts_until_resume(proxy):
+    proxy.refuse()
+    with pytest.raises(DBAPIError):
+        run(proxy.url, "SELECT 1")
+    proxy.resume()
+    assert run(proxy.url, "SELECT 1") == 1
+
+
+def test_stall_holds_open_and_new_connections_until_resume(proxy):
+    with connect(proxy.url) as connection, ThreadPoolExecutor() as pool:
+        proxy.stall()
+        old = pool.submit(lambda: connection.exec_driver_sql("SELECT 1").scalar())
+        new = pool.submit(run, proxy.url, "SELECT 2")
+        with pytest.raises(AssertionError, match="gave up"):
+            wait_until(lambda: old.done() or new.done(), timeout=0.3)
+        proxy.resume()
+        assert (old.result(), new.result()) == (1, 2)
+
+
+def test_a_request_whose_reply_is_dropped_takes_effect(proxy):
+    dropped = proxy.drop_next_reply(containing=b"INSERT")
+    run(proxy.url, "CREATE TABLE t (n INT)")
+    assert not dropped.is_set()
+    with pytest.raises(DBAPIError):
+        run(proxy.url, "INSERT INTO t VALUES (1)")
+    assert dropped.is_set()
+    run(proxy.url, "INSERT INTO t VALUES (2)")
+    assert run(proxy.url, "SELECT SUM(n) FROM t") == 3
+
+
+def test_a_server_keeps_its_data_and_drops_a_database_in_use(own_server):
+    with own_server.database() as url:
+        run(url, "CREATE TABLE t (n INT)")
+        run(url, "INSERT INTO t VALUES (7)")
+        own_server.kill()
+        with pytest.raises(DBAPIError):
+            connect(url)
+        own_server.start()
+        own_server.restart()
+        holder = connect(url)
+        holder.exec_driver_sql("BEGIN")
+        assert holder.exec_driver_sql("SELECT n FROM t").scalar() == 7
+    holder.invalidate()
+    with pytest.raises(DBAPIError):
+        connect(url)
+
+
+def test_a_server_does_not_outlive_a_killed_owner(own_server):
+    script = (
+        f"from tests.support.servers import {type(own_server).__name__} as Server\n"
+        "server = Server()\n"
+        "server.start()\n"
+        "print(server.port, server.directory, flush=True)\n"
+        "input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], **pipes
+    ) as owner:
+        port, directory = owner.stdout.readline().strip().split(maxsplit=1)
+        assert Path(directory).exists()
+        owner.kill()
+    wait_until(lambda: not Path(directory).exists(), message="the server's data to be removed")
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(port)))
