@@ -1,0 +1,1 @@
+"""Alembic scripts. They ship in the wheel as `mistral_sched.migrations`."""

@@ -1,0 +1,1 @@
+"""The store for SQLite, PostgreSQL, MySQL and MariaDB, on SQLAlchemy Core."""

@@ -1,0 +1,46 @@
+"""When a job may be taken from its owner. The contract's three cases, in SQL."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+from mistral_sched.stores.sql.dialects.base import Expression
+from mistral_sched.stores.sql.schema import Status, jobs, nodes
+
+# A job is captured a moment before it is due, and a clock may step back. Searches for captures
+# look this far ahead in the index of due times.
+CAPTURE_MARGIN = 60.0
+
+LIVE = jobs.c.status == Status.LIVE.value
+WAITING = jobs.c.captured_at.is_(None)
+CAPTURED = jobs.c.captured_at.is_not(None)
+
+
+def seconds(name: str) -> Expression:
+    return sa.bindparam(name, type_=sa.Double)
+
+
+def expired(now: Expression, expiry: Expression | float) -> Expression:
+    return sa.and_(CAPTURED, jobs.c.captured_at < now - expiry)
+
+
+def overdue(now: Expression, by: Expression | float) -> Expression:
+    return sa.and_(WAITING, jobs.c.run_at < now - by)
+
+
+def unowned(now: Expression) -> Expression:
+    # The subquery reads a snapshot. A capture newer than the statement may belong to an engine
+    # that the snapshot does not show yet.
+    orphaned = sa.and_(jobs.c.captured_at <= now, _owner_not_in(sa.true()))
+    return sa.or_(abandoned(), orphaned)
+
+
+def abandoned(alive: Expression | None = None) -> Expression:
+    """A waiting job whose owner, if it has one, is gone or stopping."""
+    serving = ~nodes.c.stopping if alive is None else sa.and_(~nodes.c.stopping, alive)
+    return sa.and_(WAITING, _owner_not_in(serving))
+
+
+def _owner_not_in(condition: Expression) -> Expression:
+    owners = sa.select(nodes.c.id).where(condition).correlate(None)
+    return sa.or_(jobs.c.owner.is_(None), jobs.c.owner.not_in(owners))

@@ -1,0 +1,90 @@
+"""Runs work on a connection, retries conflicts, and turns driver errors into ours."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from mistral_sched.clock import Clock, RemoteClock, StoreClock
+from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
+from mistral_sched.stores.sql.dialects import dialect_for
+from mistral_sched.stores.sql.pool import Link, Pool
+
+T = TypeVar("T")
+
+POOL_SIZE = 4
+
+
+class Database:
+    def __init__(
+        self, connection: str | sa.Engine, timeout: float, clock: Clock | None = None
+    ) -> None:
+        self.dialect = dialect_for(connection, timeout)
+        self.timeout = timeout
+        self.before_first_use: Callable[[Link], None] | None = None
+        # Two pools, so that no crowd of callers can hold up a renewal.
+        self._for_callers = Pool(self.dialect, POOL_SIZE, timeout)
+        self._for_engine = Pool(self.dialect, POOL_SIZE, timeout)
+
+        server_time = self.dialect.server_time()
+        self.now: sa.ColumnElement[float]
+        if clock is None and server_time is not None:
+            self.now = server_time
+            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_caller(self._read_clock))
+        else:
+            self.clock = StoreClock(clock or Clock())
+            self.now = sa.bindparam("now", callable_=self.clock.earliest, type_=sa.Double)
+
+    def for_caller(self, work: Callable[[Link], T]) -> T:
+        return self.run(self._for_callers, work)
+
+    def for_engine(self, work: Callable[[Link], T]) -> T:
+        return self.run(self._for_engine, work)
+
+    def run(self, pool: Pool, work: Callable[[Link], T]) -> T:
+        """Only a conflict is retried: after any other error, a write may have landed."""
+        give_up_at = time.monotonic() + self.timeout
+        while True:
+            link, reusable = None, False
+            try:
+                link = pool.acquire()
+                if check := self.before_first_use:
+                    check(link)
+                    self.before_first_use = None
+                result = work(link)
+                reusable = True
+            except (sa.exc.DBAPIError, OSError, UnicodeError) as error:
+                cause = getattr(error, "orig", error)
+                if not self.dialect.is_conflict(cause) or time.monotonic() > give_up_at:
+                    raise self._translate(error, link) from None
+            else:
+                return result
+            finally:
+                if link is not None:
+                    pool.release(link, reusable=reusable)
+            time.sleep(random.uniform(0, 0.02))
+
+    def close(self) -> None:
+        self._for_callers.close()
+        self._for_engine.close()
+
+    def _read_clock(self, link: Link) -> None:
+        link.connection  # noqa: B018 - connecting must not count as part of the round trip
+        asked_at = self.clock.local.monotonic()
+        self.clock.observe(link.rows(sa.select(self.now))[0][0], asked_at)
+
+    def _translate(self, error: Exception, link: Link | None) -> SchedulerError:
+        cause = getattr(error, "orig", error)
+        # Only the first line: the later ones may quote the statement's values.
+        reason = str(cause).strip().partition("\n")[0][:300]
+        if link is not None and link.timed_out:
+            reason = f"no answer in {self.timeout:g} s (store_timeout)"
+        if password := self.dialect.engine.url.password:
+            reason = reason.replace(password, "***")
+        if isinstance(error, sa.exc.DataError | UnicodeError):
+            return InvalidJob(f"the database cannot hold the job: {reason}")
+        return StoreUnavailable(f"cannot use {self.dialect.location}: {reason}")

@@ -1,0 +1,39 @@
+"""What differs between the databases."""
+
+from __future__ import annotations
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.dialects.base import Dialect
+from mistral_sched.stores.sql.dialects.mysql import MySQL
+from mistral_sched.stores.sql.dialects.postgresql import PostgreSQL
+from mistral_sched.stores.sql.dialects.sqlite import SQLite
+
+_DIALECTS = {name: dialect for dialect in (SQLite, PostgreSQL, MySQL) for name in dialect.names}
+
+
+def dialect_for(connection: str | sa.Engine, timeout: float) -> Dialect:
+    if isinstance(connection, sa.Engine):
+        url, host = connection.url, connection
+    else:
+        url, host = _parse(connection), None
+    if url.get_backend_name() not in _DIALECTS:
+        raise ConfigError(
+            f"{url.get_backend_name()} is not supported; use one of {', '.join(_DIALECTS)}"
+        )
+    return _DIALECTS[url.get_backend_name()](url, host, timeout)
+
+
+def _parse(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        url = None
+    # An unescaped @ leaves part of the password in the host's name, where errors would show it.
+    if url is None or (url.password and "@" in f"{url.host}{url.database}"):
+        raise ConfigError(
+            "the connection is not a valid URL. Write it as "
+            "scheme://user:password@host:port/database, with an @ in the password as %40"
+        )
+    return url

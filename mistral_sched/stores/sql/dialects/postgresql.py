@@ -1,0 +1,128 @@
+"""PostgreSQL. Nothing here depends on session state, so it works behind PgBouncer."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from mistral_sched.records import Secret
+from mistral_sched.stores.sql.dialects.base import (
+    Change,
+    Changer,
+    Dialect,
+    Execute,
+    Expression,
+    Inserter,
+    Query,
+)
+from mistral_sched.stores.sql.pool import Link, Params, Rows
+
+CHANNEL = "mistral_sched"
+_MIGRATION_LOCK = 0x6D5F7363686564  # "m_sched"
+_CONFLICTS = ("40001", "40P01", "55P03")  # serialization failure, deadlock, lock timeout
+
+_to_json = json.JSONEncoder(
+    separators=(",", ":"), ensure_ascii=False, check_circular=False, default=datetime.isoformat
+).encode
+
+
+class _IdList(sa.TypeDecorator[Sequence[str]]):
+    """A list sent as one array literal, which is far cheaper to send and parse than its items."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[str] | None, dialect: sa.Dialect) -> str:
+        return "{" + _to_json(value)[1:-1] + "}"
+
+
+class PostgreSQL(Dialect):
+    names = ("postgresql",)
+    drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
+    can_notify = True
+
+    def connect_args(self, driver: str) -> dict[str, Any]:
+        return {"connect_timeout": math.ceil(self.timeout), "application_name": "mistral_sched"}
+
+    def fileno(self, raw: Any) -> int:
+        return int(raw.fileno())
+
+    def set_up(self, link: Link) -> None:
+        raw: Any = link.connection.connection.dbapi_connection
+        if hasattr(raw, "prepare_threshold"):
+            raw.prepare_threshold = None  # a plan kept from an empty table goes bad in a burst
+
+    def begin(self, link: Link) -> None:
+        link.execute("BEGIN")
+        limit = math.ceil(self.timeout * 1000)
+        link.execute(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+
+    def autocommits(self, raw: Any) -> bool:
+        return bool(raw.autocommit)
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return (getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)) in _CONFLICTS
+
+    @contextlib.contextmanager
+    def migration_lock(self, link: Link) -> Iterator[None]:
+        link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        link.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        yield
+        link.execute("COMMIT")
+
+    def server_time(self) -> Expression:
+        return self.epoch(sa.func.statement_timestamp())
+
+    def epoch(self, column: Expression) -> Expression:
+        return sa.func.date_part(sa.literal_column("'epoch'"), column, type_=sa.Double)
+
+    def in_ids(self, table: sa.Table) -> Expression:
+        # The subquery hides the list's length from the planner, which then always uses the index.
+        array = postgresql.ARRAY(sa.Text)
+        ids = sa.select(sa.cast(sa.bindparam("ids", type_=_IdList), array)).scalar_subquery()
+        return table.c.id == sa.any_(sa.cast(ids, array))
+
+    def changer(self, change: Change) -> Changer:
+        # ARRAY() runs its subquery exactly once; IN (...) may run it again, past its LIMIT.
+        picked = change.pick(self).with_for_update(skip_locked=True).correlate(None)
+        key = change.table.c.id
+        statement = (
+            change.write()
+            .where(key == sa.any_(sa.func.array(picked.scalar_subquery())))
+            .returning(key, *change.returning)
+        )
+        return lambda link, params: link.rows(statement, params)
+
+    def write_then_read(self, write: sa.Update, read: Query) -> Callable[[Link, Params], Rows]:
+        statement = read.add_cte(write.cte("written"))
+        return lambda link, params: link.rows(statement, params)
+
+    def inserter(self, table: sa.Table, columns: Sequence[str]) -> Inserter:
+        """One statement with one parameter, whatever the number of rows."""
+        document = sa.cast(sa.bindparam("rows", type_=sa.Text), postgresql.JSONB)
+        row = sa.func.jsonb_array_elements(document).column_valued("r")
+        fields = [
+            sa.cast(row.op("->>")(sa.literal_column(str(index))), _uncollated(table.c[name].type))
+            for index, name in enumerate(columns)
+        ]
+        statement = table.insert().from_select(columns, sa.select(*fields))
+
+        def insert(execute: Execute, rows: Sequence[Sequence[Any]]) -> None:
+            execute(statement, {"rows": Secret(_to_json(rows))})
+
+        return insert
+
+    def notify(self, link: Link, payload: str) -> None:
+        link.execute(sa.select(sa.func.pg_notify(CHANNEL, payload)))
+
+
+def _uncollated(column_type: sa.types.TypeEngine[Any]) -> sa.types.TypeEngine[Any]:
+    """Text is cast to plain text: a cast to varchar(n) would cut it short without a word."""
+    return sa.Text() if isinstance(column_type, sa.String) else column_type

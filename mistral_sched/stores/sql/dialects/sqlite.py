@@ -1,0 +1,71 @@
+"""SQLite: one host, one writer at a time."""
+
+from __future__ import annotations
+
+import sqlite3
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression
+from mistral_sched.stores.sql.pool import Link
+
+
+class SQLite(Dialect):
+    names = ("sqlite",)
+    drivers = {"pysqlite": "sqlite3"}  # noqa: RUF012
+    embedded = True
+    survives_fork = False  # a child would inherit SQLite's record of locks that it does not hold
+    atomic_insert = False
+
+    def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
+        if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
+            raise ConfigError(
+                "an in-memory SQLite database cannot keep jobs; name a file, as in "
+                "sqlite:///jobs.db"
+            )
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise ConfigError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
+        if "uri" not in url.query:
+            url = url.set(database=str(Path(url.database).absolute()))  # the host may chdir
+        super().__init__(url, host, timeout)
+
+    def connect_args(self, driver: str) -> dict[str, Any]:
+        return {"check_same_thread": False}
+
+    def fileno(self, raw: Any) -> None:
+        return None
+
+    def set_up(self, link: Link) -> None:
+        link.execute(f"PRAGMA busy_timeout = {round(self.timeout * 1000)}")
+        link.execute("PRAGMA journal_mode = WAL").close()
+        link.execute("PRAGMA synchronous = FULL")
+
+    def begin(self, link: Link) -> None:
+        link.execute("BEGIN IMMEDIATE")  # the busy timeout does not cover a read turned write
+
+    def autocommits(self, raw: Any) -> bool:
+        return not raw.in_transaction
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
+
+    def migration_lock(self, link: Link) -> AbstractContextManager[None]:
+        return link.transaction()
+
+    def server_time(self) -> None:
+        return None
+
+    def epoch(self, column: Expression) -> Expression:
+        # The text is "YYYY-MM-DD HH:MM:SS.ffffff", and SQLite's functions stop at milliseconds.
+        seconds = sa.func.strftime("%s", sa.func.substr(column, 1, 19))
+        return sa.cast(seconds, sa.Double) + sa.cast(sa.func.substr(column, 20), sa.Double)
+
+    def changer(self, change: Change) -> Changer:
+        key = change.table.c.id
+        picked = change.pick(self).correlate(None)
+        statement = change.write().where(key.in_(picked)).returning(key, *change.returning)
+        return lambda link, params: link.rows(statement, params)

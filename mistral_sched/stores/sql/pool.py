@@ -1,0 +1,225 @@
+"""Connections of our own, on which no call waits for ever.
+
+Drivers offer no timeout that covers a stalled network, and testing a connection with a query
+would double our statements. Holding each connection's socket gives both: a watchdog shuts an
+overdue one down, and an idle one that has become readable was closed by the server.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from mistral_sched.forking import ForkAware
+
+if TYPE_CHECKING:
+    from mistral_sched.stores.sql.dialects.base import Dialect
+
+MAX_IDLE = 60.0
+
+Params = Mapping[str, Any]
+Rows = Sequence[Sequence[Any]]
+
+# poll() needs no descriptor of its own and has no limit on their numbers; eventlet removes it.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Link:
+    """One connection, in autocommit mode. It is opened on first use, by one thread at a time."""
+
+    def __init__(self, dialect: Dialect, timeout: float) -> None:
+        self.timeout = timeout
+        self.deadline = math.inf
+        self.timed_out = False
+        self.used_at = time.monotonic()
+        self._dialect = dialect
+        self._connection: sa.Connection | None = None
+        self._driver_fd = -1
+        self._socket: socket.socket | None = None
+        self._in_transaction = False
+
+    @property
+    def connection(self) -> sa.Connection:
+        if self._connection is None:
+            self._connection = self._dialect.engine.connect()
+            fd = self._dialect.fileno(self._connection.connection.dbapi_connection)
+            if fd is not None:
+                # A duplicate, because the driver may close its own and the number be reused.
+                self._driver_fd, self._socket = fd, _duplicate(fd)
+            self._dialect.set_up(self)
+        return self._connection
+
+    def execute(
+        self, statement: sa.Executable | str, params: Params | Sequence[Params] | None = None
+    ) -> sa.CursorResult[Any]:
+        connection = self.connection
+        self.deadline = time.monotonic() + self.timeout
+        try:
+            if isinstance(statement, str):
+                return connection.exec_driver_sql(statement)
+            return connection.execute(statement, params)
+        finally:
+            self.deadline = math.inf
+
+    @contextlib.contextmanager
+    def bounded(self) -> Iterator[None]:
+        """Apply the timeout to work that goes to `connection` directly."""
+        self.deadline = time.monotonic() + self.timeout
+        try:
+            yield
+        finally:
+            self.deadline = math.inf
+
+    def rows(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+        return self.execute(statement, params).all()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Joins an open transaction. There is no rollback: a link that raised is closed."""
+        if self._in_transaction:
+            yield
+            return
+        self._dialect.begin(self)
+        self._in_transaction = True
+        yield
+        self._in_transaction = False
+        self.execute("COMMIT")
+
+    def readable(self, timeout: float = 0) -> bool:
+        if self._socket is None:
+            return False
+        with _Selector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(timeout))
+
+    def interrupt(self) -> None:
+        """Make the call in progress fail. Any thread may do this."""
+        if self._socket is not None:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.invalidate()  # unlike close(), it does not wait for a rollback
+            self._connection.close()
+        if self._socket is not None:
+            self._socket.close()
+
+    def disown(self) -> None:
+        """In a forked child, let go of the parent's socket without a word to the server."""
+        if self._socket is None:
+            return
+        with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
+            if os.path.sameopenfile(self._driver_fd, self._socket.fileno()):
+                os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
+        self._socket.close()
+
+
+def _duplicate(fd: int) -> socket.socket:
+    # Wrapping a descriptor may switch it to non-blocking, which the driver would see too.
+    blocking = os.get_blocking(fd)
+    duplicate = socket.socket(fileno=os.dup(fd))
+    os.set_blocking(fd, blocking)
+    return duplicate
+
+
+class Pool(ForkAware):
+    """At most `size` links, with a watchdog thread for as long as any is open."""
+
+    def __init__(self, dialect: Dialect, size: int, timeout: float) -> None:
+        self._dialect = dialect
+        self._size = size
+        self._timeout = timeout
+        self._inherited: list[Link] = []
+        self._reset()
+        self._watch_forks()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._freed = threading.Condition(self._lock)
+        self._emptied = threading.Condition(self._lock)
+        self._idle: list[Link] = []
+        self._busy: set[Link] = set()
+        self._watched = False
+        self._paused = False
+
+    def acquire(self) -> Link:
+        with self._lock:
+            if not self._freed.wait_for(self._has_room, self._timeout):
+                raise TimeoutError(f"no connection came free in {self._timeout:g} s")
+            while self._idle and self._idle[-1].readable():
+                self._idle.pop().close()
+            link = self._idle.pop() if self._idle else Link(self._dialect, self._timeout)
+            if not self._watched:
+                threading.Thread(
+                    target=self._watch, name="mistral_sched-watchdog", daemon=True
+                ).start()
+                self._watched = True
+            self._busy.add(link)
+            return link
+
+    def release(self, link: Link, *, reusable: bool) -> None:
+        with self._lock:
+            self._busy.discard(link)
+            self._freed.notify()
+            if reusable:
+                link.used_at = time.monotonic()
+                self._idle.append(link)
+            else:
+                link.close()
+            if self._paused:
+                self._emptied.notify_all()
+
+    def close(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop().close()
+            self._emptied.notify_all()
+
+    def interrupt(self) -> None:
+        with self._lock:
+            for link in self._busy:
+                link.interrupt()
+
+    def _has_room(self) -> bool:
+        return len(self._busy) < self._size and not self._paused
+
+    def _watch(self) -> None:
+        with self._lock:
+            while self._busy or self._idle:
+                self._emptied.wait(min(self._timeout / 10, 1))
+                now = time.monotonic()
+                for link in self._busy:
+                    if now > link.deadline:
+                        link.timed_out = True
+                        link.interrupt()
+                while self._idle and now - self._idle[0].used_at > MAX_IDLE:
+                    self._idle.pop(0).close()
+            self._watched = False
+
+    def _before_fork(self) -> None:
+        if not self._dialect.survives_fork:
+            with self._lock:
+                self._paused = True
+                self._emptied.wait_for(lambda: not self._busy, 2 * self._timeout)
+            self.close()
+
+    def _after_fork_in_parent(self) -> None:
+        with self._lock:
+            self._paused = False
+            self._freed.notify_all()
+
+    def _after_fork_in_child(self) -> None:
+        for link in (*self._idle, *self._busy):
+            link.disown()
+            self._inherited.append(link)  # kept, so that no finalizer ever runs
+        self._reset()

@@ -1,0 +1,175 @@
+"""Users' questions about jobs.
+
+Each reads both tables in one statement, so that a job which is moving between them during a
+switch of schedulers is seen exactly once.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+import sqlalchemy as sa
+
+from mistral_sched.job import State, StoredJob
+from mistral_sched.stores.base import Filters, Session
+from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED, LIVE, WAITING
+from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.sql.dialects.base import Expression, Query
+from mistral_sched.stores.sql.schema import Status, jobs
+from mistral_sched.stores.sql.transactions import CallerTransactions
+
+_KEY = sa.bindparam("key", type_=sa.String)
+_MAX_IDS = 10_000
+_LAST_DATETIME = 253402300799.0
+
+
+class Queries:
+    def __init__(self, db: Database, transactions: CallerTransactions, calls: sa.Table) -> None:
+        self._db = db
+        self._transactions = transactions
+        self._calls = calls
+        self._exists = functools.cache(self._build_exists)
+        job_id = sa.bindparam("job_id", type_=sa.String)
+        self._get = sa.union_all(
+            _select_jobs().where(jobs.c.id == job_id),
+            select_calls(db, calls).where(calls.c.id == job_id),
+        )
+
+    def exists(self, filters: Filters, session: Session | None) -> bool:
+        key, processing = filters.get("key"), filters.get("processing")
+        keyed = (key is not None) if "key" in filters else None
+        # On our own connection: the caller's snapshot may still show a started job as waiting.
+        statement = self._exists(keyed, processing, by_id=False)
+        if self._db.for_caller(lambda link: link.execute(statement, {"key": key}).scalar()):
+            return True
+        if session is None or processing:
+            return False
+        written = self._transactions.uncommitted(session)
+        ids = [job.id for job in written if keyed is None or job.key == key]
+        return any(
+            self._transactions.connection_of(session).scalar(
+                self._exists(None, None, by_id=True), {"ids": ids[start : start + _MAX_IDS]}
+            )
+            for start in range(0, len(ids), _MAX_IDS)
+        )
+
+    def _build_exists(self, keyed: bool | None, processing: bool | None, *, by_id: bool) -> Query:
+        calls, dialect = self._calls, self._db.dialect
+        ours: list[Expression] = [self._in_state("running") if processing else LIVE]
+        theirs: list[Expression] = []
+        if processing is not None:
+            ours.append(CAPTURED if processing else WAITING)
+            theirs.append(calls.c.processing == processing)
+        found = []
+        for table, where, due in (
+            (jobs, ours, jobs.c.run_at),
+            (calls, theirs, calls.c.execution_time),
+        ):
+            index: Expression = due
+            if by_id:
+                index, where = table.c.id, [dialect.in_ids(table)]
+            elif keyed is not None:
+                index = table.c.key
+                where.append(dialect.same_text(index, _KEY) if keyed else index.is_(None))
+            found.append(any_row(index, *where))
+        return sa.select(sa.or_(*found))
+
+    def get(self, job_id: str) -> StoredJob | None:
+        rows = self._db.for_caller(lambda link: link.rows(self._get, {"job_id": job_id}))
+        return read_job(rows[0]) if rows else None
+
+    def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
+        calls = self._calls
+        # One part for each status, so that each reads the index of due times in order.
+        parts = []
+        if state != "failed":
+            live = _select_jobs().where(self._in_state(state)).order_by(jobs.c.run_at)
+            legacy = select_calls(self._db, calls).order_by(calls.c.execution_time)
+            if state is not None:
+                legacy = legacy.where(calls.c.processing == (state == "running"))
+            parts += [(jobs, live), (calls, legacy)]
+        if state in {None, "failed"}:
+            parts += [
+                (jobs, _select_jobs().where(jobs.c.status == status.value).order_by(jobs.c.run_at))
+                for status in (Status.FAILED, Status.UNLOADABLE)
+            ]
+        same = self._db.dialect.same_text
+        firsts = [
+            (part if key is None else part.where(same(table.c.key, _KEY))).limit(limit).subquery()
+            for table, part in parts
+        ]
+        statement = sa.union_all(*map(sa.select, firsts)).order_by("run_at", "id").limit(limit)
+        rows = self._db.for_caller(lambda link: link.rows(statement, {"key": key}))
+        return [read_job(row) for row in rows]
+
+    def _in_state(self, state: State | None) -> Expression:
+        if state == "running":
+            return sa.and_(LIVE, CAPTURED, jobs.c.run_at <= self._db.now + CAPTURE_MARGIN)
+        return LIVE if state is None else sa.and_(LIVE, WAITING)
+
+
+def any_row(indexed: Expression, *where: Expression) -> Expression:
+    """EXISTS, written so that the planner uses an index instead of hoping for an early hit."""
+    first = sa.select(sa.literal_column("1", sa.Integer)).select_from(indexed.table).where(*where)
+    return first.order_by(indexed).limit(1).correlate(None).scalar_subquery().is_not(None)
+
+
+def _select_jobs() -> Query:
+    return sa.select(
+        *jobs.c["id", "run_at", "attempt", "key", "func_name", "factory_name", "arguments"],
+        *jobs.c["owner", "captured_at", "failed_at", "error", "status"],
+    )
+
+
+def select_calls(db: Database, calls: sa.Table) -> Query:
+    """The legacy table's rows, in the shape of the other's."""
+    return sa.select(
+        calls.c.id,
+        db.dialect.epoch(calls.c.execution_time).label("run_at"),
+        sa.case((calls.c.processing, 1), else_=0).label("attempt"),
+        calls.c.key,
+        calls.c.target_method_name,
+        calls.c.factory_method_path,
+        calls.c.method_arguments,
+        sa.null().label("owner"),
+        sa.case((calls.c.processing, db.dialect.epoch(touched_at(calls)))).label("captured_at"),
+        (sa.null() + sa.literal_column("0e0", sa.Double)).label("failed_at"),  # a typed NULL
+        sa.null().label("error"),
+        sa.literal_column(str(Status.LIVE.value)).label("status"),
+    )
+
+
+def touched_at(calls: sa.Table) -> Expression:
+    return sa.func.coalesce(calls.c.updated_at, calls.c.execution_time)
+
+
+def read_job(row: Sequence[Any]) -> StoredJob:
+    job_id, run_at, attempt, key, func_name, factory_name, arguments = row[:7]
+    owner, captured_at, failed_at, error, status = row[7:]
+    state: State = "waiting" if captured_at is None else "running"
+    return StoredJob(
+        job_id,
+        state if status == Status.LIVE else "failed",
+        _utc(run_at),
+        attempt,
+        key,
+        func_name,
+        factory_name,
+        arguments,
+        owner,
+        None if captured_at is None else _utc(captured_at),
+        None if failed_at is None else _utc(failed_at),
+        error,
+    )
+
+
+def naive_utc(seconds: float) -> datetime:
+    return _utc(seconds).replace(tzinfo=None)
+
+
+def _utc(seconds: float) -> datetime:
+    # Clamped, so that a corrupt row can still be listed.
+    return datetime.fromtimestamp(min(max(seconds, 0), _LAST_DATETIME), timezone.utc)

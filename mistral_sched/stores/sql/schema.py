@@ -1,0 +1,101 @@
+"""The tables, as the newest migration leaves them.
+
+Times are seconds since the epoch, except in the legacy table, whose layout is Mistral's.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+REVISION = "0001"
+VERSION_TABLE = "mistral_sched_version"
+DEFAULT_LEGACY_TABLE = "delayed_calls"
+
+
+class Status(enum.IntEnum):
+    LIVE = 0
+    """Waiting or running; `captured_at` tells which."""
+    FAILED = 1
+    UNLOADABLE = 2
+    """Failed because its code was missing, and open to an engine that has not tried it."""
+
+
+# Byte order for ids: it is the order of timers, and the cheapest to index.
+_ID = sa.String(36).with_variant(sa.String(36, collation="C"), "postgresql")
+_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+_DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+_OPTIONS: dict[str, Any] = {
+    f"{dialect}_{option}": value
+    for dialect in ("mysql", "mariadb")
+    for option, value in {
+        "engine": "InnoDB",
+        "charset": "utf8mb4",
+        "collate": "utf8mb4_bin",
+    }.items()
+}
+
+metadata = sa.MetaData()
+
+# No index holds a column that a capture or a renewal changes, which keeps both cheap. A captured
+# job is due, so the index on due times finds captures too.
+jobs = sa.Table(
+    "scheduled_jobs",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("status", sa.SmallInteger, nullable=False, server_default="0"),
+    sa.Column("run_at", sa.Double, nullable=False),
+    sa.Column("owner", _ID),
+    sa.Column("captured_at", sa.Double),
+    sa.Column("attempt", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("key", sa.String(250)),
+    sa.Column("func_name", sa.String(255), nullable=False),
+    sa.Column("factory_name", sa.String(255)),
+    sa.Column("arguments", _TEXT),
+    sa.Column("serializers", _TEXT),
+    sa.Column("context", _TEXT),
+    sa.Column("failed_at", sa.Double),
+    sa.Column("error", _TEXT),
+    sa.Index("scheduled_jobs_due", "status", "run_at"),
+    sa.Index("scheduled_jobs_key", "key"),
+    **_OPTIONS,
+)
+
+nodes = sa.Table(
+    "scheduler_nodes",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("name", sa.String(255), nullable=False),
+    sa.Column("started_at", sa.Double, nullable=False),
+    sa.Column("heartbeat_at", sa.Double, nullable=False),
+    sa.Column("stopping", sa.Boolean, nullable=False),
+    **_OPTIONS,
+)
+
+
+def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
+    return sa.Table(
+        name,
+        owner or sa.MetaData(),
+        sa.Column("id", _ID, primary_key=True),
+        sa.Column("factory_method_path", sa.String(255)),
+        sa.Column("target_method_name", sa.String(255), nullable=False),
+        sa.Column("method_arguments", _TEXT),
+        sa.Column("serializers", _TEXT),
+        sa.Column("key", sa.String(250)),
+        sa.Column("auth_context", _TEXT),
+        sa.Column("execution_time", _DATETIME, nullable=False),
+        sa.Column("processing", sa.Boolean, nullable=False),
+        sa.Column("created_at", _DATETIME),
+        sa.Column("updated_at", _DATETIME),
+        sa.Index(f"{name}_due", "execution_time"),
+        sa.Index(f"{name}_key", "key"),
+        **_OPTIONS,
+    )
+
+
+legacy_table(DEFAULT_LEGACY_TABLE, metadata)
