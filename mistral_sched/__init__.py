@@ -1,0 +1,32 @@
+"""A durable job scheduler to embed in Python services."""
+
+from mistral_sched.api import create_scheduler
+from mistral_sched.errors import (
+    CaptureLost,
+    ConfigError,
+    InvalidJob,
+    JobFailed,
+    SchedulerError,
+    SchemaError,
+    StoreUnavailable,
+)
+from mistral_sched.executors.run import CurrentJob, current_job
+from mistral_sched.job import JobContext, SchedulerJob, StoredJob
+from mistral_sched.schedulers.base import Scheduler
+
+__all__ = [
+    "CaptureLost",
+    "ConfigError",
+    "CurrentJob",
+    "InvalidJob",
+    "JobContext",
+    "JobFailed",
+    "Scheduler",
+    "SchedulerError",
+    "SchedulerJob",
+    "SchemaError",
+    "StoreUnavailable",
+    "StoredJob",
+    "create_scheduler",
+    "current_job",
+]

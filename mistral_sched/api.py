@@ -1,0 +1,59 @@
+"""Puts a scheduler together from its options."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.job import JobContext
+from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.schedulers.legacy import LegacyScheduler
+from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
+
+if TYPE_CHECKING:
+    from oslo_config import cfg
+    from sqlalchemy import Connection, Engine
+    from sqlalchemy.orm import Session
+
+DEFAULT_CONNECTION = "sqlite:///mistral_sched.db"
+SCHEDULERS = {"default": WorkStealingScheduler, "legacy": LegacyScheduler}
+
+
+def create_scheduler(
+    connection: str | Engine | None = None,
+    *,
+    conf: cfg.ConfigOpts | None = None,
+    session_provider: Callable[[], Session | Connection | None] | None = None,
+    context: JobContext | None = None,
+    **options: Any,
+) -> Scheduler:
+    """Make a scheduler. Until it is started it is a client, which runs nothing.
+
+    Args:
+        connection: A URL, or the host's SQLAlchemy Engine, whose pool is left alone. Else
+            `[database] connection` from `conf`; with no `conf` either, a SQLite file in the
+            working directory.
+        conf: An oslo.config ConfigOpts to read options from. It is not changed.
+        session_provider: Returns the host's ambient session, or None. Jobs join its transaction.
+        context: Carries the caller's request context to the job.
+        options: Options by name. They override `conf`.
+
+    Raises:
+        ConfigError: An option is unknown, invalid, or contradicts another.
+    """
+    if connection is not None:
+        options["connection"] = None
+    settings = load_settings(conf, **options)
+    if connection is None:
+        connection = settings.connection if conf is not None else DEFAULT_CONNECTION
+    if not connection:
+        raise ConfigError("no database is named; set [database] connection, or pass a URL")
+    if session_provider is not None and not callable(session_provider):
+        raise ConfigError("session_provider must be a function that returns a session or None")
+    if context is not None and not (hasattr(context, "save") and hasattr(context, "restore")):
+        raise ConfigError("context must have the methods save() and restore(saved)")
+    store = open_store(connection, settings)
+    return SCHEDULERS[settings.scheduler_type](store, settings, session_provider, context)

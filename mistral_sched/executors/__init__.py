@@ -1,0 +1,1 @@
+"""Where a due job runs."""

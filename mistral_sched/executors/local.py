@@ -1,0 +1,56 @@
+"""Runs jobs on the engine's own threads."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from mistral_sched.executors.base import Executor, Reservation
+from mistral_sched.executors.run import Run
+from mistral_sched.executors.runner import Runner
+from mistral_sched.records import Capture, Timer
+from mistral_sched.stores.base import Store
+
+
+class LocalExecutor(Executor):
+    def __init__(self, store: Store, runner: Runner) -> None:
+        self._store = store
+        self._runner = runner
+        self._reserving = threading.Lock()
+
+    def room(self) -> int:
+        return self._runner.room()
+
+    def holds(self, job_id: str) -> bool:
+        return self._runner.holds(job_id)
+
+    def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
+        runner = self._runner
+        # The store would hand over a job that we hold a second time.
+        ids = [timer.id for timer in timers if not runner.holds(timer.id)]
+        asked_at = self._store.clock.local.monotonic()
+        captures = self._store.capture(owner, ids, ahead) if ids else []
+        captures.sort(key=lambda capture: (capture.run_at, capture.id))
+        runner.submit(runner.hold(captures, asked_at))
+        if len(captures) == len(timers):
+            return []
+        taken = {capture.id for capture in captures}
+        return [timer for timer in timers if timer.id not in taken]
+
+    def reserve(self, captures: Sequence[Capture]) -> Reservation:
+        with self._reserving:
+            now = self._store.clock.local.monotonic()
+            return _Places(self._runner, self._runner.hold(captures[: self.room()], now))
+
+
+class _Places(Reservation):
+    def __init__(self, runner: Runner, runs: list[Run]) -> None:
+        self._runner = runner
+        self._runs = runs
+        self.size = len(runs)
+
+    def start(self) -> None:
+        self._runner.submit(self._runs)
+
+    def cancel(self) -> None:
+        self._runner.cancel(self._runs)

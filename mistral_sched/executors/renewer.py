@@ -1,0 +1,49 @@
+"""Keeps captures from expiring, and finds out which are lost."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mistral_sched.clock import Clock
+from mistral_sched.executors.run import Run
+from mistral_sched.loop import Loop
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import JobTable
+
+if TYPE_CHECKING:
+    from mistral_sched.executors.runner import Runner
+
+_MAX_TICK = 0.5
+
+
+class Renewer(Loop):
+    def __init__(self, runner: Runner, table: JobTable, clock: Clock, settings: Settings) -> None:
+        super().__init__()
+        self._runner = runner
+        self._table = table
+        self._clock = clock
+        self._batch_size = settings.batch_size
+        self._period = settings.captured_job_timeout / 3  # two renewals in a row may fail
+
+    def run_once(self) -> float:
+        self._runner.give_back_stale()
+        now = self._clock.monotonic()
+        held = self._runner.held()
+        if any(now - run.confirmed_at >= self._period for run in held):
+            # Younger captures come along, so that renewals fall into step and share a statement.
+            runs = [run for run in held if now - run.confirmed_at >= self._period / 2]
+            for start in range(0, len(runs), self._batch_size):
+                self._renew(runs[start : start + self._batch_size], now)
+        return min(self._period / 4, _MAX_TICK)
+
+    def _renew(self, runs: list[Run], now: float) -> None:
+        renewed = self._table.renew([run.capture for run in runs])
+        missed = []
+        for run in runs:
+            # A job that has called complete() holds its row's lock, or has removed the row.
+            if run.capture.id in renewed or run.completed:
+                run.confirmed_at = now
+            else:
+                missed.append(run)
+        locked = self._table.still_held([run.capture for run in missed])
+        self._runner.lose([run for run in missed if run.capture.id not in locked])

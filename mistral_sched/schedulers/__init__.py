@@ -1,0 +1,1 @@
+"""The two schedulers, and the interface that they share."""

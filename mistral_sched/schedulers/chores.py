@@ -1,0 +1,36 @@
+"""Housekeeping that either scheduler does now and then."""
+
+from __future__ import annotations
+
+import logging
+
+from mistral_sched.loop import Loop
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+LOG = logging.getLogger(__name__)
+
+_POLLS_BETWEEN = 10
+_MIN_PERIOD = 60.0
+_MAX_REPORTED = 10
+
+
+class Chores(Loop):
+    def __init__(self, store: Store, settings: Settings) -> None:
+        super().__init__()
+        self._store = store
+        self._settings = settings
+
+    def run_once(self) -> float:
+        settings = self._settings
+        if self._store.purge(settings.failed_job_retention, settings.batch_size):
+            return 0
+        if hung := self._store.legacy.hung(settings.captured_job_timeout, _MAX_REPORTED):
+            LOG.warning(
+                "Jobs are hung in `processing` in %s, among them %s. If their engine is dead, "
+                "`mistral-sched legacy release` runs them again",
+                settings.legacy_table,
+                ", ".join(job.id for job in hung),
+            )
+        period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
+        return min(period, max(settings.failed_job_retention, settings.fixed_delay))

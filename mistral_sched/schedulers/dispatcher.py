@@ -1,0 +1,100 @@
+"""Fires an engine's timers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from mistral_sched.executors.base import Executor
+from mistral_sched.loop import Loop
+from mistral_sched.records import Timer
+from mistral_sched.schedulers.membership import Membership
+from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+LEAD = 0.01
+"""Jobs are captured this long before they are due, or up to twice that to share a statement.
+The capture's commit then costs them no lateness; the worker waits out the rest."""
+_RETRY = 0.2
+_MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
+
+
+class Dispatcher(Loop):
+    def __init__(
+        self,
+        store: Store,
+        executor: Executor,
+        timers: TimerQueue,
+        membership: Membership,
+        settings: Settings,
+    ) -> None:
+        super().__init__()
+        self.on_progress: Callable[[], None] = lambda: None
+        self._store = store
+        self._executor = executor
+        self._timers = timers
+        self._membership = membership
+        self._missed: list[Timer] = []
+        self._retry_at = 0.0
+        # A job that kills its process takes its neighbours with it. Those that were in more than
+        # one crash run one at a time, so that only the culprit reaches max_deliveries.
+        self._suspect_from = min(2, settings.max_deliveries)
+        self._suspects: dict[str, Timer] = {}
+        self._on_trial = ""
+
+    def arm(self, timers: Iterable[Timer]) -> None:
+        if self._timers.add(timers):
+            self.wake()
+
+    def run_once(self) -> float:
+        clock = self._store.clock
+        if self._missed and clock.local.monotonic() >= self._retry_at:
+            self._rearm_missed()
+        now = clock.earliest()
+        room = self._executor.room()
+        due = (
+            self._timers.pop_due(now + 2 * LEAD, room) if self._timers.next_at <= now + LEAD else []
+        )
+        if due or (room and self._suspects):
+            due = self._one_suspect(due)
+        if due:
+            self._dispatch(due)
+        self.on_progress()
+        if due:
+            return 0
+        delay = self._timers.next_at - LEAD - now if room else _MAX_SLEEP
+        return min(delay, _RETRY if self._missed else _MAX_SLEEP)
+
+    def recheck(self) -> None:
+        """Outcomes were stored, which may have ended a suspect's trial."""
+        if self._suspects:
+            self.wake()
+
+    def _one_suspect(self, due: list[Timer]) -> list[Timer]:
+        cleared = [timer for timer in due if timer.crashes < self._suspect_from]
+        if len(cleared) < len(due):
+            self._suspects.update({t.id: t for t in due if t.crashes >= self._suspect_from})
+        if self._suspects and not self._executor.holds(self._on_trial):
+            self._on_trial = next(iter(self._suspects))
+            cleared.append(self._suspects.pop(self._on_trial))
+        return cleared
+
+    def _dispatch(self, due: list[Timer]) -> None:
+        try:
+            missed = self._executor.dispatch(self._membership.node_id, due, 2 * LEAD)
+        except Exception:
+            self._timers.add(due)
+            raise
+        if missed and not self._missed:
+            self._retry_at = self._store.clock.local.monotonic() + _RETRY
+        self._missed += missed
+
+    def _rearm_missed(self) -> None:
+        """Most were stolen or never committed. Those still ours were locked, or not yet due."""
+        ids = [timer.id for timer in self._missed if not self._executor.holds(timer.id)]
+        ours = self._store.owned(self._membership.node_id, ids) if ids else []
+        if ours:
+            self._store.clock.sync(_MAX_SLEEP)
+        asked = set(ids)
+        self._timers.add([*ours, *(timer for timer in self._missed if timer.id not in asked)])
+        self._missed = []

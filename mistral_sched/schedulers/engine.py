@@ -1,0 +1,91 @@
+"""What runs between one `start()` of a scheduler and its `stop()`."""
+
+from __future__ import annotations
+
+import abc
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from mistral_sched.errors import SchedulerError
+from mistral_sched.executors.runner import Runner
+from mistral_sched.loop import Loop
+from mistral_sched.stores.base import Store
+
+LOG = logging.getLogger(__name__)
+
+
+class Engine(abc.ABC):
+    """An engine is started once and stopped once. A restarted scheduler makes a new one."""
+
+    loops: Sequence[Loop]
+    """The loops that bring work in. They stop first."""
+
+    def __init__(self, store: Store, runner: Runner, timeout: float) -> None:
+        self.runner = runner
+        self._store = store
+        self._timeout = timeout
+        self._released = threading.Event()
+        self._stopped = threading.Event()
+
+    @abc.abstractmethod
+    def _release_waiting_jobs(self) -> None: ...
+
+    def _leave(self) -> None:  # noqa: B027
+        """The last job is recorded."""
+
+    def start(self) -> None:
+        self.runner.start()
+        for loop in self.loops:
+            loop.start()
+
+    def begin_stop(self) -> None:
+        for loop in self.loops:
+            loop.stop()
+        self.runner.close()
+        # On a thread, so that captures are renewed and outcomes stored after `stop()` returns.
+        winding_down = threading.Thread(
+            target=self._wind_down, name="mistral_sched-stop", daemon=True
+        )
+        try:
+            winding_down.start()
+        except RuntimeError:  # from an atexit handler, no thread may start
+            self._wind_down()
+
+    def wait_stopped(self, *, graceful: bool, timeout: float | None) -> bool:
+        """Return whether the engine has stopped altogether."""
+        began = time.monotonic()
+
+        def wait(event: threading.Event, limit: float | None) -> bool:
+            if timeout is not None:
+                left = max(began + timeout - time.monotonic(), 0)
+                limit = left if limit is None else min(limit, left)
+            return event.wait(limit)
+
+        if self.runner.owns_this_thread():  # a job cannot wait for itself
+            if not graceful:
+                self.runner.interrupt()
+            return False
+        if graceful and wait(self._stopped, None):
+            return True
+        self.runner.interrupt()
+        wait(self._released, self._timeout)
+        return not self.runner.busy and wait(self._stopped, self._timeout)
+
+    def _wind_down(self) -> None:
+        for loop in self.loops:
+            loop.join()
+        _attempt(self._release_waiting_jobs)
+        self._released.set()
+        self.runner.drain()
+        _attempt(self._leave)
+        self._store.close()
+        self._stopped.set()
+
+
+def _attempt(step: Callable[[], None]) -> None:
+    try:
+        step()
+    except SchedulerError as error:
+        LOG.warning("Peers will learn of this stop only from the missing heartbeat: %s", error)

@@ -1,0 +1,107 @@
+"""An engine's place among its peers."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+
+from mistral_sched.coordination.base import Coordinator
+from mistral_sched.errors import SchedulerError
+from mistral_sched.loop import Loop
+from mistral_sched.records import Roster, new_ids
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Hint, Store
+
+LOG = logging.getLogger(__name__)
+
+
+class Membership(Loop):
+    """Heartbeats, evicts the engines that the coordinator finds dead, and rejoins if evicted."""
+
+    def __init__(self, store: Store, coordinator: Coordinator, settings: Settings) -> None:
+        super().__init__()
+        self.on_roster: Callable[[Roster], None] = lambda _: None
+        self.on_evicted: Callable[[], None] = lambda: None
+        self.node_id = new_ids(1)[0]
+        self._store = store
+        self._coordinator = coordinator
+        self._settings = settings
+        self._beating = threading.Lock()
+        self._leaving = False
+        self._last_beat = self._joined_at = -math.inf
+        self._outage_ended_at = -math.inf
+
+    def join_cluster(self) -> None:
+        self._store.clock.sync(0)
+        self._store.registry.register(self.node_id, self._settings.node_name)
+        self._last_beat = self._joined_at = self._store.clock.earliest()
+        self._store.announce(Hint.NODES)
+
+    def in_contact_for(self) -> float:
+        """For how long the store has answered without a break; endless if it always has.
+
+        A peer's silence says nothing about the peer while the store itself was away.
+        """
+        now = self._store.clock.earliest()
+        return 0 if self._missed_beats(now) else now - self._outage_ended_at
+
+    def note_outage(self) -> None:
+        self._outage_ended_at = self._store.clock.earliest()
+
+    def run_once(self) -> float:
+        roster = self._beat()
+        if self._leaving:
+            return self._settings.heartbeat_interval
+        if all(node.id != self.node_id for node in roster.nodes):
+            self._rejoin()
+            return 0
+        # A newcomer cannot know whether the store has only just come back.
+        settled = roster.now - self._joined_at >= min(2, self._settings.heartbeat_interval)
+        contact = self.in_contact_for() if settled else 0
+        dead = self._coordinator.dead(self.node_id, roster, contact)
+        evicted = [node for node in dead if self._store.registry.evict(node)]
+        for node in evicted:
+            LOG.warning("Engine %s (%r) is dead; its jobs will be adopted", node.id, node.name)
+        self.on_roster(roster)
+        if evicted:
+            self._store.announce(Hint.NODES)
+            return 0
+        return self._settings.heartbeat_interval
+
+    def give_up_waiting_jobs(self) -> None:
+        """One write, however many jobs there are. Captures stay ours until `leave`."""
+        self._leaving = True
+        self._beat()
+        self._store.announce(Hint.NODES)
+
+    def leave(self) -> None:
+        self._store.registry.unregister(self.node_id)
+        self._store.announce(Hint.NODES)
+
+    def _beat(self) -> Roster:
+        with self._beating:  # or a slow beat could overwrite `stopping`
+            try:
+                roster = self._store.registry.heartbeat(
+                    self.node_id, stopping=self._leaving, soon=2 * self._settings.heartbeat_interval
+                )
+            except SchedulerError:
+                self.note_outage()
+                raise
+            if self._missed_beats(roster.now):
+                self.note_outage()
+            self._last_beat = roster.now
+            return roster
+
+    def _missed_beats(self, now: float) -> bool:
+        return now - self._last_beat > 2 * self._settings.heartbeat_interval
+
+    def _rejoin(self) -> None:
+        """Take a new identity, which no token issued to the old one can match."""
+        LOG.warning("Engine %s was taken for dead; it drops its jobs and rejoins", self.node_id)
+        self.on_evicted()
+        node_id = new_ids(1)[0]
+        self._store.registry.register(node_id, self._settings.node_name)
+        self.node_id = node_id
+        self._store.announce(Hint.NODES)

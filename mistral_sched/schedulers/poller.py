@@ -1,0 +1,150 @@
+"""Finds the jobs that an engine should have and has not."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+from collections.abc import Callable
+
+from mistral_sched.errors import SchedulerError
+from mistral_sched.loop import Loop
+from mistral_sched.records import Roster, Timer
+from mistral_sched.schedulers.dispatcher import Dispatcher
+from mistral_sched.schedulers.membership import Membership
+from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+LOG = logging.getLogger(__name__)
+
+_LONG_AGO = -1e18  # not every database has an infinity
+_NEVER = 1e18
+_MAX_UNLOADABLE = 1000
+
+
+class Poller(Loop):
+    """Polls slowly, and in between does only what it is asked to."""
+
+    def __init__(
+        self,
+        store: Store,
+        timers: TimerQueue,
+        dispatcher: Dispatcher,
+        membership: Membership,
+        settings: Settings,
+    ) -> None:
+        super().__init__()
+        self._store = store
+        self._timers = timers
+        self._dispatcher = dispatcher
+        self._membership = membership
+        self._settings = settings
+        # Jobs due later are left for a later poll, so a poll's cost does not grow with them.
+        self._horizon = 2 * max(
+            settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
+        )
+        self._poll_at = -math.inf
+        self._wanted: set[Callable[[], None]] = set()
+        self._unloadable: set[str] = set()
+
+    def want_adoption(self) -> None:
+        self._want(self._adopt)
+
+    def see(self, roster: Roster) -> None:
+        if roster.unowned_jobs:
+            self._want(self._adopt)
+        if roster.legacy_jobs:
+            self._want(self._take_legacy)
+
+    def check_memory(self) -> None:
+        if self._needs_refill():
+            self.wake()
+
+    def note_unloadable(self, func_name: str) -> None:
+        if len(self._unloadable) < _MAX_UNLOADABLE:
+            self._unloadable.add(func_name)
+
+    def run_once(self) -> float:
+        settings, clock = self._settings, self._store.clock.local
+        if clock.monotonic() >= self._poll_at:
+            jitter = random.uniform(0, settings.random_delay)
+            self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
+            self._wanted |= {self._adopt, self._take_legacy, self._steal, self._recover}
+        for step in (self._adopt, self._take_legacy, self._steal, self._recover):
+            if step in self._wanted and not self.stopping:
+                self._do(step)
+        if self._needs_refill():
+            self._refill()
+            return 0
+        return self._poll_at - clock.monotonic()
+
+    def _want(self, step: Callable[[], None]) -> None:
+        self._wanted.add(step)
+        self.wake()
+
+    def _do(self, step: Callable[[], None]) -> None:
+        self._wanted.discard(step)
+        try:
+            step()
+        except SchedulerError:
+            self._wanted.add(step)
+            self._membership.note_outage()
+            self._timers.distrust()
+            raise
+
+    def _take_all(self, take: Callable[[str, int], list[Timer]]) -> int:
+        total, limit = 0, self._settings.batch_size
+        while not self.stopping:
+            timers = take(self._membership.node_id, limit)
+            self._dispatcher.arm(timers)
+            total += len(timers)
+            if len(timers) < limit:
+                break
+        return total
+
+    def _adopt(self) -> None:
+        since, until = _LONG_AGO, self._store.clock.earliest() + self._horizon
+
+        def take(me: str, limit: int) -> list[Timer]:
+            nonlocal since
+            timers = self._store.adopt(me, since, until, limit)
+            since = timers[-1].run_at if timers else since
+            return timers
+
+        self._take_all(take)
+
+    def _take_legacy(self) -> None:
+        if count := self._take_all(self._store.legacy.hand_over):
+            LOG.info("Took over %d jobs from the legacy scheduler's table", count)
+
+    def _steal(self) -> None:
+        settings = self._settings
+        # After an outage every capture looks expired, until its engine has had time to renew.
+        expiry = settings.captured_job_timeout
+        if self._membership.in_contact_for() < min(expiry, settings.engine_timeout):
+            expiry = _NEVER
+        if count := self._take_all(
+            lambda me, limit: self._store.steal(me, expiry, settings.pickup_job_after, limit)
+        ):
+            LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
+
+    def _recover(self) -> None:
+        """Take the jobs whose code another engine lacked, and ours that have no timer."""
+        if len(self._unloadable) < _MAX_UNLOADABLE:
+            skip = self._unloadable.copy()
+            self._take_all(lambda me, limit: self._store.revive(me, skip, limit))
+        overdue = self._store.clock.earliest() - self._settings.pickup_job_after
+        self._dispatcher.arm(self._read(Timer(_LONG_AGO, ""), overdue, self._settings.batch_size))
+
+    def _needs_refill(self) -> bool:
+        return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2
+
+    def _refill(self) -> None:
+        until = self._store.clock.earliest() + self._horizon
+        self._timers.refill(lambda after, limit: self._read(after, until, limit), until)
+        self._dispatcher.wake()
+
+    def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
+        after = max(after, Timer(_LONG_AGO, ""))
+        return self._store.read_ahead(self._membership.node_id, after, until, limit)

@@ -1,0 +1,129 @@
+"""The default scheduler: timers in memory, with the store as the safety net."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
+from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.executors.run import Outcome, Run
+from mistral_sched.executors.runner import Runner
+from mistral_sched.records import Capture, Failure, NewJob, Timer
+from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.schedulers.chores import Chores
+from mistral_sched.schedulers.dispatcher import Dispatcher
+from mistral_sched.schedulers.engine import Engine
+from mistral_sched.schedulers.membership import Membership
+from mistral_sched.schedulers.poller import Poller
+from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Hint, Session, Store
+
+
+class WorkStealingEngine(Engine):
+    def __init__(self, store: Store, runner: Runner, settings: Settings) -> None:
+        super().__init__(store, runner, settings.store_timeout)
+        self._executor = LocalExecutor(store, runner)
+        self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
+        self.membership = member = Membership(store, HeartbeatCoordinator(settings), settings)
+        self.dispatcher = Dispatcher(store, self._executor, timers, member, settings)
+        self.poller = Poller(store, timers, self.dispatcher, member, settings)
+        self.loops = (self.dispatcher, self.poller, Chores(store, settings))
+
+        runner.on_room = self.dispatcher.wake
+        runner.on_recorded = self._on_recorded
+        self.dispatcher.on_progress = self.poller.check_memory
+        member.on_roster = self.poller.see
+        member.on_evicted = lambda: runner.lose(runner.held())
+        member.join_cluster()
+
+    def start(self) -> None:
+        super().start()
+        self.membership.start()
+
+    def insert(self, jobs: Sequence[NewJob]) -> None:
+        """A job that is due, with a worker to spare, is inserted captured: one write, not two."""
+        me, now = self.membership.node_id, self._store.clock.earliest()
+        # Not ahead of older jobs, though.
+        due = [] if self.timers.next_at <= now else [job for job in jobs if job.run_at <= now]
+        captures = [Capture(job.id, me, 1, job.run_at, 0, job.call) for job in due]
+        reservation = self._executor.reserve(captures)
+        captured = {job.id for job in due[: reservation.size]}
+        try:
+            self._store.insert(
+                [NewJob(*job[:4], me, now if job.id in captured else None) for job in jobs]
+            )
+        except BaseException:
+            reservation.cancel()
+            self._arm(me, jobs)  # they may have been stored all the same
+            raise
+        reservation.start()
+        if len(captured) < len(jobs):
+            self._arm(me, [job for job in jobs if job.id not in captured])
+
+    def insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
+        me = self.membership.node_id
+        owned = [NewJob(*job[:4], me) for job in jobs]
+        self._store.insert_in(session, owned, lambda: self._arm(me, owned))
+
+    def _arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
+        if owner == self.membership.node_id and not self.dispatcher.stopping:
+            self.dispatcher.arm([Timer(job.run_at, job.id) for job in jobs])
+        else:  # the engine stopped, or was evicted, while the jobs were being written
+            self._store.announce(Hint.JOBS)
+            self.poller.want_adoption()
+
+    def _on_recorded(self, runs: Sequence[Run]) -> None:
+        waiting = []
+        for run in runs:
+            capture, outcome = run.capture, run.outcome
+            if outcome is Outcome.DONE:
+                continue
+            if not isinstance(outcome, Failure):
+                waiting.append(Timer(capture.run_at, capture.id, capture.crashes))
+            elif outcome.unloadable:
+                self.poller.note_unloadable(capture.call.func_name)
+        if waiting and self.dispatcher.stopping:
+            self._store.announce(Hint.JOBS)
+        self.dispatcher.arm(waiting)
+        self.dispatcher.recheck()
+
+    def _release_waiting_jobs(self) -> None:
+        self.membership.give_up_waiting_jobs()
+
+    def _leave(self) -> None:
+        self.membership.stop()
+        self.membership.join()
+        self.membership.leave()
+
+
+class WorkStealingScheduler(Scheduler):
+    _engine: WorkStealingEngine | None
+
+    def _new_engine(self) -> WorkStealingEngine:
+        return WorkStealingEngine(self._store, self._new_runner(self._store), self._settings)
+
+    def _insert(self, jobs: Sequence[NewJob]) -> None:
+        if engine := self._engine:
+            engine.insert(jobs)
+        else:
+            self._store.insert(jobs)
+            self._announce(jobs)
+
+    def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
+        if engine := self._engine:
+            engine.insert_in(session, jobs)
+        else:
+            self._store.insert_in(session, jobs, lambda: self._announce(jobs))
+
+    def _announce(self, jobs: Sequence[NewJob]) -> None:
+        """Heartbeats find the jobs that are due later, in good time."""
+        soon = self._store.clock.latest() + 2 * self._settings.heartbeat_interval
+        if any(job.run_at <= soon for job in jobs):
+            self._left_unowned()
+
+    def _left_unowned(self) -> None:
+        if engine := self._engine:
+            engine.poller.want_adoption()
+        else:
+            super()._left_unowned()
