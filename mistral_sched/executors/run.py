@@ -26,6 +26,7 @@ class Run:
     """A capture in this process's hands, from its arrival until its outcome is stored."""
 
     __slots__ = (
+        "arrived_at",
         "capture",
         "completed",
         "confirmed_at",
@@ -37,6 +38,7 @@ class Run:
 
     def __init__(self, capture: Capture, confirmed_at: float) -> None:
         self.capture = capture
+        self.arrived_at = confirmed_at
         self.confirmed_at = confirmed_at
         """A monotonic time at which the capture was fresh."""
         self.should_stop = False

@@ -125,7 +125,7 @@ class Runner:
     def give_back_stale(self) -> None:
         """When quick jobs give way to slow ones, what was prefetched must not stay captured."""
         oldest = self.workers.oldest()
-        if oldest and self._clock.monotonic() - oldest.confirmed_at > _MAX_QUEUED:
+        if oldest and self._clock.monotonic() - oldest.arrived_at > _MAX_QUEUED:
             self._duration = _MAX_QUEUED
             if len(self._unfinished) > self._settings.in_memory_workers:
                 self._give_back_queue()

@@ -20,6 +20,7 @@ LOG = logging.getLogger(__name__)
 
 _LONG_AGO = -1e18  # not every database has an infinity
 _NEVER = 1e18
+_FIRST = Timer(_LONG_AGO, "")
 _MAX_UNLOADABLE = 1000
 
 
@@ -46,6 +47,14 @@ class Poller(Loop):
         )
         self._poll_at = -math.inf
         self._wanted: set[Callable[[], None]] = set()
+        self._steps = (
+            self._refill,
+            self._adopt,
+            self._take_legacy,
+            self._steal,
+            self._recover,
+            self._reread,
+        )
         self._unloadable: set[str] = set()
 
     def want_adoption(self) -> None:
@@ -59,7 +68,7 @@ class Poller(Loop):
 
     def check_memory(self) -> None:
         if self._needs_refill():
-            self.wake()
+            self._want(self._refill)
 
     def note_unloadable(self, func_name: str) -> None:
         if len(self._unloadable) < _MAX_UNLOADABLE:
@@ -71,27 +80,23 @@ class Poller(Loop):
             jitter = random.uniform(0, settings.random_delay)
             self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
             self._wanted |= {self._adopt, self._take_legacy, self._steal, self._recover}
-        for step in (self._adopt, self._take_legacy, self._steal, self._recover):
+        failures = []
+        for step in self._steps:
             if step in self._wanted and not self.stopping:
-                self._do(step)
-        if self._needs_refill():
-            self._refill()
-            return 0
+                self._wanted.discard(step)
+                try:
+                    step()
+                except SchedulerError as error:  # it must not hold up the other steps
+                    failures.append(error)
+                    # The store may have given us jobs whose reply was lost.
+                    self._wanted |= {step, self._reread}
+        if failures:
+            raise failures[0]
         return self._poll_at - clock.monotonic()
 
     def _want(self, step: Callable[[], None]) -> None:
         self._wanted.add(step)
         self.wake()
-
-    def _do(self, step: Callable[[], None]) -> None:
-        self._wanted.discard(step)
-        try:
-            step()
-        except SchedulerError:
-            self._wanted.add(step)
-            self._membership.note_outage()
-            self._timers.distrust()
-            raise
 
     def _take_all(self, take: Callable[[str, int], list[Timer]]) -> int:
         total, limit = 0, self._settings.batch_size
@@ -135,16 +140,27 @@ class Poller(Loop):
             skip = self._unloadable.copy()
             self._take_all(lambda me, limit: self._store.revive(me, skip, limit))
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
-        self._dispatcher.arm(self._read(Timer(_LONG_AGO, ""), overdue, self._settings.batch_size))
+        self._dispatcher.arm(self._read(_FIRST, overdue, self._settings.batch_size))
 
     def _needs_refill(self) -> bool:
         return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2
 
     def _refill(self) -> None:
         until = self._store.clock.earliest() + self._horizon
-        self._timers.refill(lambda after, limit: self._read(after, until, limit), until)
-        self._dispatcher.wake()
+        while self._needs_refill() and self._timers.refill_at < until:
+            self._timers.refill(lambda after, limit: self._read(after, until, limit), until)
+            self._dispatcher.wake()
+
+    def _reread(self) -> None:
+        after, until = _FIRST, self._store.clock.earliest() + self._horizon
+
+        def take(_me: str, limit: int) -> list[Timer]:
+            nonlocal after
+            timers = self._read(after, until, limit)
+            after = timers[-1] if timers else after
+            return timers
+
+        self._take_all(take)
 
     def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
-        after = max(after, Timer(_LONG_AGO, ""))
         return self._store.read_ahead(self._membership.node_id, after, until, limit)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import math
 import threading
@@ -9,7 +10,6 @@ from collections.abc import Callable, Iterable
 
 from mistral_sched.records import Timer
 
-_NOTHING = Timer(-math.inf, "")
 _EVERYTHING = Timer(math.inf, "")
 _AFTER_ANY_ID = "\x7f"
 
@@ -78,19 +78,16 @@ class TimerQueue:
             reached = timers[-1] if len(timers) == limit else Timer(until, _AFTER_ANY_ID)
         finally:
             with self._lock:
-                self._watermark = min(self._watermark, reached)
-
-    def distrust(self) -> None:
-        """The store may have given us jobs whose reply was lost: read everything in again."""
-        with self._lock:
-            self._heap.clear()
-            self._known.clear()
-            self._watermark = _NOTHING
+                self._lower_watermark(reached)
 
     def _shed(self) -> None:
         """Drop the farthest quarter, so that sorting is rare."""
+        self._heap.sort()
+        self._lower_watermark(self._heap[max(self._capacity * 3 // 4, 1) - 1])
+
+    def _lower_watermark(self, to: Timer) -> None:
+        self._watermark = min(self._watermark, to)
         self._heap.sort()  # a sorted list is a heap
-        keep = max(self._capacity * 3 // 4, 1)
+        keep = bisect.bisect_right(self._heap, self._watermark)
         self._known.difference_update(self._heap[keep:])
         del self._heap[keep:]
-        self._watermark = min(self._watermark, self._heap[-1])
