@@ -1,0 +1,73 @@
+"""Schedulers with no threads, on a clock that moves only when told."""
+
+from mistral_sched.api import SCHEDULERS
+from mistral_sched.clock import Clock
+from mistral_sched.executors.recorder import LINGER
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
+
+
+class ManualClock(Clock):
+    def __init__(self, now=1_800_000_000.0):
+        self.now = now
+        self.wall_error = 0.0
+
+    def time(self):
+        return self.now + self.wall_error
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+def manual_client(url, clock, **options):
+    settings = load_settings(random_delay=0, **options)
+    return SCHEDULERS[settings.scheduler_type](open_store(url, settings, clock), settings)
+
+
+class ManualEngine:
+    """A started scheduler whose loops run when the test calls them."""
+
+    def __init__(self, url, clock, **options):
+        self.clock = clock
+        self.scheduler = manual_client(url, clock, **options)
+        self.engine = self.scheduler._engine = self.scheduler._new_engine()
+        self.runner = self.engine.runner
+        self.membership = getattr(self.engine, "membership", None)
+
+    def stay_alive(self):
+        self.runner.renewer.run_once()
+        if self.membership:
+            self.membership.run_once()
+
+    def find_work(self):
+        for loop in reversed(self.engine.loops):
+            loop.run_once()
+
+    def run_job(self):
+        return self.runner.workers.run_once()
+
+    def record(self):
+        self.clock.sleep(2 * LINGER)
+        while self.runner.recorder.run_once() == 0:
+            pass
+
+    def turn(self):
+        """Do everything that there is to do. Return whether a job was taken up."""
+        self.stay_alive()
+        self.find_work()
+        ran = False
+        while self.run_job():
+            ran = True
+        self.record()
+        return ran
+
+    def stop(self):
+        self.runner.close()
+        self.record()
+        self.scheduler.stop(graceful=True)
+
+    def crash(self):
+        self.scheduler._store.close()

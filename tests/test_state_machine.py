@@ -1,0 +1,245 @@
+"""The guarantees, under any order of scheduling, time, crashes, steals, stops and switches."""
+
+import collections
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from mistral_sched import CaptureLost, SchedulerJob, current_job
+from mistral_sched.stores.sql import migrate, schema
+from mistral_sched.stores.sql.table import SqlTable
+from tests.support.manual import ManualClock, ManualEngine, manual_client
+
+OPTIONS = {
+    "fixed_delay": 5,
+    "captured_job_timeout": 30,
+    "pickup_job_after": 40,
+    "heartbeat_interval": 10,
+    "engine_timeout": 60,
+    "in_memory_workers": 2,
+    "max_in_memory_jobs": 3,
+    "batch_size": 2,
+    "max_deliveries": 1000,
+}
+KINDS = st.sampled_from(["default", "default", "legacy"])
+PICK = st.integers(0, 2)
+EFFECTS = sa.Table("effects", sa.MetaData(), sa.Column("number", sa.Integer))
+
+running = []  # the machine under test, for its jobs to call
+
+
+def job(number):
+    running[-1].run(number)
+
+
+class Cluster(RuleBasedStateMachine):
+    def __init__(self, url):
+        super().__init__()
+        self.url = url
+        self.clock = ManualClock()
+        self.db = sa.create_engine(url)
+        with self.db.begin() as connection:
+            EFFECTS.create(connection, checkfirst=True)
+            for table in (EFFECTS, *schema.metadata.tables.values()):
+                connection.execute(table.delete())
+        self.client = manual_client(url, self.clock, **OPTIONS)
+        self.engines = []
+        self.due = {}
+        self.behaviour = {}
+        self.starts = collections.Counter()
+        self.may_repeat = set()
+        self.during_job = None
+        running.append(self)
+
+    def run(self, number):
+        self.starts[number] += 1
+        if self.clock.time() < self.due.get(number, float("inf")):
+            self.behaviour[number] = "early or rolled back"
+        interruption, self.during_job = self.during_job, None
+        if interruption:
+            interruption()
+        if self.behaviour[number] == "raises":
+            raise RuntimeError("as planned")
+        if self.behaviour[number] == "writes":
+            with self.db.connect() as connection:
+                connection.execute(EFFECTS.insert(), {"number": number})
+                try:
+                    current_job().complete(connection)
+                except CaptureLost:
+                    return
+                connection.commit()
+
+    def engine(self, pick):
+        return self.engines[pick % len(self.engines)]
+
+    def note_fault(self):
+        """Only a job that is captured when a fault strikes may start again."""
+        self.may_repeat |= {j.func_args["number"] for j in self.client.list_jobs("running")}
+
+    def pass_time(self, seconds, engines):
+        for _ in range(0, seconds, 5):
+            self.clock.sleep(min(seconds, 5))
+            for engine in engines:
+                engine.stay_alive()
+
+    @initialize(kind=KINDS)
+    def first_engine(self, kind):
+        self.start(kind)
+
+    @precondition(lambda self: len(self.engines) < 3)
+    @rule(kind=KINDS)
+    def start(self, kind):
+        self.engines.append(ManualEngine(self.url, self.clock, scheduler_type=kind, **OPTIONS))
+
+    @rule(
+        pick=st.none() | PICK,
+        delays=st.lists(st.sampled_from([0, 0, 0.5, 7, 100]), min_size=1, max_size=4),
+        behaviour=st.sampled_from(["returns", "writes", "writes", "raises"]),
+        how=st.sampled_from(["alone", "alone", "alone", "commit", "rollback"]),
+    )
+    def schedule(self, pick, delays, behaviour, how):
+        scheduler = self.client if pick is None or not self.engines else self.engine(pick).scheduler
+        numbered = dict(enumerate(delays, start=len(self.behaviour)))
+        self.behaviour |= dict.fromkeys(numbered, behaviour)
+        jobs = [SchedulerJob(d, None, job, {"number": n}, key=str(n)) for n, d in numbered.items()]
+        if how != "rollback":
+            self.due |= {n: self.clock.time() + delay for n, delay in numbered.items()}
+        if how == "alone":
+            scheduler.schedule_many(jobs)
+            return
+        with self.db.connect() as connection:
+            scheduler.schedule_many(jobs, session=connection)
+            # Without its hook the commit goes unnoticed: the hardest case, and one with no thread.
+            scheduler._store._transactions._open.clear()
+            getattr(connection, how)()
+
+    @rule(seconds=st.sampled_from([1, 10, 50]))
+    def advance(self, seconds):
+        self.pass_time(seconds, self.engines)
+
+    @precondition(lambda self: self.engines)
+    @rule(pick=PICK, step=st.sampled_from(["find_work", "run_job", "record", "turn"]))
+    def work(self, pick, step):
+        getattr(self.engine(pick), step)()
+
+    @precondition(lambda self: self.engines)
+    @rule(pick=PICK, seconds=st.sampled_from([35, 70]), frozen=st.booleans(), eager=st.booleans())
+    def long_job(self, pick, seconds, frozen, eager):
+        """While a job runs, the others get every chance to steal it."""
+        engine = self.engine(pick)
+        others = [other for other in self.engines if other is not engine]
+
+        def interruption():
+            if frozen:
+                self.note_fault()
+            self.pass_time(seconds, others if frozen else self.engines)
+            for other in others * 2:
+                other.turn() if eager else other.find_work()
+
+        engine.find_work()
+        self.during_job = interruption
+        engine.run_job()
+        self.during_job = None
+        engine.stay_alive()
+
+    @precondition(lambda self: self.engines)
+    @rule(pick=PICK)
+    def crash(self, pick):
+        self.note_fault()
+        self.engines.pop(pick % len(self.engines)).crash()
+
+    @precondition(lambda self: self.engines)
+    @rule(pick=PICK, restart_as=st.none() | KINDS)
+    def stop_or_switch(self, pick, restart_as):
+        self.engines.pop(pick % len(self.engines)).stop()
+        if restart_as:
+            self.start(restart_as)
+
+    @invariant()
+    def guarantees_hold(self):
+        assert "early or rolled back" not in self.behaviour.values()
+        stored = [j.func_args["number"] for j in self.client.list_jobs(limit=1000)]
+        assert len(stored) == len(set(stored))
+        assert set(self.due) == set(stored) | set(self.starts), "lost, or back from a rollback"
+        assert {n for n, count in self.starts.items() if count > 1} <= self.may_repeat
+        with self.db.connect() as connection:
+            effects = sorted(connection.scalars(sa.select(EFFECTS)))
+        assert effects == [n for n in self.due if self.behaviour[n] == "writes" and n not in stored]
+        for number in [n for n in self.due if not self.starts.get(n)][:2]:
+            assert self.client.has_scheduled_jobs(key=str(number))
+
+    def finish(self):
+        """Whatever happened, one healthy engine of either kind gets everything done."""
+        if not self.engines:
+            self.start("default")
+        for _ in range(12):
+            self.pass_time(30, self.engines)
+            self.client._store.legacy.release_hung(OPTIONS["captured_job_timeout"])
+            while any([engine.turn() for engine in self.engines * 2]):  # noqa: C419 - all of them
+                pass
+            if not self.client.has_scheduled_jobs():
+                break
+        self.guarantees_hold()
+        left = {j.func_args["number"]: j.state for j in self.client.list_jobs(limit=1000)}
+        assert left == {n: "failed" for n in self.due if self.behaviour[n] == "raises"}
+
+    def teardown(self):
+        try:
+            self.finish()
+        finally:
+            for engine in self.engines:
+                engine.crash()
+            self.client.stop()
+            self.db.dispose()
+            running.remove(self)
+
+
+def explore(url, examples):
+    run_state_machine_as_test(
+        lambda: Cluster(url),
+        settings=settings(
+            max_examples=examples, stateful_step_count=30, suppress_health_check=list(HealthCheck)
+        ),
+    )
+
+
+@pytest.fixture
+def quick_url(url, store_name):
+    """SQLite syncs every commit, which only memory makes quick."""
+    if store_name != "sqlite" or not Path("/dev/shm").is_dir():
+        yield url
+        return
+    directory = tempfile.mkdtemp(dir="/dev/shm")
+    migrate.upgrade(f"sqlite:///{directory}/jobs.db")
+    yield f"sqlite:///{directory}/jobs.db"
+    shutil.rmtree(directory)
+
+
+def test_guarantees_hold_in_any_history(quick_url, store_name):
+    explore(quick_url, examples=40 if store_name == "sqlite" else 10)
+
+
+@pytest.mark.stores("sqlite")
+def test_the_checks_catch_a_missing_fence(quick_url, monkeypatch):
+    complete_in = SqlTable.complete_in
+    monkeypatch.setattr(SqlTable, "complete_in", lambda *args: complete_in(*args) or True)
+    cluster = Cluster(quick_url)
+    cluster.start("default")
+    cluster.start("default")
+    cluster.schedule(0, [0], "writes", "alone")
+    cluster.long_job(0, 70, frozen=True, eager=True)
+    with pytest.raises(AssertionError, match=r"\[0, 0\]"):
+        cluster.teardown()
