@@ -1,0 +1,63 @@
+"""The `mistral-sched` command.
+
+To add a group of commands, write a module with `register(commands)` and list it in `GROUPS`.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from mistral_sched.cli import db, demo, engine, jobs, legacy, submit
+from mistral_sched.cli.output import complain
+from mistral_sched.cli.parsing import CommandError, Commands, Parser, target_options
+from mistral_sched.cli.target import Target
+from mistral_sched.errors import SchedulerError
+
+GROUPS = (db, engine, submit, jobs, legacy, demo)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            _run(argv)
+        finally:
+            sys.stdout.flush()  # while a closed pipe can still be caught
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return 128 + signal.SIGINT
+    except (CommandError, SchedulerError, OSError) as error:
+        complain(str(error))
+        return 1
+    except Exception as error:
+        complain(f"unexpected {type(error).__name__}: {error}".partition("\n")[0])
+        return 1
+    return 0
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="mistral-sched", description="A durable job scheduler.", parents=[target_options()]
+    )
+    commands = Commands(parser)
+    for group in GROUPS:
+        group.register(commands)
+    return parser
+
+
+def _run(argv: Sequence[str] | None) -> None:
+    args = build_parser().parse_args(argv)
+    # In a pass of their own, or a subcommand would forget the options given before it.
+    named, _ = target_options().parse_known_args(argv)
+    # Last on the path, so that a stray file cannot stand in for a library.
+    sys.path.append(os.getcwd())
+    args.run(args, Target(named.config_file, named.connection))

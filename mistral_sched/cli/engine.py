@@ -1,0 +1,56 @@
+"""An engine in the foreground."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+import time
+from argparse import Namespace
+
+from mistral_sched.cli.output import log_to_stderr
+from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.target import Target
+
+LOG = logging.getLogger(__name__)
+
+READY = "Engine ready"
+_TICK = 0.1
+_RELEASE_WITHIN = 1.0
+
+
+def register(commands: Commands) -> None:
+    commands.add("engine", run)
+
+
+def run(_: Namespace, target: Target) -> None:
+    """Run jobs until SIGTERM or SIGINT, then drain. A second signal stops without waiting."""
+    log_to_stderr()
+    scheduler, settings = target.scheduler(create=True), target.settings
+
+    # The handler takes no lock: it may interrupt the very code that holds it.
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
+
+    scheduler.start()
+    LOG.info(
+        "%s: %s scheduler, %d workers, pid %d",
+        READY,
+        settings.scheduler_type,
+        settings.in_memory_workers,
+        os.getpid(),
+    )
+    while not signals:
+        time.sleep(_TICK)
+
+    drain = threading.Thread(target=scheduler.stop, kwargs={"graceful": True}, daemon=True)
+    drain.start()
+    LOG.info("Draining: running jobs may finish. Signal again to stop without waiting")
+    while drain.is_alive() and len(signals) < 2:
+        drain.join(_TICK)
+    if drain.is_alive():
+        scheduler.stop(timeout=_RELEASE_WITHIN)
+        raise CommandError("stopped without waiting; the jobs that were running are unfinished")
+    LOG.info("Engine stopped")

@@ -1,0 +1,46 @@
+"""Find and release the legacy scheduler's jobs that are hung in `processing`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from mistral_sched.cli.jobs import add_limit, print_jobs
+from mistral_sched.cli.parsing import CommandError, Commands, seconds
+from mistral_sched.cli.target import Target
+from mistral_sched.encoding import storable
+
+
+def register(commands: Commands) -> None:
+    group = commands.group("legacy", __doc__)
+    listing, releasing = group.add("list", list_hung), group.add("release", release)
+    add_limit(listing)
+    releasing.add_argument("ids", nargs="*", metavar="ID", help="default: every hung job")
+    for parser in (listing, releasing):
+        parser.add_argument(
+            "--older-than",
+            type=seconds,
+            metavar="SECONDS",
+            help="how long a job must be untouched to be hung (default: captured_job_timeout)",
+        )
+
+
+def list_hung(args: Namespace, target: Target) -> None:
+    """List the hung jobs."""
+    print_jobs(target.store().legacy.hung(_age(args, target), args.limit + 1), args.limit)
+
+
+def release(args: Namespace, target: Target) -> None:
+    """Let hung jobs run again. First make sure that their engine is dead."""
+    age, ids = _age(args, target), set(map(storable, args.ids))
+    released = target.store().legacy.release_hung(age, ids or None)
+    if released < len(ids):
+        raise CommandError(
+            f"released {released} of {len(ids)}; the rest are gone, or have not been hung "
+            f"for {age:g} s (--older-than)"
+        )
+    print(f"Released {released} {'job' if released == 1 else 'jobs'}.")
+
+
+def _age(args: Namespace, target: Target) -> float:
+    given: float | None = args.older_than
+    return target.settings.captured_job_timeout if given is None else given

@@ -1,0 +1,78 @@
+"""The little that the commands add to argparse."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from mistral_sched.cli.output import complain
+
+if TYPE_CHECKING:
+    from mistral_sched.cli.target import Target
+
+
+class CommandError(Exception):
+    """The command could not do what was asked. The message says why, in one line."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break with the next new option.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+
+class Commands:
+    """The subcommands of one parser."""
+
+    def __init__(self, parser: Parser) -> None:
+        self._parsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(self, name: str, run: Callable[[argparse.Namespace, Target], None]) -> Parser:
+        """Add a command. The docstring of `run` is its help."""
+        parser = self._parser(name, run.__doc__)
+        parser.set_defaults(run=run)
+        return parser
+
+    def group(self, name: str, summary: str | None) -> Commands:
+        return Commands(self._parser(name, summary))
+
+    def _parser(self, name: str, summary: str | None) -> Parser:
+        return self._parsers.add_parser(
+            name, help=summary, description=summary, parents=[target_options()]
+        )
+
+
+def target_options() -> Parser:
+    parser = Parser(prog="mistral-sched", add_help=False)
+    group = parser.add_argument_group("store and options")
+    group.add_argument(
+        "--config-file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="an oslo.config file; if repeated, later files win",
+    )
+    group.add_argument(
+        "--connection", metavar="URL", help="the store's URL, such as sqlite:///jobs.db"
+    )
+    return parser
+
+
+def seconds(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError("should be a number of seconds, 0 or more")
+    return value
+
+
+def count(text: str) -> int:
+    value = int(text)
+    if not 0 < value < 10**9:
+        raise argparse.ArgumentTypeError("should be from 1 to 999999999")
+    return value
