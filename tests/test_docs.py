@@ -1,0 +1,132 @@
+"""The docs are true: their examples run, and their links lead somewhere.
+
+docs/testing.md says what is done with each kind of code block.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import mistral_sched
+from mistral_sched.cli import build_parser
+from mistral_sched.cli.target import Target
+from mistral_sched.config import OPTIONS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+FILE_NAME = re.compile(r"# ([\w-]+\.\w+)\n")
+COMMAND = re.compile(r"(?:^ *|\$\()mistral-sched ((?:'[^']*'|\"[^\"]*\"|[^\n#&|;>)])*)", re.M)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def parse(language, code, directory):
+    """Check a block without running it, and return the command that would run it, if any."""
+    if language == "python":
+        compile(code, "example", "exec")
+        (directory / "example.py").write_text(code)
+        return [sys.executable, "example.py"]
+    if language == "sh":
+        subprocess.run(["bash", "-n", "-c", code], check=True)
+        calls = COMMAND.findall(code.replace("\\\n", " "))
+        for arguments in calls:
+            build_parser().parse_args(shlex.split(arguments))
+        return ["bash", "-e", "-o", "pipefail", "-c", code] if calls else None
+    if language == "ini":
+        (directory / "example.conf").write_text(code)
+        assert Target([str(directory / "example.conf")], None).settings
+        return None
+    assert language in ("text", "mermaid"), f"no check is known for a {language!r} block"
+    return None
+
+
+def run(command, directory):
+    # A file, because an engine left in the background would hold a pipe open.
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            command, cwd=directory, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        assert process.returncode == 0, log.read()
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Examples get this interpreter's commands, and never the developer's own store."""
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    for name in [name for name in os.environ if name.startswith("OS_")]:
+        monkeypatch.delenv(name)
+
+
+@each_page
+def test_the_examples_run(page, tmp_path, environment):
+    for language, indented in BLOCK.findall(page.read_text()):
+        code = textwrap.dedent(indented)
+        print(code)  # on a failure, the last block shown is the one at fault
+        command = parse(language, code, tmp_path)
+        if named := FILE_NAME.match(code):
+            (tmp_path / named[1]).write_text(code)
+        elif command and not code.startswith("# Needs "):
+            run(command, tmp_path)
+
+
+def prose(page):
+    return BLOCK.sub("", page.read_text())
+
+
+def links(page):
+    """Yield the file and the anchor of each relative link."""
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield (page.parent / path if path else page).resolve(), anchor
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@each_page
+def test_the_links_lead_somewhere(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    readme, *pages = (page.resolve() for page in PAGES)
+    assert set(pages) <= {target for target, _ in links(readme)}
+
+
+def test_every_option_is_documented_in_its_section_with_its_default():
+    text = prose(ROOT / "docs" / "configuration.md")
+    documented = {
+        (section, name): default
+        for section, body in re.findall(r"^### `\[(\w+)\]`\n((?:(?!#).*\n)*)", text, re.MULTILINE)
+        for name, default in re.findall(r"^\| `(\w+)` \| (.*?) \|", body, re.MULTILINE)
+    }
+    assert documented == {
+        (group or "DEFAULT", opt.dest): "unset" if opt.default in (None, []) else f"`{opt.default}`"
+        for group, opts in OPTIONS.items()
+        for opt in opts
+    }
+
+
+def test_every_public_name_is_documented():
+    text = prose(ROOT / "docs" / "api.md")
+    methods = [name for name in dir(mistral_sched.Scheduler) if not name.startswith("_")]
+    assert [name for name in [*mistral_sched.__all__, *methods] if f"`{name}" not in text] == []
