@@ -1,0 +1,99 @@
+"""The functions that the tests schedule. They report to `journal`."""
+
+import contextlib
+import contextvars
+import threading
+import time
+from datetime import date
+
+from mistral_sched import current_job
+from tests.support.waiting import wait_until
+
+PATIENCE = 30
+
+
+class Journal:
+    def __init__(self):
+        self.values = []
+        self.gate = threading.Event()
+        """Jobs that wait or fail do so until this is set."""
+        self.action = None
+        """What `act` calls: it lets a test write a job's body in place."""
+
+
+journal = Journal()
+
+
+def note(value=None):
+    journal.values.append(value)
+
+
+def act():
+    journal.action()
+
+
+def note_time(label):
+    note((label, time.monotonic(), time.time()))
+
+
+def hold():
+    note(current_job().id)
+    assert journal.gate.wait(2 * PATIENCE)
+
+
+def hold_until_told():
+    job = current_job()
+    note(job.id)
+    wait_until(lambda: job.should_stop or journal.gate.is_set(), 2 * PATIENCE)
+    note("told to stop" if job.should_stop else "finished")
+
+
+def fail(message="out of luck"):
+    note(current_job().attempt)
+    if not journal.gate.is_set():
+        raise RuntimeError(message)
+
+
+class Greeter:
+    def greet(self, name):
+        note(("greeted", name))
+
+
+def greeter():
+    note("made a greeter")
+    return Greeter()
+
+
+class DateSerializer:
+    def serialize(self, value):
+        return value.isoformat()
+
+    def deserialize(self, data):
+        return date.fromisoformat(data)
+
+
+request = contextvars.ContextVar("request", default=None)
+
+
+class RequestContext:
+    def save(self):
+        return request.get()
+
+    @contextlib.contextmanager
+    def restore(self, saved):
+        token = request.set(saved)
+        try:
+            yield
+        finally:
+            request.reset(token)
+
+
+def note_request():
+    note(request.get())
+
+
+def path(target):
+    return f"{target.__module__}.{target.__qualname__}"
+
+
+DATE_SERIALIZER = path(DateSerializer)

@@ -1,0 +1,202 @@
+"""The schema: what the migrations make, and what is said when it is not the one needed."""
+
+import multiprocessing
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from mistral_sched import SchemaError, create_scheduler, migrations
+from mistral_sched.stores.sql import migrate, schema
+from tests.behaviour.harness import finish, ids, note
+from tests.support.servers import connect
+
+UPGRADERS = 3
+REMEDY = "run `mistral-sched db upgrade`"
+on_servers = pytest.mark.stores("postgresql", "mysql")
+
+
+def execute(url, *statements):
+    with connect(url) as connection:
+        for statement in statements:
+            result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+def stamp(url, revision):
+    execute(url, f"UPDATE {schema.VERSION_TABLE} SET version_num = '{revision}'")
+
+
+def differences(connection):
+    context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
+    return compare_metadata(context, schema.metadata)
+
+
+def describe(connection):
+    """The tables as the database reports them, with the collations that Alembic overlooks."""
+    inspector = sa.inspect(connection)
+    return {
+        table: (
+            [
+                {**column, "type": column["type"].compile(connection.dialect)}
+                for column in inspector.get_columns(table)
+            ],
+            inspector.get_pk_constraint(table),
+            sorted(inspector.get_indexes(table), key=lambda index: index["name"]),
+            inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
+        )
+        for table in inspector.get_table_names()
+        if table != schema.VERSION_TABLE
+    }
+
+
+def assert_refused(url, cause, **options):
+    for scheduler_type in ("default", "legacy"):
+        with pytest.raises(SchemaError, match=cause):
+            create_scheduler(url, scheduler_type=scheduler_type, **options).start()
+    with pytest.raises(SchemaError, match=cause):
+        create_scheduler(url, **options).schedule(note())
+
+
+def assert_runs_a_job(scheduler):
+    job = scheduler.schedule(note())
+    assert ids(scheduler.list_jobs()) == [job.id]
+    with scheduler:
+        finish(scheduler, job)
+
+
+def test_the_declared_revision_is_the_only_head_and_revisions_sort_in_order():
+    scripts = ScriptDirectory(migrations.__path__[0])
+    newest_first = [script.revision for script in scripts.walk_revisions()]
+
+    assert scripts.get_heads() == [schema.REVISION]
+    assert newest_first == sorted(newest_first, reverse=True)
+
+
+def test_the_migrations_produce_the_declared_schema(empty_url):
+    assert migrate.current(empty_url) is None
+    assert migrate.upgrade(empty_url) == migrate.current(empty_url) == schema.REVISION
+
+    with connect(empty_url) as connection:
+        assert differences(connection) == []
+        migrated = describe(connection)
+        schema.metadata.drop_all(connection)
+        schema.metadata.create_all(connection)
+        assert migrated == describe(connection)
+
+
+def test_upgrading_again_keeps_the_jobs(url):
+    client = create_scheduler(url)
+    job = client.schedule(note())
+
+    assert migrate.upgrade(url) == schema.REVISION
+    assert ids(client.list_jobs()) == [job.id]
+    client.stop()
+
+
+@pytest.mark.stores("mysql")
+def test_an_upgrade_that_ended_half_way_can_be_run_again(url):
+    # What a crash leaves behind where creating a table cannot be rolled back.
+    execute(
+        url,
+        f"DELETE FROM {schema.VERSION_TABLE}",
+        "DROP TABLE delayed_calls, scheduler_nodes",
+        "DROP INDEX scheduled_jobs_key ON scheduled_jobs",
+    )
+    migrate.upgrade(url)
+
+    with connect(url) as connection:
+        assert differences(connection) == []
+
+
+def upgrade_with_the_others(barrier, url):
+    barrier.wait(60)
+    return migrate.upgrade(url, timeout=60)
+
+
+def test_upgrades_that_start_together_all_succeed(empty_url):
+    # Processes, because within one a lock of ours keeps upgrades apart before the database's does.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["alembic.command", "pytest", migrate.__name__, __name__])
+    barrier = context.Barrier(UPGRADERS)
+    upgraders = [
+        context.Process(target=upgrade_with_the_others, args=(barrier, empty_url), daemon=True)
+        for _ in range(UPGRADERS)
+    ]
+    for process in upgraders:
+        process.start()
+    for process in upgraders:
+        process.join()
+
+    assert [process.exitcode for process in upgraders] == [0] * UPGRADERS
+    assert execute(empty_url, f"SELECT * FROM {schema.VERSION_TABLE}") == [(schema.REVISION,)]
+    assert_runs_a_job(create_scheduler(empty_url))
+
+
+def test_the_hosts_own_migrations_are_left_alone(empty_url):
+    execute(
+        empty_url,
+        "CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)",
+        "INSERT INTO alembic_version VALUES ('host_head')",
+    )
+    assert migrate.current(empty_url) is None
+    migrate.upgrade(empty_url)
+    assert execute(empty_url, "SELECT * FROM alembic_version") == [("host_head",)]
+
+    execute(empty_url, "UPDATE alembic_version SET version_num = 'host_next'")
+    assert migrate.current(empty_url) == schema.REVISION
+
+
+@pytest.mark.stores("sqlite")
+def test_sqlite_creates_its_own_schema(empty_url):
+    assert_runs_a_job(create_scheduler(empty_url))
+    assert_runs_a_job(create_scheduler(empty_url, scheduler_type="legacy", legacy_table="other"))
+    assert migrate.current(empty_url) == schema.REVISION
+
+
+@on_servers
+def test_a_missing_schema_names_the_command_and_works_once_it_has_run(empty_url):
+    assert_refused(empty_url, f"no scheduler tables; {REMEDY}")
+    scheduler = create_scheduler(empty_url)
+    with pytest.raises(SchemaError, match=REMEDY):
+        scheduler.start()
+    with connect(empty_url) as connection:
+        assert sa.inspect(connection).get_table_names() == []
+
+    migrate.upgrade(empty_url)
+    assert_runs_a_job(scheduler)
+
+
+@on_servers
+def test_an_old_schema_names_the_command(url):
+    stamp(url, "0000")
+
+    assert_refused(url, f"has schema 0000.*needs {schema.REVISION}; {REMEDY}")
+
+
+def test_a_newer_schema_asks_for_a_newer_package_and_is_left_alone(url):
+    stamp(url, "9999")
+    cause = "has schema 9999.*upgrade the mistral-sched package"
+
+    assert_refused(url, cause)
+    with pytest.raises(SchemaError, match=cause):
+        migrate.upgrade(url)
+    assert migrate.current(url) == "9999"
+
+
+@on_servers
+def test_a_legacy_table_with_the_longest_name_is_asked_for_and_then_created(url):
+    name = "t" * 63
+    assert_refused(url, f"no table {name}.*{REMEDY}", legacy_table=name)
+
+    migrate.upgrade(url, legacy_table=name)
+    assert_runs_a_job(create_scheduler(url, scheduler_type="legacy", legacy_table=name))
+
+
+@pytest.mark.stores("sqlite")
+def test_an_unrelated_table_is_refused_as_the_legacy_table(url):
+    execute(url, "CREATE TABLE orders (id INTEGER)")
+
+    assert_refused(url, "orders has no column.*set legacy_table", legacy_table="orders")
