@@ -176,7 +176,10 @@ def assert_unavailable(action, sock):
 SCHEMES = ["postgresql+psycopg2", "postgresql+psycopg", "mysql+pymysql"]
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    ("scheme", "scheduler_type"),
+    [*((scheme, "default") for scheme in SCHEMES), (SCHEMES[0], "legacy")],
+)
 def test_a_closed_port_makes_every_call_unavailable(closed_port, scheme, scheduler_type, caplog):
     caplog.set_level("DEBUG", "mistral_sched")
     client = create_scheduler(

@@ -128,7 +128,7 @@ def test_a_job_may_stop_its_own_scheduler(scheduler, journal):
     run(scheduler, call(jobs.act))
     after = scheduler.schedule(note("after"))
 
-    assert scheduler.get(after.id).state == "waiting"
+    wait_until(lambda: scheduler.get(after.id).state == "waiting")  # a last poll may be under way
     assert journal.values == [None]
 
 
