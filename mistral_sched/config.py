@@ -156,7 +156,7 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         "max_deliveries",
         default=5,
         min=1,
-        help="How many times a job may be lost with its engine before it is marked failed. This "
+        help="How many times a job whose engine died is started again before it is failed. This "
         "keeps a job that crashes its process from taking down engine after engine.",
     ),
     cfg.IntOpt(

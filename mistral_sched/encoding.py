@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -19,6 +20,7 @@ MAX_DEPTH = 100
 MAX_DELAY = 100 * 365.25 * 86400
 _MAX_RUN_AT = 7258118400.0  # the year 2200
 _MAX_INT = 10**4000  # a little further on, Python refuses to print or parse an int
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 # ASCII output keeps NUL and unpaired surrogates away from the database.
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -165,6 +167,8 @@ def _measure(value: Any, budget: int, depth: int) -> int:
     budget -= len(value) + 2 if kind is str else 1
     if budget < 0:
         raise _NotJson("is larger than max_job_size; store it elsewhere and pass a reference")
+    if kind is str and not value.isascii() and _SURROGATE_PAIR.search(value):
+        raise _NotJson("holds a surrogate pair, which JSON would join into one character")
     if kind is str or kind is bool or value is None:
         return budget
     if kind is int or kind is float:
@@ -190,4 +194,6 @@ def _measure_keys(mapping: dict[Any, Any]) -> int:
     for name in mapping:
         if type(name) is not str:
             raise _NotJson(f"has a dict key of type {type(name).__name__}; use str keys")
+        if not name.isascii():
+            _measure(name, len(name) + 2, 0)
     return sum(map(len, mapping))

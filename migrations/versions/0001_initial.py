@@ -22,8 +22,16 @@ OPTIONS: dict[str, Any] = {
 }
 
 
+def _create(name: str, *parts: sa.schema.SchemaItem) -> None:
+    """MySQL cannot undo DDL, so an upgrade that was cut short must be able to start over."""
+    table = sa.Table(name, sa.MetaData(), *parts, **OPTIONS)
+    table.create(op.get_bind(), checkfirst=True)
+    for index in table.indexes:
+        index.create(op.get_bind(), checkfirst=True)
+
+
 def upgrade() -> None:
-    op.create_table(
+    _create(
         "scheduled_jobs",
         sa.Column("id", ID, primary_key=True),
         sa.Column("status", sa.SmallInteger, nullable=False, server_default="0"),
@@ -42,23 +50,21 @@ def upgrade() -> None:
         sa.Column("error", TEXT),
         sa.Index("scheduled_jobs_due", "status", "run_at"),
         sa.Index("scheduled_jobs_key", "key"),
-        **OPTIONS,
     )
     if op.get_bind().dialect.name == "postgresql":
         # Room on the page lets a capture update its row without touching an index.
         op.execute("ALTER TABLE scheduled_jobs SET (fillfactor = 45)")
 
-    op.create_table(
+    _create(
         "scheduler_nodes",
         sa.Column("id", ID, primary_key=True),
         sa.Column("name", sa.String(255), nullable=False),
         sa.Column("started_at", sa.Double, nullable=False),
         sa.Column("heartbeat_at", sa.Double, nullable=False),
         sa.Column("stopping", sa.Boolean, nullable=False),
-        **OPTIONS,
     )
 
-    op.create_table(
+    _create(
         "delayed_calls",
         sa.Column("id", ID, primary_key=True),
         sa.Column("factory_method_path", sa.String(255)),
@@ -73,5 +79,4 @@ def upgrade() -> None:
         sa.Column("updated_at", DATETIME),
         sa.Index("delayed_calls_due", "execution_time"),
         sa.Index("delayed_calls_key", "key"),
-        **OPTIONS,
     )

@@ -31,6 +31,7 @@ class Run:
         "completed",
         "confirmed_at",
         "finished_at",
+        "lost",
         "outcome",
         "should_stop",
         "told_to_stop",
@@ -44,6 +45,7 @@ class Run:
         self.should_stop = False
         self.told_to_stop = False
         self.completed = False
+        self.lost = False
         self.outcome: Outcome | Failure = Outcome.UNSTARTED
         self.finished_at = 0.0
 

@@ -77,7 +77,8 @@ class Runner:
         workers, batch = self._settings.in_memory_workers, self._settings.batch_size
         if self._closed or len(self._held) >= workers + 4 * batch:  # outcomes are backing up
             return 0
-        prefetch = min(int(workers * _PREFETCH / self._duration), 2 * batch)
+        quick = self._duration < _MAX_QUEUED
+        prefetch = min(int(workers * _PREFETCH / self._duration), 2 * batch) if quick else 0
         room = workers + prefetch - len(self._unfinished)
         # While the workers have plenty, wait until there is room for a worthwhile batch.
         return min(room, batch) if 2 * room > prefetch else 0
@@ -104,8 +105,9 @@ class Runner:
             self._give_back_queue()
 
     def held(self) -> list[Run]:
+        """The captures that are still ours, as far as we know."""
         with self._changed:
-            return list(self._held.values())
+            return [run for run in self._held.values() if not run.lost]
 
     def forget(self, runs: Sequence[Run]) -> None:
         with self._changed:
@@ -115,12 +117,14 @@ class Runner:
             self._changed.notify_all()
 
     def lose(self, runs: Sequence[Run]) -> None:
-        """These captures are another engine's now, or are about to be."""
+        """These captures are another engine's now, or are about to be.
+
+        We hold them until they end, so that no job that comes back here meets its former self.
+        """
         for run in runs:
-            run.should_stop = True
+            run.should_stop = run.lost = True
             if run in self._unfinished:
                 LOG.warning("Job %s was taken from this engine, and may run twice", run.capture.id)
-        self.forget(runs)
 
     def give_back_stale(self) -> None:
         """When quick jobs give way to slow ones, what was prefetched must not stay captured."""
@@ -165,7 +169,7 @@ class Runner:
             token = active_run.set((run, self._host))
             failure = self._invoker.invoke(capture.call)
             active_run.reset(token)
-        if run.told_to_stop and not run.completed:
+        if run.told_to_stop:  # if it has committed a complete(), the release will find nothing
             return Outcome.INTERRUPTED
         if failure is None:
             return Outcome.DONE

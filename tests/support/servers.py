@@ -155,7 +155,8 @@ class PostgreSQL(Server):
 
 
 class MariaDB(Server):
-    url_template = "mysql+pymysql://root@127.0.0.1:{port}/mysql"
+    # Unless told not to, PyMySQL spends 80 ms on a TLS context for each connection.
+    url_template = "mysql+pymysql://root@127.0.0.1:{port}/mysql?ssl_disabled=true"
     ready_message = "ready for connections"
     stop_signal = signal.SIGTERM
     kill_signal = signal.SIGKILL

@@ -15,6 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -50,7 +51,9 @@ class Link:
     @property
     def connection(self) -> sa.Connection:
         if self._connection is None:
-            self._connection = self._dialect.engine.connect()
+            engine = self._dialect.engine
+            local = self._dialect.embedded
+            self._connection = engine.connect() if local else _connect_within(engine, self.timeout)
             fd = self._dialect.fileno(self._connection.connection.dbapi_connection)
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
@@ -122,6 +125,26 @@ class Link:
             if os.path.sameopenfile(self._driver_fd, self._socket.fileno()):
                 os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
         self._socket.close()
+
+
+def _connect_within(engine: sa.Engine, timeout: float) -> sa.Connection:
+    """On a thread: a host's engine may have no connect timeout, and eventlet ignores it."""
+    attempt: futures.Future[sa.Connection] = futures.Future()
+
+    def connect() -> None:
+        try:
+            attempt.set_result(engine.connect())
+        except Exception as error:
+            attempt.set_exception(error)
+
+    try:
+        threading.Thread(target=connect, name="mistral_sched-connect", daemon=True).start()
+    except RuntimeError:  # the interpreter is exiting
+        connect()
+    if not futures.wait([attempt], min(timeout, threading.TIMEOUT_MAX)).done:
+        attempt.add_done_callback(lambda late: None if late.exception() else late.result().close())
+        raise TimeoutError(f"no answer in {timeout:g} s (store_timeout)")
+    return attempt.result()
 
 
 def _duplicate(fd: int) -> socket.socket:

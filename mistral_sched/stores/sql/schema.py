@@ -92,8 +92,8 @@ def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
         sa.Column("processing", sa.Boolean, nullable=False),
         sa.Column("created_at", _DATETIME),
         sa.Column("updated_at", _DATETIME),
-        sa.Index(f"{name}_due", "execution_time"),
-        sa.Index(f"{name}_key", "key"),
+        sa.Index(sa.schema.conv(f"{name}_due"), "execution_time"),
+        sa.Index(sa.schema.conv(f"{name}_key"), "key"),
         **_OPTIONS,
     )
 

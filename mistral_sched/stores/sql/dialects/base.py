@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -74,8 +75,10 @@ class Dialect(abc.ABC):
             poolclass=sa.NullPool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
+            logging_name="mistral_sched",
             **options,
         )
+        logging.getLogger("sqlalchemy.engine.Engine.mistral_sched").addFilter(_is_not_a_row)
 
     def _with_driver(self, url: sa.URL) -> sa.URL:
         backend, _, named = url.drivername.partition("+")
@@ -168,6 +171,11 @@ class Dialect(abc.ABC):
         raise NotImplementedError
 
     can_notify: ClassVar[bool] = False
+
+
+def _is_not_a_row(record: logging.LogRecord) -> bool:
+    """At DEBUG, SQLAlchemy logs the rows that it reads, and ours hold request contexts."""
+    return record.levelno > logging.DEBUG
 
 
 def _connector(host: sa.Engine) -> Callable[[], Any]:
