@@ -23,7 +23,7 @@ def reused_url(shared_server_url, tmp_path_factory):
             if name == "sqlite":
                 url = f"sqlite:///{tmp_path_factory.mktemp('store') / 'jobs.db'}"
             else:
-                url = stack.enter_context(fresh_database(_quick(shared_server_url(name))))
+                url = stack.enter_context(fresh_database(shared_server_url(name)))
             migrate.upgrade(url)
             admin = stack.enter_context(connect(url))
             notes.create(admin)
@@ -36,14 +36,6 @@ def reused_url(shared_server_url, tmp_path_factory):
             return url
 
         yield emptied
-
-
-def _quick(url):
-    """PyMySQL spends most of a short test on TLS, which a throwaway server does not need."""
-    parsed = sa.make_url(url)
-    if parsed.get_backend_name() == "mysql" and not parsed.password:
-        return parsed.update_query_dict({"ssl_disabled": "true"})
-    return parsed
 
 
 @pytest.fixture
