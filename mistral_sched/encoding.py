@@ -20,6 +20,7 @@ MAX_DEPTH = 100
 MAX_DELAY = 100 * 365.25 * 86400
 _MAX_RUN_AT = 7258118400.0  # the year 2200
 _MAX_INT = 10**4000  # a little further on, Python refuses to print or parse an int
+_NUMBER = (int, float)
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 # ASCII output keeps NUL and unpaired surrogates away from the database.
@@ -56,9 +57,9 @@ class Encoder:
             else:
                 factory_name = self._path("target_factory_func_name", job.target_factory_func_name)
                 func_name = check_method_name(job.func_name)
-            arguments = _as_dict("func_args", job.func_args)
-            serializers = _as_dict("func_arg_serializers", job.func_arg_serializers)
-            if serializers:
+            arguments, serializers = _as_dict("func_args", job.func_args), None
+            if job.func_arg_serializers is not None:
+                serializers = _as_dict("func_arg_serializers", job.func_arg_serializers)
                 arguments = self._serialize(arguments, serializers)
         except Unloadable as reason:
             raise InvalidJob(str(reason)) from None
@@ -113,7 +114,7 @@ def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:
     delay = job.run_after
     if isinstance(delay, timedelta):
         delay = delay.total_seconds()
-    if isinstance(delay, bool) or not isinstance(delay, int | float):
+    elif type(delay) is bool or not isinstance(delay, _NUMBER):
         raise InvalidJob(f"run_after must be seconds or a timedelta, not {type(delay).__name__}")
     if not -math.inf < delay <= MAX_DELAY:
         raise InvalidJob("run_after must be a finite number of seconds, at most 100 years")

@@ -6,7 +6,9 @@ Times are seconds since the epoch, on the store's clock.
 from __future__ import annotations
 
 import os
+import random
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -29,7 +31,8 @@ class Call(NamedTuple):
     context: Secret | None
 
 
-class NewJob(NamedTuple):
+@dataclass(slots=True)
+class NewJob:
     """A job to insert. With `captured_at`, it is born captured, on its first attempt."""
 
     id: str
@@ -87,10 +90,16 @@ class Roster(NamedTuple):
     """A job in the legacy table is due soon."""
 
 
+# Not os.urandom(), which lets go of the GIL and so costs each schedule() two thread switches.
+_noise = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_noise.seed)
+
+
 def new_ids(count: int) -> list[str]:
     """Make rising version 7 UUIDs, so that inserts land at the end of the index."""
     millis, nanos = divmod(time.time_ns(), 1_000_000)
-    noise = int.from_bytes(os.urandom(8), "big")
+    noise = _noise.getrandbits(64)
     prefix = (
         f"{millis >> 16:08x}-{millis & 0xFFFF:04x}-7{nanos * 4096 // 1_000_000:03x}-"
         f"{0x8000 | noise >> 50:04x}-"

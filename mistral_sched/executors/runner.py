@@ -68,10 +68,10 @@ class Runner:
     # Taking jobs.
 
     def room(self) -> int:
-        self._room_wanted = True  # before looking, so that no finishing job goes unnoticed
-        room = self._room()
-        self._room_wanted = not room
-        return room
+        if room := self._room():
+            return room
+        self._room_wanted = True
+        return self._room()  # again, for a job that finished before the flag was up
 
     def _room(self) -> int:
         workers, batch = self._settings.in_memory_workers, self._settings.batch_size

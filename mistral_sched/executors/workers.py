@@ -26,6 +26,7 @@ class Workers:
 
     def start(self) -> None:
         self._running = True
+        self.submit([])  # for the jobs that came first
 
     def stop(self) -> None:
         with self._changed:
@@ -38,8 +39,8 @@ class Workers:
             woken = min(len(runs), self._sleeping)
             self._sleeping -= woken
             self._changed.notify(woken)
-            wanted = min(len(runs) - woken, self._size - self._threads) if self._running else 0
-            for _ in range(wanted):
+            unserved = (len(runs) if self._threads else len(self._queue)) - woken
+            for _ in range(min(unserved, self._size - self._threads) if self._running else 0):
                 name = f"mistral_sched-worker-{self._threads}"
                 threading.Thread(target=self._serve, name=name, daemon=True).start()
                 self._threads += 1

@@ -24,7 +24,7 @@ from mistral_sched.stores.base import Filters, Hint, JobTable, Session, Store
 
 _Self = TypeVar("_Self", bound="Scheduler")
 
-_CLOCK_SYNC_AGE = 10.0
+_CLOCK_SYNC_AGE = 5.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.5
 
 
@@ -79,9 +79,8 @@ class Scheduler(ForkAware, abc.ABC):
         """
         with self._lifecycle:
             if self._engine is None:
-                engine = self._new_engine()
-                engine.start()
-                self._engine = engine
+                self._engine = self._new_engine()
+                self._engine.start()
 
     def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
         """Start no more jobs, and leave the waiting ones to other engines or a restart.
@@ -138,8 +137,8 @@ class Scheduler(ForkAware, abc.ABC):
             self._insert(new)
         to_datetime, utc = datetime.fromtimestamp, timezone.utc
         return [
-            StoredJob(job_id, "waiting", to_datetime(run_at, utc), 0, key, *call[:3])
-            for job_id, run_at, key, call, _, _ in new
+            StoredJob(job.id, "waiting", to_datetime(job.run_at, utc), 0, job.key, *job.call[:3])
+            for job in new
         ]
 
     def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:

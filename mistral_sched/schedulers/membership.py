@@ -34,7 +34,8 @@ class Membership(Loop):
         self._outage_ended_at = -math.inf
 
     def join_cluster(self) -> None:
-        self._store.clock.sync(0)
+        for _ in range(3):  # a new connection's first answers are slow, and so tell the time badly
+            self._store.clock.sync(0)
         self._store.registry.register(self.node_id, self._settings.node_name)
         self._last_beat = self._joined_at = self._store.clock.earliest()
         self._store.announce(Hint.NODES)

@@ -46,25 +46,28 @@ class WorkStealingEngine(Engine):
         me, now = self.membership.node_id, self._store.clock.earliest()
         # Not ahead of older jobs, though.
         due = [] if self.timers.next_at <= now else [job for job in jobs if job.run_at <= now]
-        captures = [Capture(job.id, me, 1, job.run_at, 0, job.call) for job in due]
-        reservation = self._executor.reserve(captures)
-        captured = {job.id for job in due[: reservation.size]}
+        reservation = self._executor.reserve(
+            [Capture(job.id, me, 1, job.run_at, 0, job.call) for job in due]
+        )
+        for job in jobs:
+            job.owner, job.captured_at = me, None
+        for job in due[: reservation.size]:
+            job.captured_at = now
         try:
-            self._store.insert(
-                [NewJob(*job[:4], me, now if job.id in captured else None) for job in jobs]
-            )
+            self._store.insert(jobs)
         except BaseException:
             reservation.cancel()
             self._arm(me, jobs)  # they may have been stored all the same
             raise
         reservation.start()
-        if len(captured) < len(jobs):
-            self._arm(me, [job for job in jobs if job.id not in captured])
+        if reservation.size < len(jobs):
+            self._arm(me, [job for job in jobs if job.captured_at is None])
 
     def insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
         me = self.membership.node_id
-        owned = [NewJob(*job[:4], me) for job in jobs]
-        self._store.insert_in(session, owned, lambda: self._arm(me, owned))
+        for job in jobs:
+            job.owner = me
+        self._store.insert_in(session, jobs, lambda: self._arm(me, jobs))
 
     def _arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
         if owner == self.membership.node_id and not self.dispatcher.stopping:

@@ -1,8 +1,11 @@
 """Interleavings that real threads reach too rarely."""
 
+import queue
+
 import pytest
 
 from mistral_sched import SchedulerJob
+from mistral_sched.executors.workers import Workers
 from tests.support.manual import ManualClock, ManualEngine
 
 
@@ -22,3 +25,20 @@ def test_a_job_that_comes_back_waits_for_its_lost_attempt_to_end(url):
         clock.sleep(1)
         engine.turn()
     assert engine.scheduler.get(job.id) is None
+
+
+def test_a_job_submitted_before_the_workers_start_is_run():
+    ran = queue.SimpleQueue()
+    workers = Workers(2, ran.put)
+    workers.submit(["early"])
+    workers.start()
+    assert ran.get(timeout=30) == "early"
+    workers.stop()
+
+
+@pytest.mark.stores("sqlite")
+def test_room_that_appears_while_it_is_being_asked_for_is_not_missed(url, monkeypatch):
+    runner = ManualEngine(url, ManualClock()).runner
+    answers = iter([0, 1])  # a job ends between the first look and the request to be woken
+    monkeypatch.setattr(runner, "_room", lambda: next(answers))
+    assert runner.room() == 1

@@ -34,6 +34,7 @@ class Database:
         self.now: sa.ColumnElement[float]
         if clock is None and server_time is not None:
             self.now = server_time
+            self._select_now = str(sa.select(server_time).compile(self.dialect.engine))
             self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_caller(self._read_clock))
         else:
             self.clock = StoreClock(clock or Clock())
@@ -73,9 +74,10 @@ class Database:
         self._for_engine.close()
 
     def _read_clock(self, link: Link) -> None:
-        link.connection  # noqa: B018 - connecting must not count as part of the round trip
+        """The shorter the round trip, the better we know the time, and the less late jobs are."""
+        link.connection  # noqa: B018 - connecting is no part of it
         asked_at = self.clock.local.monotonic()
-        self.clock.observe(link.rows(sa.select(self.now))[0][0], asked_at)
+        self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], asked_at)
 
     def _translate(self, error: Exception, link: Link | None) -> SchedulerError:
         cause = getattr(error, "orig", error)

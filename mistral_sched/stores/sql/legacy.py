@@ -145,7 +145,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
     def _utc_now(self) -> Any:
         return naive_utc(self._db.clock.earliest())
 
-    def _row(self, job: NewJob) -> Sequence[Any]:
+    def _row(self, job: NewJob) -> tuple[Any, ...]:
         texts = dict(zip(_TWINS, (job.key, *job.call), strict=True))
         for column, length in self._max_lengths.items():
             if len(texts[column] or "") > length:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from mistral_sched.stores.sql.dialects.base import Dialect
 
 MAX_IDLE = 60.0
+_FRESH = 0.0005
 
 Params = Mapping[str, Any]
 Rows = Sequence[Sequence[Any]]
@@ -43,9 +44,11 @@ class Link:
         self.timed_out = False
         self.used_at = time.monotonic()
         self._dialect = dialect
+        self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
         self._driver_fd = -1
         self._socket: socket.socket | None = None
+        self._selector = _Selector()
         self._in_transaction = False
 
     @property
@@ -58,6 +61,7 @@ class Link:
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
                 self._driver_fd, self._socket = fd, _duplicate(fd)
+                self._selector.register(self._socket, selectors.EVENT_READ)
             self._dialect.set_up(self)
         return self._connection
 
@@ -72,6 +76,21 @@ class Link:
             return connection.execute(statement, params)
         finally:
             self.deadline = math.inf
+
+    def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
+        """Run the driver's own SQL for each row of values, and return the driver's cursor."""
+        cursor = self.connection.connection.cursor()
+        self.deadline = time.monotonic() + self.timeout
+        try:
+            if len(rows) == 1:
+                cursor.execute(sql, rows[0])
+            else:
+                cursor.executemany(sql, rows)
+        except self._driver_error as error:
+            raise sa.exc.DBAPIError.instance(None, None, error, self._driver_error) from None
+        finally:
+            self.deadline = math.inf
+        return cursor
 
     @contextlib.contextmanager
     def bounded(self) -> Iterator[None]:
@@ -98,11 +117,11 @@ class Link:
         self.execute("COMMIT")
 
     def readable(self, timeout: float = 0) -> bool:
-        if self._socket is None:
-            return False
-        with _Selector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            return bool(selector.select(timeout))
+        return self._socket is not None and bool(self._selector.select(timeout))
+
+    def was_closed(self) -> bool:
+        """One that answered a moment ago is not looked at, which would cost a thread switch."""
+        return time.monotonic() - self.used_at > _FRESH and self.readable()
 
     def interrupt(self) -> None:
         """Make the call in progress fail. Any thread may do this."""
@@ -179,7 +198,7 @@ class Pool(ForkAware):
         with self._lock:
             if not self._freed.wait_for(self._has_room, self._timeout):
                 raise TimeoutError(f"no connection came free in {self._timeout:g} s")
-            while self._idle and self._idle[-1].readable():
+            while self._idle and self._idle[-1].was_closed():
                 self._idle.pop().close()
             link = self._idle.pop() if self._idle else Link(self._dialect, self._timeout)
             if not self._watched:

@@ -131,9 +131,9 @@ class SqlStore(SqlTable, Store):
             .limit(sa.bindparam("limit", type_=sa.Integer))
         )
 
-    def _row(self, job: NewJob) -> Sequence[Any]:
-        job_id, run_at, key, call, owner, captured_at = job
-        return (job_id, run_at, key, owner, captured_at, 0 if captured_at is None else 1, *call)
+    def _row(self, job: NewJob) -> tuple[Any, ...]:
+        attempt = 0 if job.captured_at is None else 1
+        return (job.id, job.run_at, job.key, job.owner, job.captured_at, attempt, *job.call)
 
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool:
         outcome = {

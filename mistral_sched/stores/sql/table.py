@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -55,7 +54,7 @@ class SqlTable(JobTable):
         self._held = sa.select(table.c.id).where(dialect.in_ids(table), held)
 
     @abc.abstractmethod
-    def _row(self, job: NewJob) -> Sequence[Any]: ...
+    def _row(self, job: NewJob) -> tuple[Any, ...]: ...
 
     @abc.abstractmethod
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool: ...
@@ -65,10 +64,12 @@ class SqlTable(JobTable):
 
     def insert_on(self, link: Link, jobs: Sequence[NewJob]) -> None:
         chunks = self._chunks(jobs)
-        atomic = len(jobs) == 1 or (len(chunks) == 1 and self._db.dialect.atomic_insert)
-        with contextlib.nullcontext() if atomic else link.transaction():
+        if len(jobs) == 1 or (len(chunks) == 1 and self._db.dialect.atomic_insert):
+            self._insert(link.send, chunks[0])
+            return
+        with link.transaction():
             for rows in chunks:
-                self._insert(link.execute, rows)
+                self._insert(link.send, rows)
 
     def insert_in(
         self, session: Session, jobs: Sequence[NewJob], after_commit: Callable[[], None]
@@ -76,7 +77,7 @@ class SqlTable(JobTable):
         # Errors on the caller's connection are left as they are, for the caller's own retries.
         connection = self._transactions.connection_of(session)
         for rows in self._chunks(jobs):
-            self._insert(connection.execute, rows)
+            self._insert(connection.exec_driver_sql, rows)
         self._transactions.note(connection, jobs, after_commit)
 
     def renew(self, captures: Sequence[Capture]) -> set[str]:
@@ -113,8 +114,8 @@ class SqlTable(JobTable):
 
         return self._db.for_engine(work) if captures else set()
 
-    def _chunks(self, jobs: Sequence[NewJob]) -> list[list[Sequence[Any]]]:
-        chunks: list[list[Sequence[Any]]] = []
+    def _chunks(self, jobs: Sequence[NewJob]) -> list[list[tuple[Any, ...]]]:
+        chunks: list[list[tuple[Any, ...]]] = []
         room = 0
         for job in jobs:
             call = job.call

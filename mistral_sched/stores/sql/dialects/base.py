@@ -17,9 +17,10 @@ from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 Expression = sa.ColumnElement[Any]
 Query = Any  # a Select; SQLAlchemy 2.0 and 2.1 spell its type differently
-Execute = Callable[[sa.Executable, Any], object]
+Send = Callable[[str, list[tuple[Any, ...]]], object]
+"""Runs the driver's own SQL once for each tuple of values."""
 Changer = Callable[[Link, Params], Rows]
-Inserter = Callable[[Execute, Sequence[Sequence[Any]]], None]
+Inserter = Callable[[Send, list[tuple[Any, ...]]], object]
 
 
 @dataclass(frozen=True)
@@ -155,12 +156,26 @@ class Dialect(abc.ABC):
         return run
 
     def inserter(self, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        statement = table.insert()
+        """In the driver's SQL: every job pays for this, and SQLAlchemy would double the cost."""
+        dialect = self.engine.dialect
+        mark = "?" if dialect.paramstyle == "qmark" else "%s"
+        sql = f"{self._insert_into(table, columns)} VALUES ({', '.join([mark] * len(columns))})"
+        types = [table.c[name].type for name in columns]
+        dates = {
+            index: convert
+            for index, kind in enumerate(types)
+            if isinstance(kind, sa.DateTime)
+            and (convert := kind.dialect_impl(dialect).bind_processor(dialect))
+        }
 
-        def insert(execute: Execute, rows: Sequence[Sequence[Any]]) -> None:
-            execute(statement, [dict(zip(columns, row, strict=True)) for row in rows])
+        def converted(row: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(dates[i](value) if i in dates else value for i, value in enumerate(row))
 
-        return insert
+        return lambda send, rows: send(sql, list(map(converted, rows)) if dates else rows)
+
+    def _insert_into(self, table: sa.Table, columns: Sequence[str]) -> str:
+        quote = self.engine.dialect.identifier_preparer.quote
+        return f"INSERT INTO {quote(table.name)} ({', '.join(map(quote, columns))})"
 
     # Hints.
 

@@ -17,10 +17,10 @@ from mistral_sched.stores.sql.dialects.base import (
     Change,
     Changer,
     Dialect,
-    Execute,
     Expression,
     Inserter,
     Query,
+    Send,
 )
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
@@ -105,17 +105,24 @@ class PostgreSQL(Dialect):
         return lambda link, params: link.rows(statement, params)
 
     def inserter(self, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        """One statement with one parameter, whatever the number of rows."""
-        document = sa.cast(sa.bindparam("rows", type_=sa.Text), postgresql.JSONB)
-        row = sa.func.jsonb_array_elements(document).column_valued("r")
-        fields = [
-            sa.cast(row.op("->>")(sa.literal_column(str(index))), _uncollated(table.c[name].type))
-            for index, name in enumerate(columns)
-        ]
-        statement = table.insert().from_select(columns, sa.select(*fields))
+        """What rows share is sent once, and the rest as one JSON document: cheap to parse."""
+        insert_one, into = super().inserter(table, columns), self._insert_into(table, columns)
+        types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
-        def insert(execute: Execute, rows: Sequence[Sequence[Any]]) -> None:
-            execute(statement, {"rows": Secret(_to_json(rows))})
+        def insert(send: Send, rows: list[tuple[Any, ...]]) -> object:
+            if len(rows) == 1:
+                return insert_one(send, rows)
+            fields, shared = [], []
+            varying: list[tuple[Any, ...]] = []
+            for kind, values in zip(types, zip(*rows, strict=True), strict=True):
+                if values.count(values[0]) == len(values):
+                    fields.append(f"%s::{kind}")
+                    shared.append(values[0])
+                else:
+                    fields.append(f"(r ->> {len(varying)})::{kind}")
+                    varying.append(values)
+            sql = f"{into} SELECT {', '.join(fields)} FROM jsonb_array_elements(%s::jsonb) AS r"
+            return send(sql, [(*shared, Secret(_to_json(list(zip(*varying, strict=True)))))])
 
         return insert
 
