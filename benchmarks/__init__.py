@@ -1,0 +1,1 @@
+"""Measures mistral_sched beside its peers. Run `python -m benchmarks --help`."""

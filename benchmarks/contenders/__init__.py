@@ -1,0 +1,55 @@
+"""The schedulers under test. Each is imported only in the process that runs it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: str
+    table: str
+    """Where its unfinished jobs are."""
+    store: str = "postgresql"
+    variants: tuple[dict[str, Any], ...] = ({},)
+    """Its options. Where there is a choice, a throughput scenario keeps the best."""
+    share: float = 1.0
+    """How much of the burst it is given: a slow contender would take minutes over all of it."""
+
+
+_OURS = "benchmarks.contenders.ours:Ours"
+_MISTRAL = "benchmarks.contenders.mistral:Mistral"
+_LEGACY = ({"scheduler_type": "legacy"},)
+
+CONTENDERS = {
+    entry.name: entry
+    for entry in (
+        Entry("default", _OURS, "scheduled_jobs"),
+        Entry(
+            "pgqueuer",
+            "benchmarks.contenders.pgqueuer:PgQueuer",
+            "pgqueuer",
+            variants=tuple({"batch_size": size} for size in (10, 100, 1000)),
+        ),
+        Entry("floor", "benchmarks.contenders.floor:Floor", "floor"),
+        Entry("legacy", _OURS, "delayed_calls", variants=_LEGACY),
+        Entry(
+            "procrastinate",
+            "benchmarks.contenders.procrastinate:Procrastinate",
+            "procrastinate_jobs",
+            share=0.02,
+        ),
+        Entry(
+            "apscheduler",
+            "benchmarks.contenders.apscheduler:APScheduler",
+            "apscheduler_jobs",
+            share=0.01,
+        ),
+        Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006),
+        Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
+        Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),
+        Entry("default-sqlite", _OURS, "scheduled_jobs", "sqlite"),
+    )
+}

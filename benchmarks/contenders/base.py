@@ -1,0 +1,132 @@
+"""What a contender implements, and the producers that drive it."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import itertools
+import math
+import random
+import threading
+import time
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Jobs to schedule, until `count` are stored or `duration` is over."""
+
+    count: float = math.inf
+    duration: float = math.inf
+    producers: int = 1
+    per_call: int = 1
+    rate: float = math.inf
+    """Calls a second. Without it, a producer calls again as soon as a call returns."""
+    delay: tuple[float, float] = (0, 0)
+    due_at: float | None = None
+    """One due time for all, instead of `delay`."""
+    seconds: float = 0
+    """How long each job takes."""
+    first: int = 0
+
+
+class Plan:
+    """Deals a load's calls out to its producers, and notes when each job is due."""
+
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.began = time.time()
+        self.due: dict[int, float] = {}
+        self._calls = itertools.count()
+        self._random = random.Random(load.first)
+
+    def turns(self) -> Iterator[tuple[float, range]]:
+        """For each call, how long to wait before it, and its jobs' numbers."""
+        load = self.load
+        for call in self._calls:
+            start, elapsed = call * load.per_call, time.time() - self.began
+            if start >= load.count or max(elapsed, call / load.rate) >= load.duration:
+                return
+            end = int(min(start + load.per_call, load.count))
+            yield call / load.rate - elapsed, range(load.first + start, load.first + end)
+
+    def call(self, numbers: range) -> tuple[list[Arguments], float]:
+        """The jobs' arguments and their delay. The clock starts now."""
+        load = self.load
+        jobs = [{"number": number, "seconds": load.seconds} for number in numbers]
+        now = time.time()
+        delay = self._random.uniform(*load.delay) if load.due_at is None else load.due_at - now
+        self.due.update(dict.fromkeys(numbers, now + delay))
+        return jobs, delay
+
+
+class Contender(abc.ABC):
+    """A scheduler embedded in one process, with its producers."""
+
+    def __init__(self, url: str, **options: Any) -> None:
+        self.url = url
+        self.options = options
+
+    @abc.abstractmethod
+    def install(self) -> None:
+        """Create the tables."""
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Begin to run jobs."""
+
+    @abc.abstractmethod
+    def produce(self, plan: Plan) -> None: ...
+
+
+class Threaded(Contender):
+    @abc.abstractmethod
+    def schedule(self, jobs: Sequence[Arguments], delay: float) -> None:
+        """Store the jobs durably, in one call if there is such a call."""
+
+    def produce(self, plan: Plan) -> None:
+        def producer(_: int) -> None:
+            for pause, numbers in plan.turns():
+                if pause > 0:
+                    time.sleep(pause)
+                self.schedule(*plan.call(numbers))
+
+        with ThreadPoolExecutor(plan.load.producers) as pool:
+            list(pool.map(producer, range(plan.load.producers)))
+
+
+class Asynchronous(Contender):
+    """Producers are tasks on the workers' own loop, so that no call pays for a thread switch."""
+
+    def __init__(self, url: str, **options: Any) -> None:
+        import uvloop
+
+        super().__init__(url, **options)
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    @abc.abstractmethod
+    async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None: ...
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def produce(self, plan: Plan) -> None:
+        async def producer(index: int) -> None:
+            for pause, numbers in plan.turns():
+                if pause > 0:
+                    await asyncio.sleep(pause)
+                await self.schedule(index, *plan.call(numbers))
+
+        async def producers() -> None:
+            await asyncio.gather(*map(producer, range(plan.load.producers)))
+
+        self.run(producers())
+
+
+MAX_PRODUCERS = 16

@@ -1,0 +1,93 @@
+"""A contender in a process of its own, so that no two share an interpreter."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pkgutil
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from benchmarks import job
+from benchmarks.checks import BenchmarkError
+from benchmarks.contenders.base import Load, Plan
+
+PATIENCE = 180
+
+
+class Process:
+    def __init__(self, path: str, url: str, options: dict[str, Any]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, path, url, options))
+        self._process.start()
+        theirs.close()
+
+    def call(self, method: str, *args: Any) -> Any:
+        self.send(method, *args)
+        return self.receive()
+
+    def send(self, method: str, *args: Any) -> None:
+        self._pipe.send((method, args))
+
+    def receive(self) -> Any:
+        if not self._pipe.poll(PATIENCE):
+            raise BenchmarkError(f"the contender did not answer in {PATIENCE} s")
+        result, error = self._pipe.recv()
+        if error:
+            raise BenchmarkError(error)
+        return result
+
+    def megabytes(self) -> float:
+        return psutil.Process(self._process.pid).memory_info().rss / 1e6
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+class _Host:
+    """Answers calls in the contender's process. Those that it lacks go to the contender."""
+
+    def __init__(self, path: str, url: str, options: dict[str, Any]) -> None:
+        self._contender = pkgutil.resolve_name(path)(url, **options)
+        self._plans: list[Plan] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._contender, name)
+
+    def produce(self, load: Load) -> tuple[float, int]:
+        plan = Plan(load)
+        self._plans.append(plan)
+        self._contender.produce(plan)
+        return plan.began, len(plan.due)
+
+    def started(self, wanted: int, timeout: float) -> int:
+        """Wait until so many jobs have started here. Return how many have."""
+        deadline = time.monotonic() + timeout
+        while len(job.starts) < wanted and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return len(job.starts)
+
+    def history(self, first: int) -> tuple[dict[int, float], list[tuple[int, float]]]:
+        plans = [plan for plan in self._plans if plan.load.first >= first]
+        due = {number: at for plan in plans for number, at in plan.due.items()}
+        return due, [start for start in job.starts if start[0] >= first]
+
+
+def _serve(pipe: Connection, path: str, url: str, options: dict[str, Any]) -> None:
+    host = None
+    while True:
+        try:
+            method, args = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            host = host or _Host(path, url, options)
+            pipe.send((getattr(host, method)(*args), None))
+        except Exception:
+            pipe.send((None, traceback.format_exc()))

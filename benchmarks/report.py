@@ -1,0 +1,117 @@
+"""Turns the rounds' figures into tables."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import statistics
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.scenarios import LATENESS, RATE, SCENARIOS, Figures
+
+OPTIONS = "options"
+Rounds = list[Figures]
+
+_PACKAGES = (
+    "mistral-sched",
+    "SQLAlchemy",
+    "psycopg2-binary",
+    "PyMySQL",
+    "pgqueuer",
+    "asyncpg",
+    "uvloop",
+    "procrastinate",
+    "APScheduler",
+    "mistral",
+)
+
+
+def setting(servers: dict[str, str], rounds: int, quick: bool) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    memory = psutil.virtual_memory().total / 2**30
+    packages = {p: d.version for p in _PACKAGES for d in metadata.distributions(name=p)}
+    return {
+        "hardware": f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}, "
+        f"{memory:.0f} GiB",
+        "versions": {"Python": platform.python_version(), **servers, **packages},
+        "rounds": rounds,
+        "quick": quick,
+    }
+
+
+def markdown(document: dict[str, Any]) -> str:
+    about = document["setting"]
+    versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
+    caveat = " This was a quick run: its figures mean nothing." if about["quick"] else ""
+    parts = [f"{about['hardware']}. {versions}. Rounds: {about['rounds']}.{caveat}"]
+    for key, results in document["results"].items():
+        if measured := {name: rounds for name, rounds in results.items() if rounds}:
+            parts += [f"### {SCENARIOS[key].title}", _table(measured)]
+    return "\n\n".join(parts) + "\n"
+
+
+def one_line(figures: Figures) -> str:
+    return ", ".join(f"{name} {text}" for name, text in _cells([figures]).items())
+
+
+def pooled(rounds: Rounds) -> list[float]:
+    return sorted(sample for figures in rounds for sample in figures[LATENESS])
+
+
+def _table(results: dict[str, Rounds]) -> str:
+    rows = {name: _cells(rounds) | _ratios(rounds, results) for name, rounds in results.items()}
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = [["", *columns], ["---", *["--:"] * len(columns)]]
+    for name, row in rows.items():
+        size = results[name][0][OPTIONS].get("batch_size")
+        label = f"{name}, batch {size}" if size else name
+        lines.append([label, *(row.get(column, "") for column in columns)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cells(rounds: Rounds) -> dict[str, str]:
+    cells = {}
+    for name in rounds[0]:
+        if name == LATENESS:
+            samples = pooled(rounds)
+            cells["median, ms"] = _spread([statistics.median(f[name]) for f in rounds])
+            cells["p99, ms"] = _number(samples[int(0.99 * (len(samples) - 1))])
+            cells["earliest, ms"] = _number(samples[0])
+            cells["early"] = f"{sum(sample < 0 for sample in samples)} of {len(samples)}"
+        elif name != OPTIONS and rounds[0][name] is not None:
+            values = [figures[name] for figures in rounds]
+            minor = name == "statements/job"
+            cells[name] = _number(statistics.median(values)) if minor else _spread(values)
+    return cells
+
+
+def _ratios(rounds: Rounds, results: dict[str, Rounds]) -> dict[str, str]:
+    """Medians of ratios within a round, so that a slow spell of the disk cancels out."""
+
+    def ratio(ours: Rounds, theirs: Rounds) -> float:
+        return statistics.median(a[RATE] / b[RATE] for a, b in zip(ours, theirs, strict=False))
+
+    cells = {}
+    if RATE in rounds[0] and "default" in results:
+        cells["default is"] = f"{_number(ratio(results['default'], rounds))}x"
+    if RATE in rounds[0] and "floor" in results:
+        cells["of the floor"] = f"{_number(100 * ratio(rounds, results['floor']))}%"
+    return cells
+
+
+def _spread(values: Sequence[Any]) -> str:
+    if any(isinstance(value, str) for value in values):
+        return ", ".join(dict.fromkeys(map(str, values)))
+    median, low, high = map(_number, (statistics.median(values), min(values), max(values)))
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,0 +1,162 @@
+"""The workloads. Each takes a trial, and returns its figures by name."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.checks import BenchmarkError
+from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders.base import Load
+from benchmarks.trial import Trial
+
+Figures = dict[str, Any]
+
+RATE = "jobs/s"
+LATENESS = "lateness"
+"""Every job's, in milliseconds. The report pools the rounds."""
+_WEEK = 7 * 86400
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    run: Callable[[Trial], Figures]
+    contenders: tuple[str, ...]
+    tuned: bool = False
+    """Whether to look for each contender's best options."""
+    repeated: bool = True
+    together: bool = False
+    """It only waits and counts, so the contenders can run side by side."""
+
+
+def burst(trial: Trial) -> Figures:
+    trial.start()
+    count, lead = (2000, 3) if trial.quick else (50_000, 6)
+    due_at = time.time() + lead
+    load = Load(count=int(count * trial.entry.share), per_call=1000, due_at=due_at)
+    outcome = trial.run(load)
+    if outcome.stored > due_at:
+        raise BenchmarkError(f"storing the burst took more than the {lead} s allowed for it")
+    began = due_at + min(0, min(outcome.lateness) / 1000)  # some start early
+    rate = outcome.jobs / (outcome.ended - began)
+    return {RATE: rate, "jobs": outcome.jobs, "statements/job": outcome.statements}
+
+
+def producers(trial: Trial, count: int) -> Figures:
+    trial.start()
+    outcome = trial.run(Load(duration=0.3 if trial.quick else 3, producers=count))
+    rate = outcome.jobs / (outcome.ended - outcome.began)
+    return {RATE: rate, "statements/job": outcome.statements}
+
+
+def many(trial: Trial) -> Figures:
+    trial.start()
+    load = Load(duration=0.3 if trial.quick else 2, per_call=1000, delay=(_WEEK, _WEEK))
+    began, jobs = trial.produce(load, trial.engines)
+    rate = jobs / (time.time() - began)
+    if trial.db.count(trial.entry.table) != jobs:
+        raise BenchmarkError("not every job was stored")
+    return {RATE: rate}
+
+
+def lateness(trial: Trial, delay: tuple[float, float]) -> Figures:
+    trial.start()
+    return {LATENESS: trial.run(_steady(trial, delay)).lateness}
+
+
+def _steady(trial: Trial, delay: tuple[float, float]) -> Load:
+    if trial.quick:
+        return Load(duration=0.5, rate=50, delay=(delay[0] / 4, delay[1] / 4))
+    return Load(duration=4, rate=50, delay=delay)
+
+
+def idle(trial: Trial) -> Figures:
+    trial.start()
+    span = 1 if trial.quick else 120
+    time.sleep(span / 20)  # for the last of the warm-up's bookkeeping
+    before = trial.db.statements()
+    time.sleep(span)
+    after = trial.db.statements()
+    return {"statements/min": None if after is None else (after - before) * 60 / span}
+
+
+def full_table(trial: Trial, count: int) -> Figures:
+    (engine,) = trial.start()
+    count = count // 1000 if trial.quick else count
+    trial.produce(Load(count=count, per_call=1000, delay=(_WEEK, 2 * _WEEK)), [engine])
+    trial.db.settle()
+    late = trial.run(_steady(trial, (1, 4)), drain=False).lateness
+    return {
+        "MB": engine.megabytes(),
+        "median lateness, ms": statistics.median(late),
+        "poll, ms": engine.call("time_poll"),
+        "has_scheduled_jobs, ms": engine.call("time_lookup"),
+    }
+
+
+def engines(trial: Trial, count: int) -> Figures:
+    trial.start(count)
+    before = trial.db.deadlocks()
+    outcome = trial.run(Load(duration=0.5 if trial.quick else 5, rate=150, seconds=0.02))
+    for engine in trial.engines:
+        engine.kill()  # PostgreSQL reports a session's deadlocks when it ends
+    time.sleep(0.2)
+    deadlocks = trial.db.deadlocks() - before
+    return {"jobs": outcome.jobs, "statements/job": outcome.statements, "deadlocks": deadlocks}
+
+
+_ALL = tuple(CONTENDERS)
+_SCHEDULERS = tuple(name for name in _ALL if name != "floor")
+_ON_SERVERS = ("default", "default-mariadb")
+_partial = functools.partial
+
+SCENARIOS = {
+    "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
+    "one-producer": Scenario(
+        "One producer, through to run", _partial(producers, count=1), _ALL, tuned=True
+    ),
+    "16-producers": Scenario(
+        "16 producers, through to run", _partial(producers, count=16), _ALL, tuned=True
+    ),
+    "many": Scenario(
+        "Storing 1,000 jobs a call",
+        many,
+        tuple(name for name in _ALL if not name.startswith(("mistral", "apscheduler"))),
+    ),
+    "delayed": Scenario(
+        "Lateness of jobs delayed 1-4 s, 50 a second", _partial(lateness, delay=(1, 4)), _SCHEDULERS
+    ),
+    "due-now": Scenario(
+        "From the call to the start of a job due now", _partial(lateness, delay=(0, 0)), _SCHEDULERS
+    ),
+    "idle": Scenario(
+        "An idle engine",
+        idle,
+        tuple(name for name in _SCHEDULERS if CONTENDERS[name].store in ("postgresql", "mysql")),
+        repeated=False,
+        together=True,
+    ),
+    **{
+        f"table-{label}": Scenario(
+            f"{count:,} future jobs in the table",
+            _partial(full_table, count=count),
+            ("default",),
+            repeated=False,
+        )
+        for label, count in (("100k", 100_000), ("1m", 1_000_000))
+    },
+    **{
+        f"engines-{count}": Scenario(
+            f"Engines: {count}, each scheduling 150 jobs of 20 ms a second",
+            _partial(engines, count=count),
+            _ON_SERVERS,
+            repeated=False,
+        )
+        for count in (1, 2, 4, 8)
+    },
+}

@@ -1,0 +1,102 @@
+"""One contender on one fresh database, for one scenario."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+from benchmarks.checks import BenchmarkError, check_exactly_once
+from benchmarks.contenders import Entry
+from benchmarks.contenders.base import Load
+from benchmarks.databases import Database
+from benchmarks.process import PATIENCE, Process
+
+_WARM_UP = Load(count=32, producers=16)
+_NUMBERS_PER_LOAD = 10**7
+
+
+class Outcome(NamedTuple):
+    jobs: int
+    began: float
+    stored: float
+    """When the last call returned."""
+    ended: float
+    """When every job had run and been removed."""
+    lateness: list[float]
+    """Of each job, in milliseconds."""
+    statements: float | None
+    """Per job, from when they fell due together or else from the first call."""
+    shares: list[int]
+    """How many jobs each process ran."""
+
+
+class Trial(contextlib.ExitStack):
+    def __init__(self, entry: Entry, options: dict[str, Any], db: Database, quick: bool) -> None:
+        super().__init__()
+        self.entry = entry
+        self.db = db
+        self.quick = quick
+        self.engines: list[Process] = []
+        self._options = options
+        self._first = 0
+        self._started = 0
+
+    def start(self, engines: int = 1, **options: Any) -> list[Process]:
+        """Start engines, and run a few jobs on each so that its connections are open."""
+        new = [
+            Process(self.entry.path, self.db.url, self._options | options) for _ in range(engines)
+        ]
+        for engine in new:
+            self.callback(engine.kill)
+        if not self.engines:
+            new[0].call("install")
+        self.engines += new
+        for engine in new:
+            engine.call("start")
+        self.db.check_durable()
+        self.run(_WARM_UP, new)
+        self.db.settle()
+        return new
+
+    def produce(self, load: Load, producers: list[Process]) -> tuple[float, int]:
+        """Return when the first call began, and how many jobs were stored."""
+        for engine in producers:
+            engine.send("produce", dataclasses.replace(load, first=self._first))
+            self._first += _NUMBERS_PER_LOAD
+        began, counts = zip(*[engine.receive() for engine in producers], strict=True)
+        return min(began), sum(counts)
+
+    def run(
+        self, load: Load, producers: list[Process] | None = None, drain: bool = True
+    ) -> Outcome:
+        """Put the load on each producer, and check that each job runs exactly once."""
+        first, before = self._first, self.db.statements()
+        began, jobs = self.produce(load, producers or self.engines)
+        stored = time.time()
+        if load.due_at is not None:
+            before = self.db.statements()
+        self._await_starts(jobs)
+        while drain and not self.db.is_empty(self.entry.table):
+            if time.time() > stored + PATIENCE:
+                raise BenchmarkError("jobs that have run were never removed")
+            time.sleep(0.002)
+        ended, after = time.time(), self.db.statements()
+
+        histories = [engine.call("history", first) for engine in self.engines]
+        due = {number: at for theirs, _ in histories for number, at in theirs.items()}
+        starts = [start for _, theirs in histories for start in theirs]
+        check_exactly_once(list(due), [number for number, _ in starts])
+        lateness = [1000 * (at - due[number]) for number, at in starts]
+        statements = None if after is None or before is None else (after - before) / jobs
+        shares = [len(theirs) for _, theirs in histories]
+        return Outcome(jobs, began, stored, ended, lateness, statements, shares)
+
+    def _await_starts(self, jobs: int) -> None:
+        self._started += jobs
+        deadline = time.monotonic() + PATIENCE
+        pause = PATIENCE if len(self.engines) == 1 else 0.005
+        while sum(e.call("started", self._started, pause) for e in self.engines) < self._started:
+            if time.monotonic() > deadline:
+                return  # the check says which are missing

@@ -1,0 +1,68 @@
+"""No statement of an engine or a client reads the whole of a large table."""
+
+import sqlalchemy as sa
+
+from mistral_sched import SchedulerJob
+from tests.support.manual import ManualClock, ManualEngine, manual_client
+from tests.support.servers import connect
+
+ROWS = 10_000
+WEEK = 7 * 86400
+TABLE = "scheduled_jobs"
+
+
+def fill(url, clock):
+    client = manual_client(url, clock)
+    client.schedule_many(
+        SchedulerJob(WEEK + n, func_name="time.time", key=f"key-{n}") for n in range(ROWS)
+    )
+    client.stop()
+    with connect(url) as sql:
+        sql.exec_driver_sql(f"ANALYZE {'TABLE' if sql.dialect.name == 'mysql' else ''} {TABLE}")
+
+
+def exercise(url, clock):
+    """Return the statements that a job's life, a poll and a user's questions take."""
+    statements = {}
+
+    def note(connection, cursor, statement, parameters, *_):
+        if statement.startswith(("SELECT", "UPDATE", "DELETE", "WITH")):
+            statements[statement] = parameters
+
+    engine = ManualEngine(url, clock)
+    scheduler = engine.scheduler
+    sa.event.listen(scheduler._store._db.dialect.engine, "before_cursor_execute", note)
+    jobs = [scheduler.schedule(SchedulerJob(1, func_name=name)) for name in ("time.time", "a.b")]
+    clock.sleep(2)
+    engine.find_work()
+    clock.sleep(11)
+    engine.turn()
+    engine.turn()
+    for processing in (None, True, False):
+        scheduler.has_scheduled_jobs(processing=processing)
+        scheduler.has_scheduled_jobs(key="absent", processing=processing)
+    for state in (None, "waiting", "running", "failed"):
+        scheduler.list_jobs(state)
+    scheduler.list_jobs(key="key-7")
+    assert [getattr(scheduler.get(job.id), "state", None) for job in jobs] == [None, "failed"]
+    engine.stop()
+    return statements
+
+
+def scans(sql, statement, parameters):
+    """Whether the database would read the table from end to end."""
+    explain = "EXPLAIN QUERY PLAN" if sql.dialect.name == "sqlite" else "EXPLAIN"
+    steps = sql.exec_driver_sql(f"{explain} {statement}", parameters).all()
+    if sql.dialect.name == "mysql":
+        return any(step.table == TABLE and step.type == "ALL" for step in steps)
+    return any(step[-1] == f"SCAN {TABLE}" or f"Seq Scan on {TABLE}" in step[-1] for step in steps)
+
+
+def test_every_statement_uses_an_index(url):
+    clock = ManualClock()
+    fill(url, clock)
+    statements = exercise(url, clock)
+    assert len(statements) > 15
+    with connect(url) as sql:
+        assert scans(sql, f"SELECT * FROM {TABLE} WHERE serializers = 'x'", ())
+        assert [text for text, values in statements.items() if scans(sql, text, values)] == []

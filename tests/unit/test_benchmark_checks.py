@@ -1,0 +1,13 @@
+import pytest
+
+from benchmarks.checks import BenchmarkError, check_exactly_once
+
+
+@pytest.mark.parametrize(
+    ("started", "verdict"),
+    [([1, 2], "1 never ran and 0"), ([1, 2, 3, 3], "0 never ran and 1"), ([1, 2, 2], "1 .* and 1")],
+)
+def test_a_trial_that_loses_or_repeats_a_job_has_no_figure(started, verdict):
+    check_exactly_once([1, 2, 3], [3, 1, 2])
+    with pytest.raises(BenchmarkError, match=verdict):
+        check_exactly_once([1, 2, 3], started)
