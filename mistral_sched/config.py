@@ -145,6 +145,13 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         default=15,
         help="How long an engine may go without a heartbeat before the others take it for dead.",
     ),
+    cfg.BoolOpt(
+        "session_locks",
+        default=True,
+        help="On PostgreSQL and MariaDB, each engine holds a lock that a peer waits on, so that a "
+        "crash is noticed in seconds. Connection poolers and Galera are detected, and left to "
+        "heartbeats. Turn this off if anything else makes a session's locks unreliable.",
+    ),
     cfg.IntOpt(
         "max_in_memory_jobs",
         default=100_000,

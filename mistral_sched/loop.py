@@ -32,6 +32,9 @@ class Loop(abc.ABC):
     def run_once(self) -> float | None:
         """Do what is due. Return the seconds until the next call, or None to wait for `wake`."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Clean up, on the loop's own thread, after the last `run_once`."""
+
     @property
     def stopping(self) -> bool:
         return self._stopping.is_set()
@@ -57,6 +60,7 @@ class Loop(abc.ABC):
         while True:
             self._woken.clear()
             if self.stopping:
+                self.finish()
                 return
             try:
                 delay = self.run_once()

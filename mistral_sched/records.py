@@ -77,6 +77,8 @@ class Node(NamedTuple):
     name: str
     heartbeat_at: float
     stopping: bool
+    coordinator: str | None = None
+    """What vouches for it besides its heartbeat."""
 
 
 class Roster(NamedTuple):

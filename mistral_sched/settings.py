@@ -29,6 +29,7 @@ class Settings:
     pickup_job_after: float
     heartbeat_interval: float
     engine_timeout: float
+    session_locks: bool
     max_in_memory_jobs: int
     max_deliveries: int
     max_job_size: int
@@ -143,6 +144,11 @@ def _parse(kind: Any, value: object) -> object:
             wanted = "a whole number" if kind.num_type is int else "a number"
             raise ValueError(f"should be {wanted}") from None
         return kind(number)
+    if isinstance(kind, types.Boolean):
+        try:
+            return kind(str(value))
+        except ValueError:
+            raise ValueError("should be true or false") from None
     if not isinstance(value, str):
         raise ValueError(f"should be a string, not {type(value).__name__}")
     return kind(value)

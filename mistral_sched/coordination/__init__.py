@@ -1,1 +1,15 @@
 """Who is alive."""
+
+from __future__ import annotations
+
+from mistral_sched.coordination.base import Coordinator
+from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
+from mistral_sched.coordination.session_locks import SessionLockCoordinator
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+
+def open_coordinator(store: Store, settings: Settings) -> Coordinator:
+    if settings.session_locks and store.lock_line:
+        return SessionLockCoordinator(settings, store.lock_line)
+    return HeartbeatCoordinator(settings)

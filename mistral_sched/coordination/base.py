@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 
 from mistral_sched.records import Node, Roster
 
@@ -13,6 +14,17 @@ class Coordinator(abc.ABC):
     A wrong verdict makes jobs run again, and none makes them wait for their captures to expire.
     Neither loses a job: the store fences every write.
     """
+
+    def join(self, node_id: str, on_change: Callable[[], None]) -> str | None:
+        """Begin to vouch for an engine that is about to register, and to watch its peers.
+
+        `on_change` asks for an early heartbeat, and so for a call of `dead`. What is returned
+        reaches the peers as `Node.coordinator`: judge only the peers that are vouched for alike.
+        """
+        return None
+
+    def leave(self) -> None:  # noqa: B027
+        """Undo `join`, if it was called. An engine that was evicted then joins under a new id."""
 
     @abc.abstractmethod
     def dead(self, node_id: str, roster: Roster, in_contact_for: float) -> list[Node]:

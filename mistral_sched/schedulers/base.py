@@ -20,7 +20,8 @@ from mistral_sched.records import NewJob, new_ids
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.group_commit import GroupCommit
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Filters, Hint, JobTable, Session, Store
+from mistral_sched.stores.base import Filters, JobTable, Session, Store
+from mistral_sched.stores.lines import Hint
 
 _Self = TypeVar("_Self", bound="Scheduler")
 

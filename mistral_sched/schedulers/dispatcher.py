@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from mistral_sched.executors.base import Executor
@@ -17,6 +19,32 @@ LEAD = 0.01
 The capture's commit then costs them no lateness; the worker waits out the rest."""
 _RETRY = 0.2
 _MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
+_SOON = 0.5
+_PACE_WINDOW = 1.0
+
+
+class Pace:
+    """How many jobs a second have been starting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._starts: deque[tuple[float, int]] = deque()
+        self._total = 0
+
+    def note(self, now: float, count: int) -> None:
+        with self._lock:
+            self._forget(now)
+            self._starts.append((now, count))
+            self._total += count
+
+    def at(self, now: float) -> float:
+        with self._lock:
+            self._forget(now)
+            return self._total / max(now - self._starts[0][0], _SOON) if self._starts else 0
+
+    def _forget(self, now: float) -> None:
+        while self._starts and now - self._starts[0][0] > _PACE_WINDOW:
+            self._total -= self._starts.popleft()[1]
 
 
 class Dispatcher(Loop):
@@ -36,6 +64,7 @@ class Dispatcher(Loop):
         self._membership = membership
         self._missed: list[Timer] = []
         self._retry_at = 0.0
+        self._pace = Pace()
         # A job that kills its process takes its neighbours with it. Those that were in more than
         # one crash run one at a time, so that only the culprit reaches max_deliveries.
         self._suspect_from = min(2, settings.max_deliveries)
@@ -45,6 +74,11 @@ class Dispatcher(Loop):
     def arm(self, timers: Iterable[Timer]) -> None:
         if self._timers.add(timers):
             self.wake()
+
+    def appetite(self) -> int:
+        """About how many due jobs this engine would start soon."""
+        pace = self._pace.at(self._store.clock.local.monotonic())
+        return self._executor.room() + int(pace * _SOON)
 
     def run_once(self) -> float:
         clock = self._store.clock
@@ -85,8 +119,10 @@ class Dispatcher(Loop):
         except Exception:
             self._timers.add(due)
             raise
+        now = self._store.clock.local.monotonic()
+        self._pace.note(now, len(due) - len(missed))
         if missed and not self._missed:
-            self._retry_at = self._store.clock.local.monotonic() + _RETRY
+            self._retry_at = now + _RETRY
         self._missed += missed
 
     def _rearm_missed(self) -> None:

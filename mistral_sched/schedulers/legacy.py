@@ -14,7 +14,8 @@ from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Hint, Session, Store
+from mistral_sched.stores.base import Session, Store
+from mistral_sched.stores.lines import Hint
 
 LOG = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Roster, new_ids
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Hint, Store
+from mistral_sched.stores.base import Store
+from mistral_sched.stores.lines import Hint
 
 LOG = logging.getLogger(__name__)
 
@@ -36,8 +37,17 @@ class Membership(Loop):
     def join_cluster(self) -> None:
         for _ in range(3):  # a new connection's first answers are slow, and so tell the time badly
             self._store.clock.sync(0)
-        self._store.registry.register(self.node_id, self._settings.node_name)
+        self._register(self.node_id)
         self._last_beat = self._joined_at = self._store.clock.earliest()
+
+    def _register(self, node_id: str) -> None:
+        vouched_by = self._coordinator.join(node_id, self.wake)
+        try:
+            self._store.registry.register(node_id, self._settings.node_name, vouched_by)
+        except BaseException:
+            self._coordinator.leave()
+            raise
+        self.node_id = node_id
         self._store.announce(Hint.NODES)
 
     def in_contact_for(self) -> float:
@@ -53,9 +63,9 @@ class Membership(Loop):
 
     def run_once(self) -> float:
         roster = self._beat()
-        if self._leaving:
-            return self._settings.heartbeat_interval
         if all(node.id != self.node_id for node in roster.nodes):
+            if self._leaving:
+                return self._settings.heartbeat_interval
             self._rejoin()
             return 0
         # A newcomer cannot know whether the store has only just come back.
@@ -78,7 +88,10 @@ class Membership(Loop):
         self._store.announce(Hint.NODES)
 
     def leave(self) -> None:
-        self._store.registry.unregister(self.node_id)
+        try:
+            self._store.registry.unregister(self.node_id)
+        finally:
+            self._coordinator.leave()
         self._store.announce(Hint.NODES)
 
     def _beat(self) -> Roster:
@@ -102,7 +115,5 @@ class Membership(Loop):
         """Take a new identity, which no token issued to the old one can match."""
         LOG.warning("Engine %s was taken for dead; it drops its jobs and rejoins", self.node_id)
         self.on_evicted()
-        node_id = new_ids(1)[0]
-        self._store.registry.register(node_id, self._settings.node_name)
-        self.node_id = node_id
-        self._store.announce(Hint.NODES)
+        self._coordinator.leave()
+        self._register(new_ids(1)[0])

@@ -50,12 +50,16 @@ class Poller(Loop):
         self._steps = (
             self._refill,
             self._adopt,
+            self._adopt_backlog,
             self._take_legacy,
             self._steal,
             self._recover,
             self._reread,
         )
         self._unloadable: set[str] = set()
+        self.backlog = False
+        """Due jobs with no owner may be waiting in the store."""
+        self._hungry_after = _FIRST
 
     def want_adoption(self) -> None:
         self._want(self._adopt)
@@ -66,9 +70,15 @@ class Poller(Loop):
         if roster.legacy_jobs:
             self._want(self._take_legacy)
 
-    def check_memory(self) -> None:
+    def note_backlog(self) -> None:
+        self._want(self._adopt_backlog)
+
+    def top_up(self) -> None:
+        """Timers have fired."""
         if self._needs_refill():
             self._want(self._refill)
+        if self.backlog and self._appetite():
+            self._want(self._adopt_backlog)
 
     def note_unloadable(self, func_name: str) -> None:
         if len(self._unloadable) < _MAX_UNLOADABLE:
@@ -108,8 +118,14 @@ class Poller(Loop):
                 break
         return total
 
+    def _appetite(self) -> int:
+        # Only what was adopted counts, lest an engine's own new jobs starve the older backlog.
+        return self._dispatcher.appetite() if self._timers.is_past(self._hungry_after) else 0
+
     def _adopt(self) -> None:
-        since, until = _LONG_AGO, self._store.clock.earliest() + self._horizon
+        """Take as many due jobs as will start soon, and all of those that are not yet due."""
+        since = self._store.clock.earliest()
+        until = since + self._horizon
 
         def take(me: str, limit: int) -> list[Timer]:
             nonlocal since
@@ -117,7 +133,26 @@ class Poller(Loop):
             since = timers[-1].run_at if timers else since
             return timers
 
-        self._take_all(take)
+        if not self._adopt_first(until):
+            self._take_all(take)
+
+    def _adopt_backlog(self) -> None:
+        self._adopt_first(self._store.clock.earliest())
+
+    def _adopt_first(self, until: float) -> bool:
+        """Take what the appetite allows. Return whether that was all there was."""
+        limit = min(self._appetite(), self._settings.batch_size)
+        me = self._membership.node_id
+        timers = self._store.adopt(me, _LONG_AGO, until, limit) if limit else []
+        now = self._store.clock.earliest()
+        due = [timer for timer in timers if timer.run_at <= now]
+        if due:
+            self._hungry_after = due[(len(due) - 1) // 2]  # ask again before running out
+        self.backlog = len(due) == limit
+        self._dispatcher.arm(timers)
+        if self.backlog and self._appetite():
+            self._want(self._adopt_backlog)
+        return len(timers) < limit
 
     def _take_legacy(self) -> None:
         if count := self._take_all(self._store.legacy.hand_over):

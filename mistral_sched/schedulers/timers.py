@@ -36,6 +36,11 @@ class TimerQueue:
         with self._lock:
             return self._heap[0].run_at if self._heap else math.inf
 
+    def is_past(self, mark: Timer) -> bool:
+        """Whether every timer up to `mark` has fired."""
+        with self._lock:
+            return not self._heap or self._heap[0] > mark
+
     @property
     def refill_at(self) -> float:
         """When the first job that was left in the store is due; never while we are half full."""
@@ -64,6 +69,21 @@ class TimerQueue:
                 due.append(heapq.heappop(heap))
             self._known.difference_update(due)
         return due
+
+    def pop_surplus(self, until: float, keep: int, tolerate: int) -> list[Timer]:
+        """If more than `tolerate` are due by `until`, remove all of them but the first `keep`."""
+        with self._lock:
+            heap = self._heap
+            if len(heap) <= tolerate:
+                return []
+            heap.sort()
+            due = bisect.bisect_right(heap, Timer(until, _AFTER_ANY_ID))
+            if due <= tolerate:
+                return []
+            surplus = heap[keep:due]
+            del heap[keep:due]
+            self._known.difference_update(surplus)
+            return surplus
 
     def refill(self, read: Callable[[Timer, int], list[Timer]], until: float) -> None:
         """Add what `read(after, limit)` finds beyond the watermark and due by `until`."""

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
+from mistral_sched.coordination import open_coordinator
 from mistral_sched.executors.local import LocalExecutor
 from mistral_sched.executors.run import Outcome, Run
 from mistral_sched.executors.runner import Runner
-from mistral_sched.records import Capture, Failure, NewJob, Timer
+from mistral_sched.loop import Loop
+from mistral_sched.records import Capture, Failure, NewJob, Roster, Timer
+from mistral_sched.schedulers.balancer import Balancer
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
 from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.engine import Engine
+from mistral_sched.schedulers.listener import Listener
 from mistral_sched.schedulers.membership import Membership
 from mistral_sched.schedulers.poller import Poller
 from mistral_sched.schedulers.timers import TimerQueue
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Hint, Session, Store
+from mistral_sched.stores.base import Session, Store
+from mistral_sched.stores.lines import Hint
 
 
 class WorkStealingEngine(Engine):
@@ -25,27 +29,40 @@ class WorkStealingEngine(Engine):
         super().__init__(store, runner, settings.store_timeout)
         self._executor = LocalExecutor(store, runner)
         self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
-        self.membership = member = Membership(store, HeartbeatCoordinator(settings), settings)
+        self.membership = member = Membership(store, open_coordinator(store, settings), settings)
         self.dispatcher = Dispatcher(store, self._executor, timers, member, settings)
         self.poller = Poller(store, timers, self.dispatcher, member, settings)
-        self.loops = (self.dispatcher, self.poller, Chores(store, settings))
+        self.balancer = Balancer(store, timers, self.dispatcher, member, settings)
+        self.loops = (self.balancer, self.dispatcher, self.poller, Chores(store, settings))
+        self._presence: list[Loop] = [member]
+        """The loops that go on until the last job is recorded."""
+        if store.hint_line:
+            handlers = {Hint.JOBS: self.poller.want_adoption, Hint.NODES: member.wake}
+            self._presence.append(Listener(store.hint_line, handlers))
 
         runner.on_room = self.dispatcher.wake
         runner.on_recorded = self._on_recorded
-        self.dispatcher.on_progress = self.poller.check_memory
-        member.on_roster = self.poller.see
+        self.dispatcher.on_progress = self.poller.top_up
+        self.balancer.on_given_up = self.poller.note_backlog
+        member.on_roster = self._on_roster
         member.on_evicted = lambda: runner.lose(runner.held())
         member.join_cluster()
 
     def start(self) -> None:
         super().start()
-        self.membership.start()
+        for loop in self._presence:
+            loop.start()
+
+    def _on_roster(self, roster: Roster) -> None:
+        self.poller.see(roster)
+        self.balancer.see(roster)
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
         """A job that is due, with a worker to spare, is inserted captured: one write, not two."""
         me, now = self.membership.node_id, self._store.clock.earliest()
         # Not ahead of older jobs, though.
-        due = [] if self.timers.next_at <= now else [job for job in jobs if job.run_at <= now]
+        behind = self.poller.backlog or self.timers.next_at <= now
+        due = [] if behind else [job for job in jobs if job.run_at <= now]
         reservation = self._executor.reserve(
             [Capture(job.id, me, 1, job.run_at, 0, job.call) for job in due]
         )
@@ -95,8 +112,9 @@ class WorkStealingEngine(Engine):
         self.membership.give_up_waiting_jobs()
 
     def _leave(self) -> None:
-        self.membership.stop()
-        self.membership.join()
+        for loop in self._presence:
+            loop.stop()
+            loop.join()
         self.membership.leave()
 
 
@@ -128,5 +146,4 @@ class WorkStealingScheduler(Scheduler):
     def _left_unowned(self) -> None:
         if engine := self._engine:
             engine.poller.want_adoption()
-        else:
-            super()._left_unowned()
+        super()._left_unowned()

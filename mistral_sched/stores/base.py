@@ -7,13 +7,13 @@ that change existing jobs pass over a job that somebody else has locked, instead
 from __future__ import annotations
 
 import abc
-import enum
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypedDict
 
 from mistral_sched.clock import StoreClock
 from mistral_sched.job import State, StoredJob
 from mistral_sched.records import Capture, Failure, NewJob, Node, Roster, Timer
+from mistral_sched.stores.lines import Hint, HintLine, LockLine
 
 Session = Any
 """The caller's transaction, in whatever form the store can join."""
@@ -22,15 +22,6 @@ Session = Any
 class Filters(TypedDict, total=False):
     key: str | None
     processing: bool
-
-
-class Hint(enum.Enum):
-    """A nudge to the engines. Losing or doubling one costs only time."""
-
-    JOBS = "jobs"
-    """There are jobs with no owner."""
-    NODES = "nodes"
-    """An engine came or went."""
 
 
 class JobTable(abc.ABC):
@@ -105,7 +96,7 @@ class Registry(abc.ABC):
     """The engines that may own jobs. An owner that is not listed here is dead."""
 
     @abc.abstractmethod
-    def register(self, node_id: str, name: str) -> None:
+    def register(self, node_id: str, name: str, coordinator: str | None = None) -> None:
         """Add an engine. Doing so twice is harmless."""
 
     @abc.abstractmethod
@@ -130,6 +121,9 @@ class Store(JobTable):
     clock: StoreClock
     registry: Registry
     legacy: LegacyTable
+    hint_line: Callable[[], HintLine] | None = None
+    """Makes a line that receives what is passed to `announce`, if the store can pass it on."""
+    lock_line: Callable[[], LockLine] | None = None
 
     # For engines.
 
@@ -152,6 +146,10 @@ class Store(JobTable):
     @abc.abstractmethod
     def adopt(self, owner: str, since: float, until: float, limit: int) -> list[Timer]:
         """Take the first jobs due in a span that have no live owner. A capture counts a crash."""
+
+    @abc.abstractmethod
+    def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
+        """Leave those of the owner's jobs that are waiting with no owner."""
 
     @abc.abstractmethod
     def steal(self, owner: str, expiry: float, overdue: float, limit: int) -> list[Timer]:

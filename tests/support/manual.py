@@ -23,7 +23,7 @@ class ManualClock(Clock):
 
 
 def manual_client(url, clock, **options):
-    settings = load_settings(random_delay=0, **options)
+    settings = load_settings(random_delay=0, session_locks=False, **options)
     return SCHEDULERS[settings.scheduler_type](open_store(url, settings, clock), settings)
 
 

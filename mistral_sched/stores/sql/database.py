@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from mistral_sched.clock import Clock, RemoteClock, StoreClock
 from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.stores.sql.dialects import dialect_for
-from mistral_sched.stores.sql.pool import Link, Pool
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
 
 T = TypeVar("T")
 
@@ -58,10 +58,10 @@ class Database:
                     self.before_first_use = None
                 result = work(link)
                 reusable = True
-            except (sa.exc.DBAPIError, OSError, UnicodeError) as error:
+            except DRIVER_ERRORS as error:
                 cause = getattr(error, "orig", error)
                 if not self.dialect.is_conflict(cause) or time.monotonic() > give_up_at:
-                    raise self._translate(error, link) from None
+                    raise self.translate(error, link) from None
             else:
                 return result
             finally:
@@ -79,7 +79,7 @@ class Database:
         asked_at = self.clock.local.monotonic()
         self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], asked_at)
 
-    def _translate(self, error: Exception, link: Link | None) -> SchedulerError:
+    def translate(self, error: Exception, link: Link | None) -> SchedulerError:
         cause = getattr(error, "orig", error)
         # Only the first line: the later ones may quote the statement's values.
         reason = str(cause).strip().partition("\n")[0][:300]

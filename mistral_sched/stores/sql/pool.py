@@ -25,6 +25,7 @@ from mistral_sched.forking import ForkAware
 if TYPE_CHECKING:
     from mistral_sched.stores.sql.dialects.base import Dialect
 
+DRIVER_ERRORS = (sa.exc.DBAPIError, OSError, UnicodeError)
 MAX_IDLE = 60.0
 _FRESH = 0.0005
 
@@ -57,7 +58,7 @@ class Link:
             engine = self._dialect.engine
             local = self._dialect.embedded
             self._connection = engine.connect() if local else _connect_within(engine, self.timeout)
-            fd = self._dialect.fileno(self._connection.connection.dbapi_connection)
+            fd = self._dialect.fileno(self.raw)
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
                 self._driver_fd, self._socket = fd, _duplicate(fd)
@@ -65,11 +66,20 @@ class Link:
             self._dialect.set_up(self)
         return self._connection
 
+    @property
+    def raw(self) -> Any:
+        """The driver's own connection."""
+        return self.connection.connection.dbapi_connection
+
     def execute(
-        self, statement: sa.Executable | str, params: Params | Sequence[Params] | None = None
+        self,
+        statement: sa.Executable | str,
+        params: Params | Sequence[Params] | None = None,
+        *,
+        blocks_for: float = 0,
     ) -> sa.CursorResult[Any]:
         connection = self.connection
-        self.deadline = time.monotonic() + self.timeout
+        self.deadline = time.monotonic() + self.timeout + blocks_for
         try:
             if isinstance(statement, str):
                 return connection.exec_driver_sql(statement)
@@ -226,11 +236,6 @@ class Pool(ForkAware):
             while self._idle:
                 self._idle.pop().close()
             self._emptied.notify_all()
-
-    def interrupt(self) -> None:
-        with self._lock:
-            for link in self._busy:
-                link.interrupt()
 
     def _has_room(self) -> bool:
         return len(self._busy) < self._size and not self._paused

@@ -31,15 +31,20 @@ class SqlRegistry(Registry):
             nodes.update()
             .where(nodes.c.id == sa.bindparam("me"))
             .values(heartbeat_at=db.now, stopping=sa.bindparam("is_stopping")),
-            sa.select(
-                survey, nodes.c.id, nodes.c.name, nodes.c.heartbeat_at, nodes.c.stopping
-            ).outerjoin_from(survey, nodes, sa.true()),
+            sa.select(survey, *(nodes.c[name] for name in Node._fields)).outerjoin_from(
+                survey, nodes, sa.true()
+            ),
         )
 
-    def register(self, node_id: str, name: str) -> None:
+    def register(self, node_id: str, name: str, coordinator: str | None = None) -> None:
         now = self._db.now
         statement = nodes.insert().values(
-            id=node_id, name=name, started_at=now, heartbeat_at=now, stopping=False
+            id=node_id,
+            name=name,
+            started_at=now,
+            heartbeat_at=now,
+            stopping=False,
+            coordinator=coordinator,
         )
 
         def work(link: Link) -> None:

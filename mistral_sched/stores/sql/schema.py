@@ -73,6 +73,7 @@ nodes = sa.Table(
     sa.Column("started_at", sa.Double, nullable=False),
     sa.Column("heartbeat_at", sa.Double, nullable=False),
     sa.Column("stopping", sa.Boolean, nullable=False),
+    sa.Column("coordinator", sa.String(64)),
     **_OPTIONS,
 )
 

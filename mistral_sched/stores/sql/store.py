@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from mistral_sched.errors import SchedulerError
 from mistral_sched.job import State, StoredJob
 from mistral_sched.records import Capture, Failure, NewJob, Timer
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Filters, Hint, Session, Store
+from mistral_sched.stores.base import Filters, Session, Store
+from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, schema
 from mistral_sched.stores.sql.conditions import CAPTURED, LIVE, WAITING, seconds
@@ -59,6 +61,10 @@ class SqlStore(SqlTable, Store):
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
         self._queries = Queries(db, transactions, calls)
         self._prepare(db.now)
+        if hints := db.dialect.hint_line:
+            self.hint_line = functools.partial(hints, db)
+        if locks := db.dialect.lock_line:
+            self.lock_line = functools.partial(locks, db)
 
         def check_schema(link: Link) -> None:
             migrate.ensure_current(link, db.dialect, calls)
@@ -103,6 +109,7 @@ class SqlStore(SqlTable, Store):
         )
         in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
         self._adopt = take(sa.and_(LIVE, in_span, when.unowned(now)))
+        self._give_up = changer(Change(jobs, sa.and_(_MINE, WAITING), {"owner": None}))
         self._steal = take(
             sa.and_(
                 LIVE,
@@ -167,6 +174,10 @@ class SqlStore(SqlTable, Store):
     def adopt(self, owner: str, since: float, until: float, limit: int) -> list[Timer]:
         return self._timers(self._adopt, me=owner, since=since, until=until, limit=limit)
 
+    def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
+        params = {"me": owner, "ids": ids}
+        return {row[0] for row in self._db.for_engine(lambda link: self._give_up(link, params))}
+
     def steal(self, owner: str, expiry: float, overdue: float, limit: int) -> list[Timer]:
         return self._timers(self._steal, me=owner, expiry=expiry, overdue=overdue, limit=limit)
 
@@ -183,7 +194,7 @@ class SqlStore(SqlTable, Store):
 
     def announce(self, hint: Hint) -> None:
         dialect = self._db.dialect
-        if dialect.can_notify:
+        if self.hint_line:
             try:
                 self._db.for_caller(lambda link: dialect.notify(link, hint.value))
             except SchedulerError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import importlib.util
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.lines import SqlHintLine, SqlLockLine
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 Expression = sa.ColumnElement[Any]
@@ -60,6 +61,9 @@ class Dialect(abc.ABC):
     survives_fork: ClassVar[bool] = True
     atomic_insert: ClassVar[bool] = True
     """Whether a batch of inserts is one statement."""
+    hint_line: ClassVar[type[SqlHintLine] | None] = None
+    """A dialect that has one also has `notify`."""
+    lock_line: ClassVar[type[SqlLockLine] | None] = None
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
         self.timeout = timeout
@@ -181,11 +185,6 @@ class Dialect(abc.ABC):
 
     def notify(self, link: Link, payload: str) -> None:
         raise NotImplementedError
-
-    def notifications(self, link: Link) -> Iterator[str]:
-        raise NotImplementedError
-
-    can_notify: ClassVar[bool] = False
 
 
 def _is_not_a_row(record: logging.LogRecord) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression
+from mistral_sched.stores.sql.dialects.mysql_lines import NamedLocks
 from mistral_sched.stores.sql.pool import MAX_IDLE, Link, Params, Rows
 
 _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or Galera conflict
@@ -21,6 +22,7 @@ _BY_PRIMARY_KEY = "FORCE INDEX (PRIMARY)"
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
+    lock_line = NamedLocks
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         # The read timeout bounds the handshake, which the watchdog cannot see yet.
@@ -30,8 +32,7 @@ class MySQL(Dialect):
         return int(raw._sock.fileno())  # PyMySQL has no public way
 
     def set_up(self, link: Link) -> None:
-        raw: Any = link.connection.connection.dbapi_connection
-        raw._read_timeout = None  # the watchdog takes over
+        link.raw._read_timeout = None  # the watchdog takes over
         link.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")  # no gap locks
         if getattr(self.engine.dialect, "is_mariadb", False):
             idle = f"idle_transaction_timeout = {math.ceil(self.timeout)}"

@@ -22,9 +22,9 @@ from mistral_sched.stores.sql.dialects.base import (
     Query,
     Send,
 )
+from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, Notifications
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
-CHANNEL = "mistral_sched"
 _MIGRATION_LOCK = 0x6D5F7363686564  # "m_sched"
 _CONFLICTS = ("40001", "40P01", "55P03")  # serialization failure, deadlock, lock timeout
 
@@ -46,7 +46,8 @@ class _IdList(sa.TypeDecorator[Sequence[str]]):
 class PostgreSQL(Dialect):
     names = ("postgresql",)
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
-    can_notify = True
+    hint_line = Notifications
+    lock_line = AdvisoryLocks
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         return {"connect_timeout": math.ceil(self.timeout), "application_name": "mistral_sched"}
@@ -55,7 +56,7 @@ class PostgreSQL(Dialect):
         return int(raw.fileno())
 
     def set_up(self, link: Link) -> None:
-        raw: Any = link.connection.connection.dbapi_connection
+        raw = link.raw
         if hasattr(raw, "prepare_threshold"):
             raw.prepare_threshold = None  # a plan kept from an empty table goes bad in a burst
 

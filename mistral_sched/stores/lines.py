@@ -1,0 +1,114 @@
+"""Connections on which a thread waits for news, where a store has any."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import threading
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from mistral_sched.errors import SchedulerError
+from mistral_sched.loop import Loop
+
+
+class Hint(enum.Enum):
+    """A nudge to the engines. Losing or doubling one costs only time."""
+
+    JOBS = "jobs"
+    """There are jobs with no owner."""
+    NODES = "nodes"
+    """An engine came or went."""
+
+
+class Line(abc.ABC):
+    """One session, for one thread. It connects on first use, and is spent once it has raised."""
+
+    @abc.abstractmethod
+    def usable(self) -> bool:
+        """False if this deployment does not keep sessions apart, as behind a connection pooler."""
+
+    @abc.abstractmethod
+    def interrupt(self) -> None:
+        """Make the call in progress fail, and every later one. Any thread may do this."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class HintLine(Line):
+    @abc.abstractmethod
+    def receive(self) -> set[Hint]:
+        """Wait a while for hints. The first call subscribes, and reports that any may be missed."""
+
+
+class LockLine(Line):
+    """Locks that the store frees when their holder's connection ends."""
+
+    @abc.abstractmethod
+    def take(self, name: str) -> bool:
+        """Take a lock if it is free."""
+
+    @abc.abstractmethod
+    def keep(self) -> None:
+        """Wait a while, and raise as soon as the session is lost."""
+
+    @abc.abstractmethod
+    def held(self, names: Sequence[str]) -> set[str]:
+        """Which of the locks another session holds."""
+
+    @abc.abstractmethod
+    def wait_for_release(self, name: str) -> bool:
+        """Wait a while for a lock to be free. Return whether it may be."""
+
+
+L = TypeVar("L", bound=Line)
+
+
+class LineLoop(Loop, Generic[L]):
+    """A loop that blocks on a line. It opens another after an error, and stops at once."""
+
+    def __init__(self, open_line: Callable[[], L]) -> None:
+        super().__init__()
+        self._open_line = open_line
+        self._guard = threading.Lock()
+        self._line: L | None = None
+        self._hung_up = False
+
+    @abc.abstractmethod
+    def use(self, line: L) -> float | None:
+        """As `run_once`."""
+
+    def line_closed(self, *, lost: bool) -> None:
+        """The line was lost, or else we hung up."""
+
+    def run_once(self) -> float | None:
+        with self._guard:
+            if self.stopping:
+                return None
+            line = self._line = self._line or self._open_line()
+        try:
+            return self.use(line)
+        except SchedulerError:
+            lost = not self._hung_up
+            self.finish()
+            self.line_closed(lost=lost)
+            if lost:
+                raise
+            return 0
+
+    def hang_up(self) -> None:
+        with self._guard:
+            if self._line is not None:
+                self._hung_up = True
+                self._line.interrupt()
+
+    def stop(self) -> None:
+        super().stop()
+        self.hang_up()
+
+    def finish(self) -> None:
+        with self._guard:
+            line, self._line, self._hung_up = self._line, None, False
+        if line is not None:
+            line.close()

@@ -1,0 +1,59 @@
+"""Sessions of their own, for locks and notifications."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from mistral_sched.stores.lines import HintLine, Line, LockLine
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
+
+if TYPE_CHECKING:
+    from mistral_sched.stores.sql.database import Database
+
+LOCK_WAIT = 15
+"""Longer waits would mean fewer statements, but a waiting statement holds back vacuum."""
+PING_AFTER = 60.0
+"""A silent session is tested this often, lest it be gone without a word."""
+
+
+class SqlLine(Line):
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._pool = Pool(db.dialect, 1, db.timeout)  # for its watchdog, and its care of forks
+        self._link: Link | None = None
+        self._interrupted = False
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        if link := self._link:
+            link.interrupt()
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            self._pool.release(link, reusable=False)
+            self._pool.close()
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[Link]:
+        try:
+            link = self._link = self._link or self._pool.acquire()
+            link.connection  # noqa: B018 - until it has connected, there is nothing to interrupt
+            if self._interrupted:
+                raise ConnectionAbortedError("the session was ended")
+            yield link
+        except DRIVER_ERRORS as error:
+            raise self._db.translate(error, self._link) from None
+
+
+class SqlHintLine(SqlLine, HintLine):
+    pass
+
+
+class SqlLockLine(SqlLine, LockLine):
+    def keep(self) -> None:
+        with self._session() as link:
+            link.readable(PING_AFTER)  # the server speaks unasked only to say goodbye
+            link.execute("SELECT 1")
