@@ -11,7 +11,7 @@ from mistral_sched.errors import (
     StoreUnavailable,
 )
 from mistral_sched.executors.run import CurrentJob, current_job
-from mistral_sched.job import JobContext, SchedulerJob, StoredJob
+from mistral_sched.job import JobContext, RecurringJob, Retry, SchedulerJob, StoredJob
 from mistral_sched.schedulers.base import Scheduler
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "InvalidJob",
     "JobContext",
     "JobFailed",
+    "RecurringJob",
+    "Retry",
     "Scheduler",
     "SchedulerError",
     "SchedulerJob",

@@ -12,13 +12,16 @@ from typing import Any
 
 from oslo_config import cfg, types
 
+from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE
+from mistral_sched.job import DEFAULT_QUEUE
+
 _DAY = 24 * 60 * 60
 _MIB = 1024 * 1024
 
 # About 31 years. Far longer spans overflow timed waits and date arithmetic.
 _MAX_SECONDS = 10**9
 
-_RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes")
+_RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes", "scheduler_locks")
 
 # Polling is all that the legacy scheduler has, so it polls often.
 LEGACY_DEFAULTS = {"fixed_delay": 1.0, "random_delay": 0.0}
@@ -56,6 +59,16 @@ class _TableName(types.String):
         if name.lower() in _RESERVED_TABLES:
             raise ValueError("the scheduler has another use for that table; choose another name")
         return name
+
+
+class _Queue(types.String):
+    def __call__(self, value: Any) -> str:
+        name, colon, workers = (part.strip() for part in str(value).partition(":"))
+        if not QUEUE_NAME.fullmatch(name):
+            raise ValueError(f"the name of a queue should be {QUEUE_RULE}")
+        if colon and not re.fullmatch(r"[1-9][0-9]{0,5}", workers):
+            raise ValueError("should give each queue one worker or more, as in default,mail:4")
+        return name + colon + workers
 
 
 class _ModuleName(types.String):
@@ -115,7 +128,15 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         "in_memory_workers",
         default=10,
         min=1,
-        help="Most jobs that one engine runs at once. Further due jobs wait for a free worker.",
+        help="Most jobs that one engine runs at once from each queue, unless queues says "
+        "otherwise. Further due jobs wait for a free worker.",
+    ),
+    cfg.ListOpt(
+        "queues",
+        item_type=_Queue(),
+        default=[DEFAULT_QUEUE],
+        help="The queues that this engine serves, each with its number of workers if that is not "
+        "in_memory_workers, as in default,mail:4. Other queues' jobs are left to other engines.",
     ),
     cfg.Opt(
         "captured_job_timeout",

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from mistral_sched.controls import MAX_SECONDS
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
 from mistral_sched.loading import Loader, Unloadable, check_method_name, path_of
@@ -17,7 +18,6 @@ from mistral_sched.records import Call, Secret
 
 MAX_KEY_LENGTH = 250
 MAX_DEPTH = 100
-MAX_DELAY = 100 * 365.25 * 86400
 _MAX_RUN_AT = 7258118400.0  # the year 2200
 _MAX_INT = 10**4000  # a little further on, Python refuses to print or parse an int
 _NUMBER = (int, float)
@@ -116,7 +116,7 @@ def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:
         delay = delay.total_seconds()
     elif type(delay) is bool or not isinstance(delay, _NUMBER):
         raise InvalidJob(f"run_after must be seconds or a timedelta, not {type(delay).__name__}")
-    if not -math.inf < delay <= MAX_DELAY:
+    if not -math.inf < delay <= MAX_SECONDS:
         raise InvalidJob("run_after must be a finite number of seconds, at most 100 years")
     if job.run_at is None:
         return latest + delay if delay > 0 else earliest

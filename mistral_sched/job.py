@@ -10,6 +10,26 @@ from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol
 
 State = Literal["waiting", "running", "failed"]
+IfWaiting = Literal["add", "skip", "replace"]
+
+DEFAULT_QUEUE = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """When to try again a job that raises or times out.
+
+    Attributes:
+        attempts: How many times it may fail, the first included, before it is kept as failed.
+        delay: The wait after the first failure, in seconds or as a timedelta.
+        backoff: Each wait is this many times the last.
+        max_delay: The longest wait. Below it, up to a quarter is added to each at random.
+    """
+
+    attempts: int = 3
+    delay: float | timedelta = 1
+    backoff: float = 2
+    max_delay: float | timedelta | None = None
 
 
 @dataclass(slots=True)
@@ -26,6 +46,13 @@ class SchedulerJob:
             class with `serialize(value)` and `deserialize(data)`.
         key: A label to find the job by. It need not be unique.
         run_at: An aware datetime, instead of `run_after`.
+        retry: When to try again after a failure. By default, never.
+        if_waiting: What to do if a job with this key is waiting: "add" this one too, "skip" this
+            one, or "replace" the other. A running job does not count.
+        serial: Serial jobs with one key run one at a time in the whole cluster, in due order.
+        priority: From 0 to 100. Of the due jobs in a queue, the highest starts first.
+        timeout: An attempt that takes longer is told to stop, and counts as a failure.
+        queue: Only the engines that serve this queue run the job.
     """
 
     run_after: float | timedelta = 0
@@ -36,6 +63,12 @@ class SchedulerJob:
     key: str | None = None
     _: KW_ONLY
     run_at: datetime | None = None
+    retry: Retry | None = None
+    if_waiting: IfWaiting = "add"
+    serial: bool = False
+    priority: int = 0
+    timeout: float | timedelta | None = None
+    queue: str = DEFAULT_QUEUE
 
 
 @dataclass(slots=True)
@@ -56,12 +89,36 @@ class StoredJob:
     captured_at: datetime | None = None
     failed_at: datetime | None = None
     error: str | None = field(default=None, repr=False)
-    """A failed job's traceback, or the reason why it could not be run."""
+    """The traceback of the last failure, or the reason why the job could not be run."""
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    serial: bool = False
+    failures: int = 0
+    """How many attempts have raised or timed out. Those lost with their engine do not count."""
+    blocked: bool = False
+    """It waits for its turn among the jobs with its key."""
 
     @property
     def func_args(self) -> dict[str, Any]:
         """The arguments as stored, that is, after their serializers."""
         return dict(json.loads(self._arguments or "{}") or {})
+
+
+@dataclass(slots=True)
+class RecurringJob:
+    """A schedule as the store held it at one moment."""
+
+    name: str
+    func_name: str
+    queue: str
+    cron: str | None
+    every: float | None
+    """Seconds between ticks, if there is no `cron`."""
+    timezone: str
+    catch_up: bool
+    next_run_at: datetime
+    error: str | None = None
+    """Why the schedule has stopped, if it has."""
 
 
 class JobContext(Protocol):

@@ -11,6 +11,12 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from mistral_sched.controls import Controls
+from mistral_sched.job import DEFAULT_QUEUE
+
+SCHEDULE_PREFIX = "recurring-"
+"""Begins the id of a job that stands for a schedule. Users do not see it as a job."""
+
 
 class Secret(str):
     """Text that stays out of every repr, and so out of SQL logs and error messages."""
@@ -41,6 +47,16 @@ class NewJob:
     call: Call
     owner: str | None = None
     captured_at: float | None = None
+    controls: Controls | None = None
+
+    @property
+    def queue(self) -> str:
+        return self.controls.queue if self.controls else DEFAULT_QUEUE
+
+    @property
+    def keyed(self) -> bool:
+        """If so it is stored unsettled, with no owner. See `stores.base.Keys`."""
+        return self.controls is not None and self.controls.keyed
 
 
 class Timer(NamedTuple):
@@ -49,6 +65,14 @@ class Timer(NamedTuple):
     run_at: float
     id: str
     crashes: int = 0
+    priority: int = 0
+
+
+class Claimant(NamedTuple):
+    """An engine, as it looks for the jobs of one queue."""
+
+    owner: str
+    queue: str = DEFAULT_QUEUE
 
 
 class Capture(NamedTuple):
@@ -60,6 +84,10 @@ class Capture(NamedTuple):
     run_at: float
     crashes: int
     call: Call
+    controls: str | None = None
+    """As JSON, so that a corrupt one fails its own job and not the whole batch."""
+    failures: int = 0
+    cancelled: bool = False
 
 
 class Failure(NamedTuple):
@@ -68,17 +96,24 @@ class Failure(NamedTuple):
     """False when the attempt was given up before it began, and so does not count."""
     unloadable: bool = False
     """The job's code is missing on this engine; another engine may have it."""
+    retry_at: float | None = None
+    """If set, the job is not kept as failed: it waits, with the same owner, until then."""
 
 
 class Node(NamedTuple):
-    """A registered engine."""
+    """A registered process. The store fills in the times."""
 
     id: str
     name: str
-    heartbeat_at: float
-    stopping: bool
+    heartbeat_at: float = 0
+    stopping: bool = False
     coordinator: str | None = None
     """What vouches for it besides its heartbeat."""
+    queues: tuple[str, ...] = (DEFAULT_QUEUE,)
+    role: str = "engine"
+    started_at: float = 0
+    report: str | None = None
+    """What it says of its own work, as JSON. Only people read this."""
 
 
 class Roster(NamedTuple):
@@ -87,9 +122,11 @@ class Roster(NamedTuple):
     now: float
     nodes: list[Node]
     unowned_jobs: bool
-    """A job with no live owner is due soon."""
+    """A job with no live owner is due soon, in a queue that the engine serves."""
     legacy_jobs: bool
     """A job in the legacy table is due soon."""
+    parked_jobs: bool = False
+    """A job is unsettled or blocked."""
 
 
 # Not os.urandom(), which lets go of the GIL and so costs each schedule() two thread switches.

@@ -13,6 +13,9 @@ from oslo_config import cfg, types
 
 from mistral_sched import config
 from mistral_sched.errors import ConfigError
+from mistral_sched.job import DEFAULT_QUEUE
+
+_MAX_QUEUES = 50
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Settings:
     random_delay: float
     batch_size: int
     in_memory_workers: int
+    queues: tuple[str, ...]
     captured_job_timeout: float
     pickup_job_after: float
     heartbeat_interval: float
@@ -39,7 +43,18 @@ class Settings:
     legacy_table: str
     store_timeout: float
 
+    @property
+    def workers_by_queue(self) -> dict[str, int]:
+        parts = (queue.partition(":") for queue in self.queues)
+        return {name: int(workers or self.in_memory_workers) for name, _, workers in parts}
+
     def __post_init__(self) -> None:
+        if not 0 < len(self.queues) == len(self.workers_by_queue) <= _MAX_QUEUES:
+            raise ConfigError(f"queues must name from 1 to {_MAX_QUEUES} queues, each once")
+        if self.scheduler_type == "legacy" and list(self.workers_by_queue) != [DEFAULT_QUEUE]:
+            raise ConfigError(
+                "the legacy scheduler has no queues; unset queues, or use scheduler_type = default"
+            )
         if self.heartbeat_interval >= self.engine_timeout:
             raise ConfigError(
                 f"heartbeat_interval ({self.heartbeat_interval:g}) must be below engine_timeout "
@@ -134,6 +149,8 @@ def _convert(opt: cfg.Opt, value: object) -> Any:
 def _parse(kind: Any, value: object) -> object:
     """Apply an oslo.config type, without its readiness to turn True into 1 or 2.5 into 2."""
     if isinstance(kind, types.List):
+        if isinstance(value, dict):  # the natural way to write `queues` in Python
+            value = [f"{name}:{number}" for name, number in value.items()]
         if not isinstance(value, str | list | tuple | set | frozenset):
             raise ValueError("should be a list of strings")
         return tuple(kind(value if isinstance(value, str) else list(value)))

@@ -28,7 +28,7 @@ class Ours(Threaded):
             self.scheduler.schedule_many(batch)
 
     def time_poll(self) -> float:
-        poller = self.scheduler._engine.poller
+        poller = self.scheduler._engine.lanes["default"].poller
 
         def poll() -> None:
             poller._poll_at = -math.inf

@@ -48,8 +48,21 @@ def upgrade() -> None:
         sa.Column("context", TEXT),
         sa.Column("failed_at", sa.Double),
         sa.Column("error", TEXT),
+        sa.Column("controls", TEXT),
+        sa.Column("queue", sa.String(64), nullable=False, server_default="default"),
+        sa.Column("priority", sa.SmallInteger, nullable=False, server_default="0"),
+        sa.Column("serial", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
+        sa.Column("cancelled", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Index("scheduled_jobs_due", "status", "run_at"),
-        sa.Index("scheduled_jobs_key", "key"),
+        sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
+        sa.Index(
+            "scheduled_jobs_urgent",
+            "priority",
+            "run_at",
+            postgresql_where=sa.text("priority > 0"),
+            sqlite_where=sa.text("priority > 0"),
+        ),
     )
     if op.get_bind().dialect.name == "postgresql":
         # Room on the page lets a capture update its row without touching an index.
@@ -63,6 +76,15 @@ def upgrade() -> None:
         sa.Column("heartbeat_at", sa.Double, nullable=False),
         sa.Column("stopping", sa.Boolean, nullable=False),
         sa.Column("coordinator", sa.String(64)),
+        sa.Column("queues", TEXT, nullable=False),
+        sa.Column("role", sa.String(16), nullable=False),
+        sa.Column("report", TEXT),
+    )
+
+    _create(
+        "scheduler_locks",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("turn", sa.Boolean, nullable=False, server_default=sa.false()),
     )
 
     _create(

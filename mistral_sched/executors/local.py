@@ -30,7 +30,8 @@ class LocalExecutor(Executor):
         ids = [timer.id for timer in timers if not runner.holds(timer.id)]
         asked_at = self._store.clock.local.monotonic()
         captures = self._store.capture(owner, ids, ahead) if ids else []
-        captures.sort(key=lambda capture: (capture.run_at, capture.id))
+        place = {job_id: index for index, job_id in enumerate(ids)}
+        captures.sort(key=lambda capture: place[capture.id])
         runner.submit(runner.hold(captures, asked_at))
         if len(captures) == len(timers):
             return []

@@ -35,11 +35,19 @@ class Recorder(Loop):
         self._finished: deque[Run] = deque()
         self._unwritten: list[Run] = []
         self._idle = True
+        self._hurried = False
 
     def add(self, run: Run) -> None:
         self._finished.append(run)
-        if self._idle or len(self._finished) >= self._batch_size:
+        if run.controls.serial:  # the next job with its key waits for this outcome
+            self.hurry()
+        elif self._idle or len(self._finished) >= self._batch_size:
             self.wake()
+
+    def hurry(self) -> None:
+        """Write what there is without waiting for company."""
+        self._hurried = True
+        self.wake()
 
     def run_once(self) -> float | None:
         finished = self._finished
@@ -47,7 +55,9 @@ class Recorder(Loop):
         if not finished and not self._unwritten:
             return None
         self._idle = False
-        if 0 < len(finished) < self._batch_size:
+        if self._hurried:
+            self._hurried = False
+        elif 0 < len(finished) < self._batch_size:
             wait = finished[0].finished_at + LINGER - self._clock.monotonic()
             if wait > 0:
                 return wait

@@ -23,15 +23,25 @@ class Renewer(Loop):
         self._table = table
         self._clock = clock
         self._batch_size = settings.batch_size
-        self._period = settings.captured_job_timeout / 3  # two renewals in a row may fail
+        # Two renewals in a row may fail. A renewal is also how a job learns that it is cancelled.
+        self._period = min(settings.captured_job_timeout / 3, settings.heartbeat_interval)
+        self._hurried = False
+
+    def hurry(self) -> None:
+        """Renew every capture now."""
+        self._hurried = True
+        self.wake()
 
     def run_once(self) -> float:
         self._runner.give_back_stale()
         now = self._clock.monotonic()
+        period = self._period
+        if self._hurried:
+            self._hurried, period = False, 0
         held = self._runner.held()
-        if any(now - run.confirmed_at >= self._period for run in held):
+        if any(now - run.confirmed_at >= period for run in held):
             # Younger captures come along, so that renewals fall into step and share a statement.
-            runs = [run for run in held if now - run.confirmed_at >= self._period / 2]
+            runs = [run for run in held if now - run.confirmed_at >= period / 2]
             for start in range(0, len(runs), self._batch_size):
                 self._renew(runs[start : start + self._batch_size], now)
         return min(self._period / 4, _MAX_TICK)
@@ -43,6 +53,8 @@ class Renewer(Loop):
             # A job that has called complete() holds its row's lock, or has removed the row.
             if run.capture.id in renewed or run.completed:
                 run.confirmed_at = now
+                if renewed.get(run.capture.id):
+                    run.cancelled = run.should_stop = True
             else:
                 missed.append(run)
         locked = self._table.still_held([run.capture for run in missed])

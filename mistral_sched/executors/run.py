@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from mistral_sched.errors import CaptureLost, SchedulerError
+from mistral_sched.controls import PLAIN, Controls
+from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError
 from mistral_sched.records import Capture, Failure
 from mistral_sched.stores.base import Session
 
@@ -27,13 +28,16 @@ class Run:
 
     __slots__ = (
         "arrived_at",
+        "cancelled",
         "capture",
         "completed",
         "confirmed_at",
+        "controls",
         "finished_at",
         "lost",
         "outcome",
         "should_stop",
+        "timed_out",
         "told_to_stop",
     )
 
@@ -46,8 +50,16 @@ class Run:
         self.told_to_stop = False
         self.completed = False
         self.lost = False
+        self.cancelled = capture.cancelled
+        self.timed_out = False
+        self.controls = PLAIN
         self.outcome: Outcome | Failure = Outcome.UNSTARTED
         self.finished_at = 0.0
+        if capture.controls is not None:
+            try:
+                self.controls = Controls.from_json(capture.controls)
+            except InvalidJob as error:
+                self.outcome = Failure(str(error), started=False, unloadable=True)
 
 
 class CurrentJob:
@@ -75,10 +87,10 @@ class CurrentJob:
 
     @property
     def should_stop(self) -> bool:
-        """True once another engine has the job, or this one is stopping without waiting.
+        """True once the job is cancelled, timed out or another engine's, or on a hard stop.
 
-        A job that has seen True is taken to be unfinished. Unless it calls `complete`, it will
-        run again.
+        In the last two cases a job that has seen True is taken to be unfinished. Unless it calls
+        `complete`, it will run again.
         """
         run = self._run
         if run.should_stop:
@@ -91,6 +103,8 @@ class CurrentJob:
         Raises:
             CaptureLost: The job is no longer this attempt's. Do not commit.
         """
+        if self._run.timed_out:
+            raise CaptureLost(f"job {self.id} has timed out; roll the transaction back")
         if not self._complete(session, self._run.capture):
             raise CaptureLost(
                 f"job {self.id} was taken by another engine, or is complete already; "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from mistral_sched.clock import StoreClock
 from mistral_sched.executors.recorder import Recorder
 from mistral_sched.executors.renewer import Renewer
 from mistral_sched.executors.run import Outcome, Run, active_run
+from mistral_sched.executors.timeouts import Timeouts
 from mistral_sched.executors.workers import Workers
 from mistral_sched.invocation import Invoker
 from mistral_sched.records import Capture, Failure
@@ -36,12 +38,18 @@ class Runner:
         clock: StoreClock,
         invoker: Invoker,
         settings: Settings,
+        workers: int,
     ) -> None:
         self.on_room: Callable[[], None] = lambda: None
         """Called when `room()` may have grown, if it was last found to be nil."""
-        self.on_recorded: Callable[[Sequence[Run]], None] = lambda _: None
-        """Called with the runs that have left this runner's hands."""
+        self.on_recorded: list[Callable[[Sequence[Run]], None]] = []
+        """Each is called with the runs that have left this runner's hands."""
 
+        self.tally = Counter[str]()
+        """How many attempts have ended as "done" and as "failed"."""
+
+        self._tick = scheduler._recurring.tick
+        self._size = workers
         self._host = (scheduler, table.complete_in)
         self._store_clock = clock
         self._clock = clock.local
@@ -52,18 +60,21 @@ class Runner:
         self._changed = threading.Condition()
         self._held: dict[str, Run] = {}
         self._unfinished: set[Run] = set()
+        self._stuck: set[Run] = set()  # timed out, with threads that have not returned
         self._closed = False
         self._room_wanted = False
         self._duration = _MAX_QUEUED  # of a typical job; assume the worst until one has run
 
-        self.workers = Workers(settings.in_memory_workers, self._work)
+        self.workers = Workers(workers, self._work)
         self.recorder = Recorder(table, self._clock, settings.batch_size, self._recorded)
         self.renewer = Renewer(self, table, self._clock, settings)
+        self.timeouts = Timeouts(self._clock, self._time_out)
+        self.loops = (self.timeouts, self.recorder, self.renewer)
 
     def start(self) -> None:
         self.workers.start()
-        self.recorder.start()
-        self.renewer.start()
+        for loop in self.loops:
+            loop.start()
 
     # Taking jobs.
 
@@ -74,7 +85,9 @@ class Runner:
         return self._room()  # again, for a job that finished before the flag was up
 
     def _room(self) -> int:
-        workers, batch = self._settings.in_memory_workers, self._settings.batch_size
+        workers, batch = self._size, self._settings.batch_size
+        if self._stuck:  # each has a stand-in, up to as many as there are workers
+            workers = min(workers, 2 * workers - len(self._stuck))
         if self._closed or len(self._held) >= workers + 4 * batch:  # outcomes are backing up
             return 0
         quick = self._duration < _MAX_QUEUED
@@ -82,11 +95,6 @@ class Runner:
         room = workers + prefetch - len(self._unfinished)
         # While the workers have plenty, wait until there is room for a worthwhile batch.
         return min(room, batch) if 2 * room > prefetch else 0
-
-    @property
-    def rate(self) -> float:
-        """About how many jobs a second the workers can get through."""
-        return self._settings.in_memory_workers / self._duration
 
     def holds(self, job_id: str) -> bool:
         return job_id in self._held
@@ -131,7 +139,7 @@ class Runner:
         oldest = self.workers.oldest()
         if oldest and self._clock.monotonic() - oldest.arrived_at > _MAX_QUEUED:
             self._duration = _MAX_QUEUED
-            if len(self._unfinished) > self._settings.in_memory_workers:
+            if len(self._unfinished) > self._size:
                 self._give_back_queue()
 
     def _give_back_queue(self) -> None:
@@ -147,13 +155,22 @@ class Runner:
         started_at = clock.monotonic()
         # After a freeze, another engine may have the job by now.
         stale = started_at - run.confirmed_at > self._start_within
-        if early > 0 or stale or run.should_stop or self._closed:
+        if run.cancelled:
+            run.outcome = Outcome.DONE
+        decided = run.outcome is not Outcome.UNSTARTED
+        if decided or early > 0 or stale or run.should_stop or self._closed:
             self._finish(run, started_at)
             return
 
-        run.outcome = self._attempt(run)
+        controls = run.controls
+        outcome = self._tick(capture, controls) if controls.recurrence else self._attempt(run)
         finished_at = clock.monotonic()
         self._duration += (finished_at - started_at + 1e-6 - self._duration) / 8
+        if run in self._stuck:
+            self._set_stuck(run, stuck=False)
+            return
+        if not run.timed_out:
+            run.outcome = outcome
         self._finish(run, finished_at)
 
     def _attempt(self, run: Run) -> Outcome | Failure:
@@ -166,15 +183,50 @@ class Runner:
                 started=False,
             )
         else:
+            if timeout := run.controls.timeout:
+                self.timeouts.watch(run, timeout)
             token = active_run.set((run, self._host))
             failure = self._invoker.invoke(capture.call)
             active_run.reset(token)
-        if run.told_to_stop:  # if it has committed a complete(), the release will find nothing
-            return Outcome.INTERRUPTED
-        if failure is None:
-            return Outcome.DONE
-        LOG.error("Job %s (%r) failed: %s", capture.id, capture.call.func_name, failure.error)
-        return failure
+            if timeout:
+                self.timeouts.unwatch(run)
+        if run.told_to_stop or run.timed_out:
+            # If it has committed a complete(), the release will find nothing.
+            return Outcome.DONE if run.cancelled else Outcome.INTERRUPTED
+        return Outcome.DONE if failure is None else self._failed(run, failure)
+
+    def _failed(self, run: Run, failure: Failure) -> Failure:
+        job_id, name, retry = run.capture.id, run.capture.call.func_name, run.controls.retry
+        wait = retry.wait_after(run.capture.failures + 1) if retry and failure.started else None
+        if wait is None or run.cancelled:
+            LOG.error("Job %s (%r) failed: %s", job_id, name, failure.error)
+            return failure
+        LOG.warning("Job %s (%r) will be retried in %.3g s: %s", job_id, name, wait, failure.error)
+        return failure._replace(retry_at=self._store_clock.latest() + wait)
+
+    def _time_out(self, run: Run) -> None:
+        """A thread cannot be killed, so the attempt ends without it."""
+        run.timed_out = run.should_stop = True
+        run.outcome = self._failed(run, Failure(f"timed out after {run.controls.timeout:g} s"))
+        if run.controls.serial:
+            LOG.warning("Job %s keeps its key, and its worker, until it returns", run.capture.id)
+        else:
+            self._set_stuck(run, stuck=True)
+            self._finish(run, self._clock.monotonic())
+
+    def _set_stuck(self, run: Run, *, stuck: bool) -> None:
+        with self._changed:
+            (self._stuck.add if stuck else self._stuck.discard)(run)
+            count = len(self._stuck)
+            self.workers.resize(self._size + min(count, self._size))
+        if stuck and count > self._size:
+            LOG.error(
+                "%d timed-out jobs have not returned, and only %d workers are left. Make them "
+                "heed should_stop, or restart this process",
+                count,
+                2 * self._size - count,
+            )
+        self._offer_room()
 
     def _finish(self, run: Run, now: float) -> None:
         run.finished_at = now
@@ -184,7 +236,12 @@ class Runner:
 
     def _recorded(self, runs: Sequence[Run]) -> None:
         self.forget(runs)
-        self.on_recorded(runs)
+        outcomes = [run.outcome for run in runs if not run.controls.recurrence]
+        done = outcomes.count(Outcome.DONE)
+        failed = sum(isinstance(o, Failure) for o in outcomes) if done < len(outcomes) else 0
+        self.tally.update(done=done, failed=failed)
+        for callback in self.on_recorded:
+            callback(runs)
         self._offer_room()
 
     def _offer_room(self) -> None:
@@ -201,8 +258,9 @@ class Runner:
     # Stopping.
 
     @property
-    def busy(self) -> bool:
-        return bool(self._unfinished)
+    def busy(self) -> int:
+        """How many jobs are running, or about to."""
+        return len(self._unfinished)
 
     def owns_this_thread(self) -> bool:
         active = active_run.get()
@@ -225,6 +283,6 @@ class Runner:
             if not self._changed.wait_for(lambda: not self._held, self._settings.store_timeout):
                 LOG.warning("%d jobs were not recorded, and may run again", len(self._held))
         self.workers.stop()
-        for loop in (self.recorder, self.renewer):  # renewal stops last
+        for loop in self.loops:  # renewal stops last
             loop.stop()
             loop.join()

@@ -33,17 +33,25 @@ class Workers:
             self._running = False
             self._changed.notify_all()
 
+    def resize(self, size: int) -> None:
+        """A thread too many ends after its job."""
+        with self._changed:
+            self._size = size
+            self._add_threads(len(self._queue))
+
     def submit(self, runs: Sequence[Run]) -> None:
         with self._changed:
             self._queue.extend(runs)
             woken = min(len(runs), self._sleeping)
             self._sleeping -= woken
             self._changed.notify(woken)
-            unserved = (len(runs) if self._threads else len(self._queue)) - woken
-            for _ in range(min(unserved, self._size - self._threads) if self._running else 0):
-                name = f"mistral_sched-worker-{self._threads}"
-                threading.Thread(target=self._serve, name=name, daemon=True).start()
-                self._threads += 1
+            self._add_threads((len(runs) if self._threads else len(self._queue)) - woken)
+
+    def _add_threads(self, wanted: int) -> None:
+        for _ in range(min(wanted, self._size - self._threads) if self._running else 0):
+            name = f"mistral_sched-worker-{self._threads}"
+            threading.Thread(target=self._serve, name=name, daemon=True).start()
+            self._threads += 1
 
     def oldest(self) -> Run | None:
         try:
@@ -66,8 +74,20 @@ class Workers:
 
     def _serve(self) -> None:
         while self._running:
+            if self._threads > self._size and self._retire():
+                return
             if not self.run_once():
                 with self._changed:
                     if self._running and not self._queue:
                         self._sleeping += 1
                         self._changed.wait()
+
+    def _retire(self) -> bool:
+        with self._changed:
+            if self._threads <= self._size:
+                return False
+            self._threads -= 1
+            if self._sleeping:  # in case it was this thread that a job was left for
+                self._sleeping -= 1
+                self._changed.notify()
+            return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from mistral_sched.loop import Loop
-from mistral_sched.records import Roster, Timer
+from mistral_sched.records import Timer
 from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.membership import Membership
 from mistral_sched.schedulers.timers import TimerQueue
@@ -26,6 +26,7 @@ class Balancer(Loop):
         dispatcher: Dispatcher,
         membership: Membership,
         settings: Settings,
+        queue: str,
     ) -> None:
         super().__init__()
         self.on_given_up: Callable[[], None] = lambda: None
@@ -34,15 +35,10 @@ class Balancer(Loop):
         self._dispatcher = dispatcher
         self._membership = membership
         self._batch_size = settings.batch_size
-        self._alone = True
-
-    def see(self, roster: Roster) -> None:
-        me = self._membership.node_id
-        self._alone = all(node.id == me or node.stopping for node in roster.nodes)
-        self.wake()
+        self._queue = queue
 
     def run_once(self) -> float | None:
-        if self._alone:
+        if self._membership.alone_in(self._queue):
             return None
         late = self._store.clock.earliest() - TICK
         if self._timers.next_at <= late:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, timezone
+from collections.abc import Callable, Collection, Iterable, Sequence
+from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar, get_args
 
+from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
 from mistral_sched.encoding import Encoder, check_key, due_time, storable
-from mistral_sched.errors import InvalidJob, JobFailed
+from mistral_sched.errors import InvalidJob, JobFailed, StoreUnavailable
 from mistral_sched.executors.runner import Runner
 from mistral_sched.forking import ForkAware
 from mistral_sched.invocation import Invoker
-from mistral_sched.job import JobContext, SchedulerJob, State, StoredJob
+from mistral_sched.job import JobContext, RecurringJob, SchedulerJob, State, StoredJob
 from mistral_sched.loading import Loader
 from mistral_sched.records import NewJob, new_ids
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.group_commit import GroupCommit
+from mistral_sched.schedulers.recurring import Recurring, schedule_id
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, JobTable, Session, Store
 from mistral_sched.stores.lines import Hint
@@ -49,6 +52,7 @@ class Scheduler(ForkAware, abc.ABC):
         loader = Loader(settings.allowed_modules)
         self._encoder = Encoder(loader, settings.max_job_size, context)
         self._invoker = Invoker(loader, context)
+        self._recurring = Recurring(store, self._encoder, self._left_unowned)
         self._after_fork_in_child()
         self._watch_forks()
 
@@ -67,8 +71,11 @@ class Scheduler(ForkAware, abc.ABC):
     @abc.abstractmethod
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None: ...
 
-    def _new_runner(self, table: JobTable) -> Runner:
-        return Runner(self, table, self._store.clock, self._invoker, self._settings)
+    def _check_controls(self, controls: Controls) -> None:
+        """Raise InvalidJob unless this scheduler can honour them."""
+
+    def _new_runner(self, table: JobTable, workers: int) -> Runner:
+        return Runner(self, table, self._store.clock, self._invoker, self._settings, workers)
 
     # Lifecycle.
 
@@ -115,6 +122,9 @@ class Scheduler(ForkAware, abc.ABC):
         `session` is a SQLAlchemy Session or Connection, and defaults to what `session_provider`
         returns. It is never committed or rolled back here.
 
+        If the job is skipped, the one that waits in its place is returned; but with a session
+        that is decided only after the commit.
+
         Raises:
             InvalidJob: Nothing was stored, and the session is untouched.
             StoreUnavailable: The job may or may not have been stored.
@@ -128,19 +138,38 @@ class Scheduler(ForkAware, abc.ABC):
         new = self._prepare(list(jobs))
         if not new:
             return []
-        if session is None:
-            session = self._session_provider()
-        if session is not None:
+        controlled = [job for job in new if job.controls]
+        skipped: dict[str, str] = {}
+        if (session := self._session(session)) is not None:
             self._insert_in(session, new)
+        elif keys := {job.key for job in controlled if job.keyed and job.key is not None}:
+            queues, skipped = self._store.keys.settle(keys, new)
+            self._left_unowned(queues | {job.queue for job in new if not job.keyed})
         elif len(new) == 1:
             self._group_commit.write(new[0])
         else:
             self._insert(new)
         to_datetime, utc = datetime.fromtimestamp, timezone.utc
-        return [
+        stored = [
             StoredJob(job.id, "waiting", to_datetime(job.run_at, utc), 0, job.key, *job.call[:3])
             for job in new
         ]
+        if controlled:
+            return [self._describe(*pair, skipped) for pair in zip(new, stored, strict=True)]
+        return stored
+
+    def _describe(self, job: NewJob, stored: StoredJob, skipped: dict[str, str]) -> StoredJob:
+        if controls := job.controls:
+            stored.queue, stored.priority = controls.queue, controls.priority
+            stored.serial = controls.serial
+        if job.id in skipped:
+            stored.id = skipped[job.id]
+            with contextlib.suppress(StoreUnavailable):  # the write itself has succeeded
+                return self._store.get(stored.id) or stored
+        return stored
+
+    def _session(self, given: Session | None) -> Session | None:
+        return self._session_provider() if given is None else given
 
     def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:
         clock, encode = self._store.clock, self._encoder.encode
@@ -151,20 +180,127 @@ class Scheduler(ForkAware, abc.ABC):
         # Delays count from the call, not from whenever connecting and encoding were done.
         elapsed = clock.local.monotonic() - called_at
         earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
-        return [
-            NewJob(job_id, due_time(job, earliest, latest), check_key(job.key), call)
-            for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True)
-        ]
+        new = []
+        for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True):
+            key = check_key(job.key)
+            if controls := controls_of(job, key):
+                self._check_controls(controls)
+            run_at = due_time(job, earliest, latest)
+            new.append(NewJob(job_id, run_at, key, call, None, None, controls))
+        return new
+
+    def _left_unowned(self, queues: Collection[str]) -> None:
+        if queues and (engine := self._engine):
+            engine.left_unowned(queues)
+        elif queues:
+            self._store.announce(Hint.JOBS)
+
+    def _settle(self, keys: Collection[str | None]) -> None:
+        """After a write that stands whatever happens here."""
+        if named := [key for key in keys if key is not None]:
+            with contextlib.suppress(StoreUnavailable):  # an engine's heartbeat will find them
+                self._left_unowned(self._store.keys.settle(named).queues)
+
+    # Changing.
+
+    def cancel(self, id: str, *, session: Session | None = None) -> bool:
+        """Remove a waiting job. True means that it will not start, once any session commits.
+
+        For a running job the answer is False. It sees `should_stop`, and never starts again.
+        """
+        session = self._session(session)
+        job = self._store.get(_check_id(id), session)
+        if job is None or job.state == "failed":
+            return False
+        cancelled = self._store.cancel(job.id, session)
+        self._then(session, lambda: self._changed(job) if cancelled else self._tell_to_stop())
+        return cancelled
+
+    def reschedule(
+        self,
+        id: str,
+        run_after: float | timedelta | None = None,
+        run_at: datetime | None = None,
+        *,
+        session: Session | None = None,
+    ) -> bool:
+        """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
+        if (run_after is None) == (run_at is None):
+            raise InvalidJob("give either run_after or run_at")
+        clock, session = self._store.clock, self._session(session)
+        clock.sync(_CLOCK_SYNC_AGE)
+        when = SchedulerJob(0 if run_after is None else run_after, run_at=run_at)
+        due = due_time(when, clock.earliest(), clock.latest())
+        job = self._store.get(_check_id(id), session)
+        if not (job and job.state == "waiting" and self._store.reschedule(job.id, due, session)):
+            return False
+        self._then(session, lambda: self._changed(job, moved=True))
+        return True
 
     def retry(self, id: str) -> bool:
-        """Run a failed job again, now. Return whether there was such a job."""
-        retried = self._store.retry(_check_id(id))
-        if retried:
-            self._left_unowned()
-        return retried
+        """Run a failed job again now, with all its attempts. Return whether there was one."""
+        job = self._store.get(_check_id(id))
+        if job is None or not self._store.retry(job.id):
+            return False
+        self._changed(job, moved=True)
+        return True
 
-    def _left_unowned(self) -> None:
-        self._store.announce(Hint.JOBS)
+    def purge(self, older_than: float | timedelta = 0) -> int:
+        """Remove the jobs that failed at least so long ago. Return how many."""
+        age, total = seconds("older_than", older_than), 0
+        while count := self._store.purge(age, self._settings.batch_size):
+            total += count
+        return total
+
+    def _then(self, session: Session | None, step: Callable[[], None]) -> None:
+        if session is None:
+            step()
+        else:
+            self._store.after_commit(session, step)
+
+    def _changed(self, job: StoredJob, *, moved: bool = False) -> None:
+        if job.serial or job.blocked:
+            self._settle([job.key])
+        if moved:
+            self._left_unowned([job.queue])
+
+    def _tell_to_stop(self) -> None:
+        if engine := self._engine:
+            engine.check_captures()
+        self._store.announce(Hint.CANCEL)
+
+    # Recurring jobs.
+
+    def add_recurring(
+        self,
+        name: str,
+        job: SchedulerJob,
+        *,
+        cron: str | None = None,
+        every: float | timedelta | None = None,
+        timezone: str = "UTC",
+        catch_up: bool = True,
+    ) -> None:
+        """Schedule `job` at each tick of `cron`, in `timezone`, or else of `every`.
+
+        This adds or changes the schedule with that name, and every engine may call it at each
+        start: the next tick moves only if the times have changed. With `catch_up`, ticks that
+        were missed make one run, and without it none. The runs carry no request context.
+        """
+        schedule = self._recurring.prepare(
+            name, job, cron=cron, every=every, timezone=timezone, catch_up=catch_up
+        )
+        self._check_controls(schedule.controls or PLAIN)
+        if self._store.schedules.put(schedule):
+            self._left_unowned([schedule.queue])
+
+    def remove_recurring(self, name: str) -> bool:
+        """Return whether there was such a schedule. Runs that it has made already are left."""
+        return self._store.schedules.remove(schedule_id(name))
+
+    def list_recurring(self) -> list[RecurringJob]:
+        """All the schedules, by name."""
+        return sorted(self._store.schedules.all(), key=lambda schedule: schedule.name)
 
     # Looking.
 

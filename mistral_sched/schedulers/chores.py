@@ -32,5 +32,13 @@ class Chores(Loop):
                 settings.legacy_table,
                 ", ".join(job.id for job in hung),
             )
+        if settings.scheduler_type == "legacy" and (
+            kept := self._store.legacy.left_behind(_MAX_REPORTED)
+        ):
+            LOG.warning(
+                "The legacy scheduler cannot run jobs that have controls, or recur. They are kept "
+                "for an engine with scheduler_type = default; among them are %s",
+                ", ".join(kept),
+            )
         period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
         return min(period, max(settings.failed_job_retention, settings.fixed_delay))

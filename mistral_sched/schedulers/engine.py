@@ -6,7 +6,7 @@ import abc
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from mistral_sched.errors import SchedulerError
 from mistral_sched.executors.runner import Runner
@@ -22,8 +22,8 @@ class Engine(abc.ABC):
     loops: Sequence[Loop]
     """The loops that bring work in. They stop first."""
 
-    def __init__(self, store: Store, runner: Runner, timeout: float) -> None:
-        self.runner = runner
+    def __init__(self, store: Store, runners: Sequence[Runner], timeout: float) -> None:
+        self.runners = runners
         self._store = store
         self._timeout = timeout
         self._released = threading.Event()
@@ -32,18 +32,28 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _release_waiting_jobs(self) -> None: ...
 
+    @abc.abstractmethod
+    def left_unowned(self, queues: Collection[str]) -> None:
+        """This process has left jobs with no owner in these queues."""
+
+    def check_captures(self) -> None:
+        for runner in self.runners:
+            runner.renewer.hurry()
+
     def _leave(self) -> None:  # noqa: B027
         """The last job is recorded."""
 
     def start(self) -> None:
-        self.runner.start()
+        for runner in self.runners:
+            runner.start()
         for loop in self.loops:
             loop.start()
 
     def begin_stop(self) -> None:
         for loop in self.loops:
             loop.stop()
-        self.runner.close()
+        for runner in self.runners:
+            runner.close()
         # On a thread, so that captures are renewed and outcomes stored after `stop()` returns.
         winding_down = threading.Thread(
             target=self._wind_down, name="mistral_sched-stop", daemon=True
@@ -63,22 +73,29 @@ class Engine(abc.ABC):
                 limit = left if limit is None else min(limit, left)
             return event.wait(limit)
 
-        if self.runner.owns_this_thread():  # a job cannot wait for itself
+        if any(
+            runner.owns_this_thread() for runner in self.runners
+        ):  # a job cannot wait for itself
             if not graceful:
-                self.runner.interrupt()
+                self._interrupt()
             return False
         if graceful and wait(self._stopped, None):
             return True
-        self.runner.interrupt()
+        self._interrupt()
         wait(self._released, self._timeout)
-        return not self.runner.busy and wait(self._stopped, self._timeout)
+        return not any(r.busy for r in self.runners) and wait(self._stopped, self._timeout)
+
+    def _interrupt(self) -> None:
+        for runner in self.runners:
+            runner.interrupt()
 
     def _wind_down(self) -> None:
         for loop in self.loops:
             loop.join()
         _attempt(self._release_waiting_jobs)
         self._released.set()
-        self.runner.drain()
+        for runner in self.runners:
+            runner.drain()
         _attempt(self._leave)
         self._store.close()
         self._stopped.set()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from mistral_sched.controls import Controls
+from mistral_sched.errors import InvalidJob
 from mistral_sched.executors.runner import Runner
+from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.records import NewJob
 from mistral_sched.schedulers.base import Scheduler
@@ -65,11 +68,15 @@ class Takeover(Loop):
 
 class LegacyEngine(Engine):
     def __init__(self, store: Store, runner: Runner, settings: Settings) -> None:
-        super().__init__(store, runner, settings.store_timeout)
+        super().__init__(store, [runner], settings.store_timeout)
         self.takeover = Takeover(store, settings)
         self.poller = LegacyPoller(store, runner, settings)
         self.loops = (self.takeover, self.poller, Chores(store, settings))
         self.takeover.run_once()  # also shows the caller of start() that the store is usable
+
+    def left_unowned(self, queues: Collection[str]) -> None:
+        self.takeover.wake()
+        self._store.announce(Hint.JOBS)
 
     def _release_waiting_jobs(self) -> None:
         """Waiting jobs are nobody's here. Work-stealing peers need telling to look, though."""
@@ -80,15 +87,16 @@ class LegacyScheduler(Scheduler):
     _engine: LegacyEngine | None
 
     def _new_engine(self) -> LegacyEngine:
-        return LegacyEngine(self._store, self._new_runner(self._store.legacy), self._settings)
+        workers = self._settings.workers_by_queue[DEFAULT_QUEUE]
+        runner = self._new_runner(self._store.legacy, workers)
+        return LegacyEngine(self._store, runner, self._settings)
+
+    def _check_controls(self, controls: Controls) -> None:
+        used = "recurring jobs" if controls.recurrence else " or ".join(controls.in_use())
+        raise InvalidJob(f"the legacy scheduler has no {used}; use scheduler_type = default")
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         self._store.legacy.insert(jobs)
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
         self._store.legacy.insert_in(session, jobs, lambda: None)
-
-    def _left_unowned(self) -> None:
-        if engine := self._engine:
-            engine.takeover.wake()
-        super()._left_unowned()

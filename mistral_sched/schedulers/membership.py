@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from mistral_sched.coordination.base import Coordinator
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
-from mistral_sched.records import Roster, new_ids
+from mistral_sched.records import Node, Roster, new_ids
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
@@ -21,11 +22,16 @@ LOG = logging.getLogger(__name__)
 class Membership(Loop):
     """Heartbeats, evicts the engines that the coordinator finds dead, and rejoins if evicted."""
 
-    def __init__(self, store: Store, coordinator: Coordinator, settings: Settings) -> None:
+    def __init__(
+        self, store: Store, coordinator: Coordinator, settings: Settings, role: str = "engine"
+    ) -> None:
         super().__init__()
         self.on_roster: Callable[[Roster], None] = lambda _: None
         self.on_evicted: Callable[[], None] = lambda: None
+        self.report: Callable[[], Mapping[str, object]] = dict
         self.node_id = new_ids(1)[0]
+        self._node = Node("", settings.node_name, queues=(*settings.workers_by_queue,), role=role)
+        self._peers: list[Node] = []
         self._store = store
         self._coordinator = coordinator
         self._settings = settings
@@ -40,10 +46,19 @@ class Membership(Loop):
         self._register(self.node_id)
         self._last_beat = self._joined_at = self._store.clock.earliest()
 
+    def alone_in(self, queue: str) -> bool:
+        """Whether, at the last heartbeat, no other engine served the queue."""
+        return not any(queue in peer.queues for peer in self._peers)
+
+    def _see_peers(self, nodes: list[Node]) -> None:
+        others = (node for node in nodes if node.id != self.node_id and not node.stopping)
+        self._peers = [node for node in others if node.role == "engine"]
+
     def _register(self, node_id: str) -> None:
         vouched_by = self._coordinator.join(node_id, self.wake)
         try:
-            self._store.registry.register(node_id, self._settings.node_name, vouched_by)
+            self._see_peers(self._store.registry.nodes())
+            self._store.registry.register(self._node._replace(id=node_id, coordinator=vouched_by))
         except BaseException:
             self._coordinator.leave()
             raise
@@ -96,16 +111,17 @@ class Membership(Loop):
 
     def _beat(self) -> Roster:
         with self._beating:  # or a slow beat could overwrite `stopping`
+            report = json.dumps(self.report(), separators=(",", ":"))
+            node = self._node._replace(id=self.node_id, stopping=self._leaving, report=report)
             try:
-                roster = self._store.registry.heartbeat(
-                    self.node_id, stopping=self._leaving, soon=2 * self._settings.heartbeat_interval
-                )
+                roster = self._store.registry.heartbeat(node, 2 * self._settings.heartbeat_interval)
             except SchedulerError:
                 self.note_outage()
                 raise
             if self._missed_beats(roster.now):
                 self.note_outage()
             self._last_beat = roster.now
+            self._see_peers(roster.nodes)
             return roster
 
     def _missed_beats(self, now: float) -> bool:

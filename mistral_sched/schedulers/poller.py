@@ -8,8 +8,9 @@ import random
 from collections.abc import Callable
 
 from mistral_sched.errors import SchedulerError
+from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.records import Roster, Timer
+from mistral_sched.records import Claimant, Roster, Timer
 from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.membership import Membership
 from mistral_sched.schedulers.timers import TimerQueue
@@ -34,6 +35,7 @@ class Poller(Loop):
         dispatcher: Dispatcher,
         membership: Membership,
         settings: Settings,
+        queue: str,
     ) -> None:
         super().__init__()
         self._store = store
@@ -41,6 +43,7 @@ class Poller(Loop):
         self._dispatcher = dispatcher
         self._membership = membership
         self._settings = settings
+        self._queue = queue
         # Jobs due later are left for a later poll, so a poll's cost does not grow with them.
         self._horizon = 2 * max(
             settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
@@ -59,6 +62,7 @@ class Poller(Loop):
         self._unloadable: set[str] = set()
         self.backlog = False
         """Due jobs with no owner may be waiting in the store."""
+        self._urgent_backlog = False
         self._hungry_after = _FIRST
 
     def want_adoption(self) -> None:
@@ -108,10 +112,14 @@ class Poller(Loop):
         self._wanted.add(step)
         self.wake()
 
-    def _take_all(self, take: Callable[[str, int], list[Timer]]) -> int:
+    @property
+    def _me(self) -> Claimant:
+        return Claimant(self._membership.node_id, self._queue)
+
+    def _take_all(self, take: Callable[[Claimant, int], list[Timer]]) -> int:
         total, limit = 0, self._settings.batch_size
         while not self.stopping:
-            timers = take(self._membership.node_id, limit)
+            timers = take(self._me, limit)
             self._dispatcher.arm(timers)
             total += len(timers)
             if len(timers) < limit:
@@ -123,39 +131,47 @@ class Poller(Loop):
         return self._dispatcher.appetite() if self._timers.is_past(self._hungry_after) else 0
 
     def _adopt(self) -> None:
-        """Take as many due jobs as will start soon, and all of those that are not yet due."""
+        """Take the jobs that have no owner, but leave to any peers those that would wait here."""
         since = self._store.clock.earliest()
         until = since + self._horizon
 
-        def take(me: str, limit: int) -> list[Timer]:
+        def take(me: Claimant, limit: int) -> list[Timer]:
             nonlocal since
             timers = self._store.adopt(me, since, until, limit)
             since = timers[-1].run_at if timers else since
             return timers
 
-        if not self._adopt_first(until):
-            self._take_all(take)
+        if self._membership.alone_in(self._queue):
+            since, self.backlog = _LONG_AGO, False
+        elif self._adopt_first(until):
+            return
+        self._take_all(take)
 
     def _adopt_backlog(self) -> None:
         self._adopt_first(self._store.clock.earliest())
 
     def _adopt_first(self, until: float) -> bool:
         """Take what the appetite allows. Return whether that was all there was."""
-        limit = min(self._appetite(), self._settings.batch_size)
-        me = self._membership.node_id
-        timers = self._store.adopt(me, _LONG_AGO, until, limit) if limit else []
+        batch = self._settings.batch_size
+        limit = 0 if self._urgent_backlog else min(self._appetite(), batch)
+        timers = self._store.adopt(self._me, _LONG_AGO, until, limit) if limit else []
         now = self._store.clock.earliest()
         due = [timer for timer in timers if timer.run_at <= now]
-        if due:
-            self._hungry_after = due[(len(due) - 1) // 2]  # ask again before running out
         self.backlog = len(due) == limit
-        self._dispatcher.arm(timers)
-        if self.backlog and self._appetite():
-            self._want(self._adopt_backlog)
+        urgent = []
+        if self.backlog and (most := min(self._dispatcher.appetite(), batch)):
+            urgent = self._store.adopt_urgent(self._me, most)
+            self._urgent_backlog = len(urgent) == most
+        if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
+            self._hungry_after = taken[(len(taken) - 1) // 2]  # ask again before running out
+        self._dispatcher.arm(timers + urgent)
+        self.top_up()
         return len(timers) < limit
 
     def _take_legacy(self) -> None:
-        if count := self._take_all(self._store.legacy.hand_over):
+        if self._queue != DEFAULT_QUEUE:
+            return
+        if count := self._take_all(lambda me, n: self._store.legacy.hand_over(me.owner, n)):
             LOG.info("Took over %d jobs from the legacy scheduler's table", count)
 
     def _steal(self) -> None:
@@ -189,7 +205,7 @@ class Poller(Loop):
     def _reread(self) -> None:
         after, until = _FIRST, self._store.clock.earliest() + self._horizon
 
-        def take(_me: str, limit: int) -> list[Timer]:
+        def take(_me: Claimant, limit: int) -> list[Timer]:
             nonlocal after
             timers = self._read(after, until, limit)
             after = timers[-1] if timers else after
@@ -198,4 +214,4 @@ class Poller(Loop):
         self._take_all(take)
 
     def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
-        return self._store.read_ahead(self._membership.node_id, after, until, limit)
+        return self._store.read_ahead(self._me, after, until, limit)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import bisect
 import heapq
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable
@@ -24,22 +24,26 @@ class TimerQueue:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._heap: list[Timer] = []
+        self._heaps: dict[int, list[Timer]] = {}  # by priority; none is empty
         self._known: set[Timer] = set()
         self._watermark = _EVERYTHING
 
     def __len__(self) -> int:
-        return len(self._heap)
+        return len(self._known)
 
     @property
     def next_at(self) -> float:
         with self._lock:
-            return self._heap[0].run_at if self._heap else math.inf
+            return self._first().run_at
+
+    def _first(self) -> Timer:
+        return min([heap[0] for heap in self._heaps.values()], default=_EVERYTHING)
 
     def is_past(self, mark: Timer) -> bool:
-        """Whether every timer up to `mark` has fired."""
+        """Whether every timer of its priority up to `mark` has fired."""
         with self._lock:
-            return not self._heap or self._heap[0] > mark
+            heap = self._heaps.get(mark.priority)
+            return not heap or heap[0] > mark
 
     @property
     def refill_at(self) -> float:
@@ -49,46 +53,44 @@ class TimerQueue:
     def add(self, timers: Iterable[Timer]) -> bool:
         """Return whether the next timer to fire has changed, or a timer was left in the store."""
         with self._lock:
-            first = self._heap[0] if self._heap else None
-            dropped = False
+            first, dropped = self._first(), False
             for timer in timers:
                 if timer > self._watermark:
                     dropped = True
                 elif timer not in self._known:
                     self._known.add(timer)
-                    heapq.heappush(self._heap, timer)
-                    if len(self._heap) > self._capacity:
+                    heapq.heappush(self._heaps.setdefault(timer.priority, []), timer)
+                    if len(self._known) > self._capacity:
                         self._shed()
-            return dropped or (bool(self._heap) and self._heap[0] is not first)
+            return dropped or self._first() is not first
 
     def pop_due(self, until: float, limit: int) -> list[Timer]:
+        """The highest priority first."""
         due: list[Timer] = []
         with self._lock:
-            heap = self._heap
-            while heap and len(due) < limit and heap[0].run_at <= until:
-                due.append(heapq.heappop(heap))
+            for priority, heap in sorted(self._heaps.items(), reverse=True):
+                while heap and len(due) < limit and heap[0].run_at <= until:
+                    due.append(heapq.heappop(heap))
+                if not heap:
+                    del self._heaps[priority]
             self._known.difference_update(due)
         return due
 
     def pop_surplus(self, until: float, keep: int, tolerate: int) -> list[Timer]:
-        """If more than `tolerate` are due by `until`, remove all of them but the first `keep`."""
+        """If more than `tolerate` are due by `until`, remove all but the `keep` that come first."""
         with self._lock:
-            heap = self._heap
-            if len(heap) <= tolerate:
+            if len(self._known) <= tolerate:
                 return []
-            heap.sort()
-            due = bisect.bisect_right(heap, Timer(until, _AFTER_ANY_ID))
-            if due <= tolerate:
-                return []
-            surplus = heap[keep:due]
-            del heap[keep:due]
-            self._known.difference_update(surplus)
+            heaps = sorted(self._heaps.items(), reverse=True)
+            due = [t for _, heap in heaps for t in sorted(t for t in heap if t.run_at <= until)]
+            surplus = due[keep:] if len(due) > tolerate else []
+            self._remove(surplus)
             return surplus
 
     def refill(self, read: Callable[[Timer, int], list[Timer]], until: float) -> None:
         """Add what `read(after, limit)` finds beyond the watermark and due by `until`."""
         with self._lock:
-            after, limit = self._watermark, max(self._capacity - len(self._heap), 1)
+            after, limit = self._watermark, max(self._capacity - len(self._known), 1)
             # Accept every timer for now: the read may not see a job that commits meanwhile.
             self._watermark = _EVERYTHING
         reached = after
@@ -102,12 +104,17 @@ class TimerQueue:
 
     def _shed(self) -> None:
         """Drop the farthest quarter, so that sorting is rare."""
-        self._heap.sort()
-        self._lower_watermark(self._heap[max(self._capacity * 3 // 4, 1) - 1])
+        self._lower_watermark(
+            sorted(itertools.chain(*self._heaps.values()))[max(self._capacity * 3 // 4, 1) - 1]
+        )
 
     def _lower_watermark(self, to: Timer) -> None:
         self._watermark = min(self._watermark, to)
-        self._heap.sort()  # a sorted list is a heap
-        keep = bisect.bisect_right(self._heap, self._watermark)
-        self._known.difference_update(self._heap[keep:])
-        del self._heap[keep:]
+        self._remove([timer for timer in self._known if timer > self._watermark])
+
+    def _remove(self, timers: list[Timer]) -> None:
+        self._known.difference_update(timers)
+        for priority in {timer.priority for timer in timers}:
+            if left := [timer for timer in self._heaps.pop(priority) if timer in self._known]:
+                heapq.heapify(left)
+                self._heaps[priority] = left

@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mistral_sched.coordination import open_coordinator
-from mistral_sched.executors.local import LocalExecutor
-from mistral_sched.executors.run import Outcome, Run
 from mistral_sched.executors.runner import Runner
+from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.records import Capture, Failure, NewJob, Roster, Timer
-from mistral_sched.schedulers.balancer import Balancer
+from mistral_sched.records import NewJob, Roster
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
-from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.engine import Engine
+from mistral_sched.schedulers.lane import Lane
 from mistral_sched.schedulers.listener import Listener
 from mistral_sched.schedulers.membership import Membership
-from mistral_sched.schedulers.poller import Poller
-from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.schedulers.settler import Settler
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Session, Store
 from mistral_sched.stores.lines import Hint
 
 
 class WorkStealingEngine(Engine):
-    def __init__(self, store: Store, runner: Runner, settings: Settings) -> None:
-        super().__init__(store, runner, settings.store_timeout)
-        self._executor = LocalExecutor(store, runner)
-        self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
+    def __init__(self, store: Store, runners: Mapping[str, Runner], settings: Settings) -> None:
+        super().__init__(store, list(runners.values()), settings.store_timeout)
         self.membership = member = Membership(store, open_coordinator(store, settings), settings)
-        self.dispatcher = Dispatcher(store, self._executor, timers, member, settings)
-        self.poller = Poller(store, timers, self.dispatcher, member, settings)
-        self.balancer = Balancer(store, timers, self.dispatcher, member, settings)
-        self.loops = (self.balancer, self.dispatcher, self.poller, Chores(store, settings))
-        self._presence: list[Loop] = [member]
+        self.lanes = {q: Lane(q, store, runner, member, settings) for q, runner in runners.items()}
+        self.settler = Settler(store.keys, self.left_unowned)
+        feeding = [loop for lane in self.lanes.values() for loop in lane.loops]
+        self.loops = (*feeding, Chores(store, settings))
+        self._presence: list[Loop] = [self.settler, member]
         """The loops that go on until the last job is recorded."""
         if store.hint_line:
-            handlers = {Hint.JOBS: self.poller.want_adoption, Hint.NODES: member.wake}
+            handlers: dict[Hint, Callable[[], None]] = {
+                Hint.JOBS: self._want_adoption,
+                Hint.NODES: member.wake,
+                Hint.CANCEL: self.check_captures,
+            }
             self._presence.append(Listener(store.hint_line, handlers))
 
-        runner.on_room = self.dispatcher.wake
-        runner.on_recorded = self._on_recorded
-        self.dispatcher.on_progress = self.poller.top_up
-        self.balancer.on_given_up = self.poller.note_backlog
+        for runner in self.runners:
+            runner.on_recorded.append(self.settler.note)
         member.on_roster = self._on_roster
-        member.on_evicted = lambda: runner.lose(runner.held())
+        member.on_evicted = self._on_evicted
+        member.report = self._report
         member.join_cluster()
 
     def start(self) -> None:
@@ -53,60 +52,28 @@ class WorkStealingEngine(Engine):
         for loop in self._presence:
             loop.start()
 
+    def left_unowned(self, queues: Collection[str]) -> None:
+        """Peers are told only of the jobs that this engine cannot start."""
+        lanes = [self.lanes.get(queue) for queue in queues]
+        if not all([lane and lane.adopt_soon() for lane in lanes]):  # noqa: C419 - ask each
+            self._store.announce(Hint.JOBS)
+
+    def _want_adoption(self) -> None:
+        for lane in self.lanes.values():
+            lane.poller.want_adoption()
+
     def _on_roster(self, roster: Roster) -> None:
-        self.poller.see(roster)
-        self.balancer.see(roster)
+        self.settler.see(roster)
+        for lane in self.lanes.values():
+            lane.see(roster)
 
-    def insert(self, jobs: Sequence[NewJob]) -> None:
-        """A job that is due, with a worker to spare, is inserted captured: one write, not two."""
-        me, now = self.membership.node_id, self._store.clock.earliest()
-        # Not ahead of older jobs, though.
-        behind = self.poller.backlog or self.timers.next_at <= now
-        due = [] if behind else [job for job in jobs if job.run_at <= now]
-        reservation = self._executor.reserve(
-            [Capture(job.id, me, 1, job.run_at, 0, job.call) for job in due]
-        )
-        for job in jobs:
-            job.owner, job.captured_at = me, None
-        for job in due[: reservation.size]:
-            job.captured_at = now
-        try:
-            self._store.insert(jobs)
-        except BaseException:
-            reservation.cancel()
-            self._arm(me, jobs)  # they may have been stored all the same
-            raise
-        reservation.start()
-        if reservation.size < len(jobs):
-            self._arm(me, [job for job in jobs if job.captured_at is None])
+    def _on_evicted(self) -> None:
+        for runner in self.runners:
+            runner.lose(runner.held())
 
-    def insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        me = self.membership.node_id
-        for job in jobs:
-            job.owner = me
-        self._store.insert_in(session, jobs, lambda: self._arm(me, jobs))
-
-    def _arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
-        if owner == self.membership.node_id and not self.dispatcher.stopping:
-            self.dispatcher.arm([Timer(job.run_at, job.id) for job in jobs])
-        else:  # the engine stopped, or was evicted, while the jobs were being written
-            self._store.announce(Hint.JOBS)
-            self.poller.want_adoption()
-
-    def _on_recorded(self, runs: Sequence[Run]) -> None:
-        waiting = []
-        for run in runs:
-            capture, outcome = run.capture, run.outcome
-            if outcome is Outcome.DONE:
-                continue
-            if not isinstance(outcome, Failure):
-                waiting.append(Timer(capture.run_at, capture.id, capture.crashes))
-            elif outcome.unloadable:
-                self.poller.note_unloadable(capture.call.func_name)
-        if waiting and self.dispatcher.stopping:
-            self._store.announce(Hint.JOBS)
-        self.dispatcher.arm(waiting)
-        self.dispatcher.recheck()
+    def _report(self) -> dict[str, int]:
+        ended = sum((runner.tally.copy() for runner in self.runners), Counter[str]())
+        return {**ended, "running": sum(runner.busy for runner in self.runners)}
 
     def _release_waiting_jobs(self) -> None:
         self.membership.give_up_waiting_jobs()
@@ -122,28 +89,52 @@ class WorkStealingScheduler(Scheduler):
     _engine: WorkStealingEngine | None
 
     def _new_engine(self) -> WorkStealingEngine:
-        return WorkStealingEngine(self._store, self._new_runner(self._store), self._settings)
+        workers = self._settings.workers_by_queue
+        runners = {queue: self._new_runner(self._store, size) for queue, size in workers.items()}
+        return WorkStealingEngine(self._store, runners, self._settings)
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
-        if engine := self._engine:
-            engine.insert(jobs)
-        else:
+        me, ours, others = self._claim(jobs)
+        reservations = [lane.reserve(me, own) for lane, own in ours.items()]
+        try:
             self._store.insert(jobs)
-            self._announce(jobs)
+        except BaseException:
+            for reservation, (lane, own) in zip(reservations, ours.items(), strict=True):
+                reservation.cancel()
+                lane.arm(me, own)  # they may have been stored all the same
+            raise
+        for reservation, (lane, own) in zip(reservations, ours.items(), strict=True):
+            reservation.start()
+            if reservation.size < len(own):
+                lane.arm(me, [job for job in own if job.captured_at is None])
+        self._announce(others)
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        if engine := self._engine:
-            engine.insert_in(session, jobs)
-        else:
-            self._store.insert_in(session, jobs, lambda: self._announce(jobs))
+        me, ours, others = self._claim(jobs)
+
+        def committed() -> None:
+            for lane, own in ours.items():
+                lane.arm(me, own)
+            self._announce([job for job in others if not job.keyed])
+            self._settle({job.key for job in others if job.keyed})
+
+        self._store.insert_in(session, jobs, committed)
+
+    def _claim(self, jobs: Sequence[NewJob]) -> tuple[str, dict[Lane, list[NewJob]], list[NewJob]]:
+        """Make our engine the owner of what it can run. Return its id, those jobs, and the rest."""
+        engine = self._engine
+        me, lanes = (engine.membership.node_id, engine.lanes) if engine else ("", {})
+        ours: dict[Lane, list[NewJob]] = defaultdict(list)
+        others: list[NewJob] = []
+        usual = lanes.get(DEFAULT_QUEUE)
+        for job in jobs:
+            lane = usual if job.controls is None else None if job.keyed else lanes.get(job.queue)
+            job.owner, job.captured_at = me if lane else None, None
+            (ours[lane] if lane else others).append(job)
+        return me, ours, others
 
     def _announce(self, jobs: Sequence[NewJob]) -> None:
         """Heartbeats find the jobs that are due later, in good time."""
-        soon = self._store.clock.latest() + 2 * self._settings.heartbeat_interval
-        if any(job.run_at <= soon for job in jobs):
-            self._left_unowned()
-
-    def _left_unowned(self) -> None:
-        if engine := self._engine:
-            engine.poller.want_adoption()
-        super()._left_unowned()
+        if jobs:
+            soon = self._store.clock.latest() + 2 * self._settings.heartbeat_interval
+            self._left_unowned({job.queue for job in jobs if job.run_at <= soon})

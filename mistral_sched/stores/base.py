@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from mistral_sched.clock import StoreClock
-from mistral_sched.job import State, StoredJob
-from mistral_sched.records import Capture, Failure, NewJob, Node, Roster, Timer
+from mistral_sched.job import RecurringJob, State, StoredJob
+from mistral_sched.records import Capture, Claimant, Failure, NewJob, Node, Roster, Timer
 from mistral_sched.stores.lines import Hint, HintLine, LockLine
 
 Session = Any
@@ -44,8 +44,8 @@ class JobTable(abc.ABC):
         """
 
     @abc.abstractmethod
-    def renew(self, captures: Sequence[Capture]) -> set[str]:
-        """Push back the captures' expiry."""
+    def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
+        """Push back the captures' expiry. Return whether each job renewed was cancelled."""
 
     @abc.abstractmethod
     def complete(self, captures: Sequence[Capture]) -> set[str]:
@@ -57,7 +57,7 @@ class JobTable(abc.ABC):
 
     @abc.abstractmethod
     def fail(self, capture: Capture, failure: Failure) -> bool:
-        """Keep the job as failed."""
+        """Count a failure, if the attempt started. Keep the job as failed, or for a retry."""
 
     @abc.abstractmethod
     def release(self, captures: Sequence[Capture], *, started: bool) -> set[str]:
@@ -84,6 +84,10 @@ class LegacyTable(JobTable):
         """Move here the jobs due within so many seconds that no work-stealing engine keeps."""
 
     @abc.abstractmethod
+    def left_behind(self, limit: int) -> list[str]:
+        """The ids of jobs and schedules that can never come here, because they have controls."""
+
+    @abc.abstractmethod
     def hung(self, older_than: float, limit: int) -> list[StoredJob]:
         """The jobs in `processing` that nobody has touched for so many seconds."""
 
@@ -96,15 +100,20 @@ class Registry(abc.ABC):
     """The engines that may own jobs. An owner that is not listed here is dead."""
 
     @abc.abstractmethod
-    def register(self, node_id: str, name: str, coordinator: str | None = None) -> None:
+    def register(self, node: Node) -> None:
         """Add an engine. Doing so twice is harmless."""
 
     @abc.abstractmethod
-    def heartbeat(self, node_id: str, *, stopping: bool, soon: float) -> Roster:
+    def heartbeat(self, node: Node, soon: float) -> Roster:
         """Touch the engine's entry, if it has one, and look `soon` seconds ahead for work.
 
+        `stopping` and `report` are written too.
         A stopping engine keeps its captures, but its waiting jobs count as unowned.
         """
+
+    @abc.abstractmethod
+    def nodes(self) -> list[Node]:
+        """All of them, with their reports, which a roster may leave out."""
 
     @abc.abstractmethod
     def evict(self, node: Node) -> bool:
@@ -115,11 +124,61 @@ class Registry(abc.ABC):
         """Remove an engine that has stopped."""
 
 
+class Settled(NamedTuple):
+    queues: set[str]
+    """The queues in which a job has become free to adopt."""
+    skipped: dict[str, str]
+    """For each job that was skipped, the id of the one that waits in its place."""
+
+
+class Keys(abc.ABC):
+    """`if_waiting` and `serial`. Engines never see either: they see only the jobs let through.
+
+    A keyed job is stored *unsettled*, which takes no lock in the caller's transaction. Settling
+    its key applies `if_waiting`, and lets the job through, unless it is serial and not the first:
+    then it is *blocked*. So at most one serial job of a key can be captured.
+    """
+
+    @abc.abstractmethod
+    def settle(self, keys: Collection[str], new: Sequence[NewJob] = ()) -> Settled:
+        """Insert `new` and settle the keys, in one step that excludes others on those keys.
+
+        If the serial job that was let through still waits, and is no longer first, block it.
+        """
+
+    @abc.abstractmethod
+    def neglected(self, limit: int) -> list[str]:
+        """The keys that settling would change, as after a crash."""
+
+
+class Schedules(abc.ABC):
+    """A schedule is a job with a `recurrence`. Engines own and capture it like any other."""
+
+    @abc.abstractmethod
+    def put(self, schedule: NewJob) -> bool:
+        """Add or change a schedule, and leave it unowned. Return False if it was just so already.
+
+        If its times are as they were, its next tick does not move.
+        """
+
+    @abc.abstractmethod
+    def tick(self, capture: Capture, next_at: float, run: NewJob | None) -> bool:
+        """If the capture is valid, insert `run` and leave the schedule unowned until `next_at`."""
+
+    @abc.abstractmethod
+    def remove(self, schedule_id: str) -> bool: ...
+
+    @abc.abstractmethod
+    def all(self) -> list[RecurringJob]: ...
+
+
 class Store(JobTable):
     """The work-stealing scheduler's jobs. Reads for users cover the legacy table too."""
 
     clock: StoreClock
     registry: Registry
+    keys: Keys
+    schedules: Schedules
     legacy: LegacyTable
     hint_line: Callable[[], HintLine] | None = None
     """Makes a line that receives what is passed to `announce`, if the store can pass it on."""
@@ -140,24 +199,31 @@ class Store(JobTable):
         """Which of these jobs the owner has."""
 
     @abc.abstractmethod
-    def read_ahead(self, owner: str, after: Timer, until: float, limit: int) -> list[Timer]:
+    def read_ahead(self, claimant: Claimant, after: Timer, until: float, limit: int) -> list[Timer]:
         """The owner's jobs that sort after a timer and are due by `until`, in order."""
 
     @abc.abstractmethod
-    def adopt(self, owner: str, since: float, until: float, limit: int) -> list[Timer]:
+    def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
         """Take the first jobs due in a span that have no live owner. A capture counts a crash."""
+
+    @abc.abstractmethod
+    def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:
+        """Adopt due jobs that have a priority, the highest first."""
 
     @abc.abstractmethod
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         """Leave those of the owner's jobs that are waiting with no owner."""
 
     @abc.abstractmethod
-    def steal(self, owner: str, expiry: float, overdue: float, limit: int) -> list[Timer]:
+    def steal(self, claimant: Claimant, expiry: float, overdue: float, limit: int) -> list[Timer]:
         """Take others' captures older than `expiry`, and waiting jobs later than `overdue`."""
 
     @abc.abstractmethod
-    def revive(self, owner: str, skip: Collection[str], limit: int) -> list[Timer]:
-        """Take jobs that failed as unloadable, except calls of the functions in `skip`."""
+    def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
+        """Take jobs that failed as unloadable, except calls of the functions in `skip`.
+
+        A serial job is blocked instead, until its key is settled.
+        """
 
     @abc.abstractmethod
     def purge(self, older_than: float, limit: int) -> int:
@@ -174,7 +240,8 @@ class Store(JobTable):
         """Whether a job that has not failed matches, now or once `session` commits."""
 
     @abc.abstractmethod
-    def get(self, job_id: str) -> StoredJob | None: ...
+    def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
+        """With `session`, a job that it has written and not yet committed is found too."""
 
     @abc.abstractmethod
     def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
@@ -182,7 +249,19 @@ class Store(JobTable):
 
     @abc.abstractmethod
     def retry(self, job_id: str) -> bool:
-        """Make a failed job due now, with no owner."""
+        """Make a failed job due now, with no owner and a clean record; if serial, blocked."""
+
+    @abc.abstractmethod
+    def cancel(self, job_id: str, session: Session | None) -> bool:
+        """Remove a waiting job. Mark a running one as cancelled, and return False."""
+
+    @abc.abstractmethod
+    def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
+        """Move a waiting job, and leave it with no owner."""
+
+    @abc.abstractmethod
+    def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
+        """Call back once the caller's transaction has committed, as `insert_in` does."""
 
     @abc.abstractmethod
     def close(self) -> None:

@@ -19,6 +19,8 @@ class Hint(enum.Enum):
     """There are jobs with no owner."""
     NODES = "nodes"
     """An engine came or went."""
+    CANCEL = "cancel"
+    """A running job was cancelled."""
 
 
 class Line(abc.ABC):

@@ -34,13 +34,14 @@ class ManualEngine:
         self.clock = clock
         self.scheduler = manual_client(url, clock, **options)
         self.engine = self.scheduler._engine = self.scheduler._new_engine()
-        self.runner = self.engine.runner
+        self.runner = self.engine.runners[0]
         self.membership = getattr(self.engine, "membership", None)
 
     def stay_alive(self):
         self.runner.renewer.run_once()
         if self.membership:
             self.membership.run_once()
+            self.engine.settler.run_once()
 
     def find_work(self):
         for loop in reversed(self.engine.loops):

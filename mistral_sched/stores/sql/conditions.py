@@ -1,9 +1,10 @@
-"""When a job may be taken from its owner. The contract's three cases, in SQL."""
+"""The states of a job, and the three cases in which it may be taken from its owner, in SQL."""
 
 from __future__ import annotations
 
 import sqlalchemy as sa
 
+from mistral_sched.records import SCHEDULE_PREFIX
 from mistral_sched.stores.sql.dialects.base import Expression
 from mistral_sched.stores.sql.schema import Status, jobs, nodes
 
@@ -14,6 +15,16 @@ CAPTURE_MARGIN = 60.0
 LIVE = jobs.c.status == Status.LIVE.value
 WAITING = jobs.c.captured_at.is_(None)
 CAPTURED = jobs.c.captured_at.is_not(None)
+FAILED = jobs.c.status.in_([Status.FAILED.value, Status.UNLOADABLE.value])
+UNSETTLED = jobs.c.status == Status.UNSETTLED.value
+BLOCKED = jobs.c.status == Status.BLOCKED.value
+SCHEDULE = jobs.c.id.between(SCHEDULE_PREFIX, f"{SCHEDULE_PREFIX}g")  # what follows is hex
+ME = sa.bindparam("me", type_=sa.String)
+MINE = jobs.c.owner == ME  # implies a live job: no other has an owner
+HELD = sa.and_(MINE, jobs.c.attempt == sa.bindparam("token"), CAPTURED)
+
+LIVE_OR_BLOCKED = sa.case((jobs.c.serial, Status.BLOCKED.value), else_=Status.LIVE.value)
+"""The status of a job that enters or re-enters: only settling may let a serial one through."""
 
 
 def seconds(name: str) -> Expression:

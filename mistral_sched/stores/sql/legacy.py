@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -44,7 +45,7 @@ class _Exit:
     def __init__(
         self, db: Database, where: Expression, due: Expression, fields: Sequence[Expression]
     ) -> None:
-        self._search = Change(due.table, where, order_by=due).pick(db.dialect)
+        self._search = Change(due.table, where, order_by=[due]).pick(db.dialect)
         self._remove = db.dialect.changer(Change(due.table, where, returning=fields))
 
     def move(
@@ -80,6 +81,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             held=calls.c.processing,  # all that this table has for a token
             renewed={"updated_at": now},  # not to steal by, only to tell hung from slow
             released={"processing": False},
+            cancelled=sa.literal_column("0"),
         )
         self._other = other
         self._settings = settings
@@ -95,7 +97,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                 sa.and_(~calls.c.processing, due <= now, fields[0] <= db.now),
                 {"processing": True, "updated_at": now},
                 fields,
-                order_by=due,
+                order_by=[due],
             )
         )
         self._remove_held = changer(Change(calls, calls.c.processing, returning=fields))
@@ -130,6 +132,8 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         alive = nodes.c.heartbeat_at >= db.now - settings.engine_timeout
         where = sa.and_(
             when.LIVE,
+            jobs.c.controls.is_(None),
+            ~jobs.c.cancelled,
             jobs.c.run_at <= db.now + when.seconds("within"),
             when.abandoned(alive)
             | when.expired(db.now, settings.captured_job_timeout)
@@ -153,10 +157,12 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                     f"the legacy scheduler cannot store this job: {self._table.name}.{column} "
                     f"holds {length} characters. Shorten it, or use scheduler_type = default"
                 )
-        run_at, now = job.run_at, self._db.clock.earliest()
-        if self._whole_seconds:
-            run_at = math.ceil(run_at) if run_at > now else math.floor(run_at)  # never early
-        return (job.id, naive_utc(run_at), False, naive_utc(now), *texts.values())
+        return (job.id, self.execution_time(job.run_at), False, self._utc_now(), *texts.values())
+
+    def execution_time(self, run_at: float) -> datetime:
+        if self._whole_seconds:  # never early
+            run_at = math.ceil(run_at) if run_at > self._db.clock.earliest() else math.floor(run_at)
+        return naive_utc(run_at)
 
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool:
         """This table has no place for a failure, so the job is kept in the other."""
@@ -169,6 +175,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                         run_at=run_at,
                         status=(Status.UNLOADABLE if failure.unloadable else Status.FAILED).value,
                         attempt=int(failure.started),
+                        failures=int(failure.started),
                         failed_at=self._db.now,
                         error=failure.error,
                         **dict(zip(_TWINS.values(), (key, *read_call(*call)), strict=True)),
@@ -193,6 +200,10 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         self._db.clock.sync(_SYNC_AGE)
         params = {"within": within, "limit": limit}
         return len(self._db.for_engine(lambda link: self._take_over.move(link, params, self)))
+
+    def left_behind(self, limit: int) -> list[str]:
+        statement = sa.select(jobs.c.id).where(~when.FAILED, jobs.c.controls.is_not(None))
+        return [row[0] for row in self._db.for_engine(lambda c: c.rows(statement.limit(limit)))]
 
     def hung(self, older_than: float, limit: int) -> list[StoredJob]:
         statement = (

@@ -13,9 +13,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.job import State, StoredJob
+from mistral_sched.job import DEFAULT_QUEUE, State, StoredJob
 from mistral_sched.stores.base import Filters, Session
-from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED, LIVE, WAITING
+from mistral_sched.stores.sql.conditions import (
+    BLOCKED,
+    CAPTURE_MARGIN,
+    CAPTURED,
+    LIVE,
+    SCHEDULE,
+    UNSETTLED,
+    WAITING,
+)
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, Query
 from mistral_sched.stores.sql.schema import Status, jobs
@@ -58,17 +66,13 @@ class Queries:
 
     def _build_exists(self, keyed: bool | None, processing: bool | None, *, by_id: bool) -> Query:
         calls, dialect = self._calls, self._db.dialect
-        ours: list[Expression] = [self._in_state("running") if processing else LIVE]
-        theirs: list[Expression] = []
-        if processing is not None:
-            ours.append(CAPTURED if processing else WAITING)
-            theirs.append(calls.c.processing == processing)
+        state: State | None = None if processing is None else "running" if processing else "waiting"
+        theirs = [] if processing is None else [calls.c.processing == processing]
+        searches = [(jobs.c.run_at, [part, ~SCHEDULE]) for part in self._in_state(state)]
+        searches.append((calls.c.execution_time, theirs))
         found = []
-        for table, where, due in (
-            (jobs, ours, jobs.c.run_at),
-            (calls, theirs, calls.c.execution_time),
-        ):
-            index: Expression = due
+        for due, where in searches:
+            table, index = due.table, due
             if by_id:
                 index, where = table.c.id, [dialect.in_ids(table)]
             elif keyed is not None:
@@ -77,25 +81,28 @@ class Queries:
             found.append(any_row(index, *where))
         return sa.select(sa.or_(*found))
 
-    def get(self, job_id: str) -> StoredJob | None:
-        rows = self._db.for_caller(lambda link: link.rows(self._get, {"job_id": job_id}))
+    def get(self, job_id: str, session: Session | None) -> StoredJob | None:
+        params = {"job_id": job_id}
+        self._transactions.catch_up()
+        rows = self._db.for_caller(lambda link: link.rows(self._get, params))
+        if not rows and session is not None:
+            rows = self._transactions.connection_of(session).execute(self._get, params).all()
         return read_job(rows[0]) if rows else None
 
     def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
         calls = self._calls
         # One part for each status, so that each reads the index of due times in order.
-        parts = []
+        self._transactions.catch_up()
+        parts, ours = [], []
         if state != "failed":
-            live = _select_jobs().where(self._in_state(state)).order_by(jobs.c.run_at)
+            ours = self._in_state(state)
             legacy = select_calls(self._db, calls).order_by(calls.c.execution_time)
             if state is not None:
                 legacy = legacy.where(calls.c.processing == (state == "running"))
-            parts += [(jobs, live), (calls, legacy)]
+            parts.append((calls, legacy))
         if state in {None, "failed"}:
-            parts += [
-                (jobs, _select_jobs().where(jobs.c.status == status.value).order_by(jobs.c.run_at))
-                for status in (Status.FAILED, Status.UNLOADABLE)
-            ]
+            ours += [jobs.c.status == status.value for status in (Status.FAILED, Status.UNLOADABLE)]
+        parts += [(jobs, _select_jobs().where(part).order_by(jobs.c.run_at)) for part in ours]
         same = self._db.dialect.same_text
         firsts = [
             (part if key is None else part.where(same(table.c.key, _KEY))).limit(limit).subquery()
@@ -105,10 +112,11 @@ class Queries:
         rows = self._db.for_caller(lambda link: link.rows(statement, {"key": key}))
         return [read_job(row) for row in rows]
 
-    def _in_state(self, state: State | None) -> Expression:
+    def _in_state(self, state: State | None) -> list[Expression]:
+        """A condition for each status that a job in this state, or in any but failed, may have."""
         if state == "running":
-            return sa.and_(LIVE, CAPTURED, jobs.c.run_at <= self._db.now + CAPTURE_MARGIN)
-        return LIVE if state is None else sa.and_(LIVE, WAITING)
+            return [sa.and_(LIVE, CAPTURED, jobs.c.run_at <= self._db.now + CAPTURE_MARGIN)]
+        return [LIVE if state is None else sa.and_(LIVE, WAITING), UNSETTLED, BLOCKED]
 
 
 def any_row(indexed: Expression, *where: Expression) -> Expression:
@@ -121,7 +129,8 @@ def _select_jobs() -> Query:
     return sa.select(
         *jobs.c["id", "run_at", "attempt", "key", "func_name", "factory_name", "arguments"],
         *jobs.c["owner", "captured_at", "failed_at", "error", "status"],
-    )
+        *jobs.c["queue", "priority", "serial", "failures"],
+    ).where(~SCHEDULE)
 
 
 def select_calls(db: Database, calls: sa.Table) -> Query:
@@ -139,6 +148,10 @@ def select_calls(db: Database, calls: sa.Table) -> Query:
         (sa.null() + sa.literal_column("0e0", sa.Double)).label("failed_at"),  # a typed NULL
         sa.null().label("error"),
         sa.literal_column(str(Status.LIVE.value)).label("status"),
+        sa.literal_column(f"'{DEFAULT_QUEUE}'").label("queue"),
+        sa.literal_column("0").label("priority"),
+        sa.false().label("serial"),
+        sa.literal_column("0").label("failures"),
     )
 
 
@@ -148,11 +161,11 @@ def touched_at(calls: sa.Table) -> Expression:
 
 def read_job(row: Sequence[Any]) -> StoredJob:
     job_id, run_at, attempt, key, func_name, factory_name, arguments = row[:7]
-    owner, captured_at, failed_at, error, status = row[7:]
+    owner, captured_at, failed_at, error, status, queue, priority, serial, failures = row[7:]
     state: State = "waiting" if captured_at is None else "running"
     return StoredJob(
         job_id,
-        state if status == Status.LIVE else "failed",
+        "failed" if status in (Status.FAILED, Status.UNLOADABLE) else state,
         _utc(run_at),
         attempt,
         key,
@@ -163,6 +176,11 @@ def read_job(row: Sequence[Any]) -> StoredJob:
         None if captured_at is None else _utc(captured_at),
         None if failed_at is None else _utc(failed_at),
         error,
+        queue,
+        priority,
+        bool(serial),
+        failures,
+        blocked=status in (Status.UNSETTLED, Status.BLOCKED),
     )
 
 

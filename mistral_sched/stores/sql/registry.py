@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import sqlalchemy as sa
 
 from mistral_sched.records import Node, Roster
@@ -20,49 +23,63 @@ class SqlRegistry(Registry):
             jobs.c.run_at,
             when.LIVE,
             jobs.c.run_at <= db.now + when.seconds("soon"),
+            jobs.c.queue.in_(sa.bindparam("served", expanding=True)),
             when.unowned(db.now),
         )
         due = calls.c.execution_time
         legacy = any_row(due, due <= sa.bindparam("soon_at"), ~calls.c.processing)
+        parked = any_row(jobs.c.run_at, when.UNSETTLED) | any_row(jobs.c.run_at, when.BLOCKED)
         survey = sa.select(
-            db.now.label("now"), unowned.label("unowned"), legacy.label("legacy")
+            db.now.label("now"),
+            unowned.label("unowned"),
+            legacy.label("legacy"),
+            parked.label("parked"),
         ).subquery()
         self._heartbeat = db.dialect.write_then_read(
             nodes.update()
             .where(nodes.c.id == sa.bindparam("me"))
-            .values(heartbeat_at=db.now, stopping=sa.bindparam("is_stopping")),
-            sa.select(survey, *(nodes.c[name] for name in Node._fields)).outerjoin_from(
-                survey, nodes, sa.true()
+            .values(
+                heartbeat_at=db.now,
+                stopping=sa.bindparam("is_stopping"),
+                report=sa.bindparam("news"),
             ),
+            sa.select(
+                survey, *(nodes.c[name] for name in Node._fields if name != "report")
+            ).outerjoin_from(survey, nodes, sa.true()),
         )
 
-    def register(self, node_id: str, name: str, coordinator: str | None = None) -> None:
+    def register(self, node: Node) -> None:
         now = self._db.now
-        statement = nodes.insert().values(
-            id=node_id,
-            name=name,
-            started_at=now,
-            heartbeat_at=now,
-            stopping=False,
-            coordinator=coordinator,
-        )
+        stored = {"started_at": now, "heartbeat_at": now, "queues": ",".join(node.queues)}
+        statement = nodes.insert().values(node._asdict() | stored)
 
         def work(link: Link) -> None:
-            if not link.rows(sa.select(nodes.c.id).where(nodes.c.id == node_id)):
+            if not link.rows(sa.select(nodes.c.id).where(nodes.c.id == node.id)):
                 link.execute(statement)
 
         self._db.for_engine(work)
 
-    def heartbeat(self, node_id: str, *, stopping: bool, soon: float) -> Roster:
+    def heartbeat(self, node: Node, soon: float) -> Roster:
         clock = self._db.clock
         soon_at = naive_utc(clock.earliest() + soon)
-        params = {"me": node_id, "is_stopping": stopping, "soon": soon, "soon_at": soon_at}
+        params = {
+            "me": node.id,
+            "is_stopping": node.stopping,
+            "news": node.report,
+            "served": list(node.queues),
+            "soon": soon,
+            "soon_at": soon_at,
+        }
         asked_at = clock.local.monotonic()
         rows = self._db.for_engine(lambda link: self._heartbeat(link, params))
-        now, unowned, legacy = rows[0][:3]
+        now, unowned, legacy, parked = rows[0][:4]
         clock.observe(now, asked_at)
-        members = sorted(Node(*row[3:]) for row in rows if row[3] is not None)
-        return Roster(now, members, bool(unowned), bool(legacy))
+        members = sorted(read_node(row[4:]) for row in rows if row[4] is not None)
+        return Roster(now, members, bool(unowned), bool(legacy), bool(parked))
+
+    def nodes(self) -> list[Node]:
+        statement = sa.select(*nodes.c[Node._fields]).order_by(nodes.c.id)
+        return [read_node(row) for row in self._db.for_caller(lambda link: link.rows(statement))]
 
     def evict(self, node: Node) -> bool:
         return self._delete(nodes.c.id == node.id, nodes.c.heartbeat_at == node.heartbeat_at)
@@ -73,3 +90,8 @@ class SqlRegistry(Registry):
     def _delete(self, *where: sa.ColumnElement[bool]) -> bool:
         statement = nodes.delete().where(*where)
         return self._db.for_engine(lambda link: link.execute(statement).rowcount == 1)
+
+
+def read_node(row: Sequence[Any]) -> Node:
+    node = Node(*row)
+    return node._replace(queues=tuple(str(node.queues).split(",")))

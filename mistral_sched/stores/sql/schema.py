@@ -14,6 +14,7 @@ from sqlalchemy.dialects import mysql
 REVISION = "0001"
 VERSION_TABLE = "mistral_sched_version"
 DEFAULT_LEGACY_TABLE = "delayed_calls"
+CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "context")
 
 
 class Status(enum.IntEnum):
@@ -22,6 +23,9 @@ class Status(enum.IntEnum):
     FAILED = 1
     UNLOADABLE = 2
     """Failed because its code was missing, and open to an engine that has not tried it."""
+    UNSETTLED = 3
+    BLOCKED = 4
+    """This and the last wait, with no owner, on the other jobs with their key."""
 
 
 # Byte order for ids: it is the order of timers, and the cheapest to index.
@@ -60,8 +64,21 @@ jobs = sa.Table(
     sa.Column("context", _TEXT),
     sa.Column("failed_at", sa.Double),
     sa.Column("error", _TEXT),
+    sa.Column("controls", _TEXT),
+    sa.Column("queue", sa.String(64), nullable=False, server_default="default"),
+    sa.Column("priority", sa.SmallInteger, nullable=False, server_default="0"),
+    sa.Column("serial", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("cancelled", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("scheduled_jobs_due", "status", "run_at"),
-    sa.Index("scheduled_jobs_key", "key"),
+    sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
+    sa.Index(
+        "scheduled_jobs_urgent",
+        "priority",
+        "run_at",
+        postgresql_where=sa.text("priority > 0"),
+        sqlite_where=sa.text("priority > 0"),
+    ),
     **_OPTIONS,
 )
 
@@ -74,6 +91,18 @@ nodes = sa.Table(
     sa.Column("heartbeat_at", sa.Double, nullable=False),
     sa.Column("stopping", sa.Boolean, nullable=False),
     sa.Column("coordinator", sa.String(64)),
+    sa.Column("queues", _TEXT, nullable=False),
+    sa.Column("role", sa.String(16), nullable=False),
+    sa.Column("report", _TEXT),
+    **_OPTIONS,
+)
+
+# Rows that exist to be locked. Each stands for the keys that hash to it.
+locks = sa.Table(
+    "scheduler_locks",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("turn", sa.Boolean, nullable=False, server_default=sa.false()),
     **_OPTIONS,
 )
 

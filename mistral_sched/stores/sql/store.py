@@ -4,40 +4,52 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from mistral_sched.clock import Clock
+from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import State, StoredJob
-from mistral_sched.records import Capture, Failure, NewJob, Timer
+from mistral_sched.records import Capture, Claimant, Failure, NewJob, Timer
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, schema
-from mistral_sched.stores.sql.conditions import CAPTURED, LIVE, WAITING, seconds
+from mistral_sched.stores.sql.conditions import (
+    CAPTURED,
+    FAILED,
+    HELD,
+    LIVE,
+    ME,
+    MINE,
+    WAITING,
+    seconds,
+)
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Inserter
+from mistral_sched.stores.sql.edits import Edits
+from mistral_sched.stores.sql.keys import SqlKeys
 from mistral_sched.stores.sql.legacy import SqlLegacyTable
 from mistral_sched.stores.sql.pool import Link
 from mistral_sched.stores.sql.queries import Queries
 from mistral_sched.stores.sql.registry import SqlRegistry
-from mistral_sched.stores.sql.schema import Status, jobs
-from mistral_sched.stores.sql.table import SqlTable, read_call, tokens
+from mistral_sched.stores.sql.schedules import SqlSchedules
+from mistral_sched.stores.sql.schema import CALL_COLUMNS, Status, jobs
+from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens
 from mistral_sched.stores.sql.transactions import CallerTransactions
 
 LOG = logging.getLogger(__name__)
 
-_CALL = ("func_name", "factory_name", "arguments", "serializers", "context")
-_ME = sa.bindparam("me", type_=sa.String)
-_MINE = jobs.c.owner == _ME  # implies a live job: a failed one has no owner
-_HELD = sa.and_(_MINE, jobs.c.attempt == sa.bindparam("token"), CAPTURED)
-_UNCOUNT = jobs.c.attempt - sa.bindparam("uncounted", type_=sa.Integer)
-_FAILED = jobs.c.status.in_([Status.FAILED.value, Status.UNLOADABLE.value])
-_TIMER = (jobs.c.id, jobs.c.run_at, jobs.c.crashes)
+_COLUMNS = ("id", "run_at", "key", "owner", "captured_at", "attempt", *CALL_COLUMNS)
+_CONTROL_COLUMNS = ("status", "controls", "queue", "priority", "serial")
+_MY_QUEUE = jobs.c.queue == sa.bindparam("my_queue", type_=sa.String)
+_UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
+_UNCOUNT = jobs.c.attempt - _UNCOUNTED
+_TIMER = jobs.c["id", "run_at", "crashes", "priority"]
 
 
 class SqlStore(SqlTable, Store):
@@ -50,15 +62,20 @@ class SqlStore(SqlTable, Store):
             db,
             transactions,
             jobs,
-            columns=("id", "run_at", "key", "owner", "captured_at", "attempt", *_CALL),
-            held=_HELD,
+            columns=_COLUMNS,
+            held=HELD,
             renewed={"captured_at": db.now},
             released={"captured_at": None, "attempt": _UNCOUNT},
+            cancelled=jobs.c.cancelled,
         )
         calls = schema.legacy_table(settings.legacy_table)
         self.clock = db.clock
         self.registry = SqlRegistry(db, calls)
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
+        self.keys = SqlKeys(db, self)
+        self.schedules = SqlSchedules(db, self)
+        self._edits = Edits(db, transactions, calls, legacy.execution_time)
+        self._insert_controlled = db.dialect.inserter(jobs, (*_COLUMNS, *_CONTROL_COLUMNS))
         self._queries = Queries(db, transactions, calls)
         self._prepare(db.now)
         if hints := db.dialect.hint_line:
@@ -79,42 +96,54 @@ class SqlStore(SqlTable, Store):
         """Build the statements once: that costs more than running them."""
         changer = self._db.dialect.changer
 
-        def take(where: Expression, **values: Any) -> Changer:
+        def take(where: Expression, *first_by: Expression, **values: Any) -> Changer:
             crashes = jobs.c.crashes + sa.case((CAPTURED, 1), else_=0)
-            values = {"crashes": crashes, "captured_at": None, "owner": _ME, **values}
-            return changer(Change(jobs, where, values, _TIMER[1:], order_by=jobs.c.run_at))
+            values = {"crashes": crashes, "captured_at": None, "owner": ME, **values}
+            order = (*first_by, jobs.c.run_at)
+            return changer(Change(jobs, where & _MY_QUEUE, values, list(_TIMER)[1:], order))
 
         self._capture = changer(
             Change(
                 jobs,
                 # Not `run_at <= ...`, which would tempt the planner away from the primary key.
-                sa.and_(_MINE, jobs.c.run_at - seconds("ahead") <= now),
+                sa.and_(MINE, jobs.c.run_at - seconds("ahead") <= now),
                 {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now},
-                [jobs.c[name] for name in ("attempt", "run_at", "crashes", *_CALL)],
+                [
+                    *jobs.c["attempt", "run_at", "crashes"],
+                    *jobs.c[CALL_COLUMNS],
+                    *jobs.c["controls", "failures", "cancelled"],
+                ],
             )
         )
-        self._mark_failed = changer(
-            Change(
-                jobs,
-                _HELD,
-                {
-                    "status": sa.bindparam("new_status"),
-                    "error": sa.bindparam("reason"),
-                    "attempt": _UNCOUNT,
-                    "owner": None,
-                    "captured_at": None,
-                    "failed_at": now,
-                },
-            )
-        )
+        failed = {
+            "error": sa.bindparam("reason"),
+            "attempt": _UNCOUNT,
+            "failures": jobs.c.failures + 1 - _UNCOUNTED,
+            "captured_at": None,
+        }
+        for_good = {"status": sa.bindparam("new_status"), "owner": None, "failed_at": now}
+        self._mark_failed = changer(Change(jobs, HELD, failed | for_good))
+        self._postpone = changer(Change(jobs, HELD, failed | {"run_at": seconds("retry_at")}))
         in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
         self._adopt = take(sa.and_(LIVE, in_span, when.unowned(now)))
-        self._give_up = changer(Change(jobs, sa.and_(_MINE, WAITING), {"owner": None}))
+        # Each priority by name, so that the index is read only as far as the jobs are due.
+        priorities = [sa.literal_column(str(n), sa.Integer) for n in range(1, MAX_PRIORITY + 1)]
+        urgent = jobs.c.priority.in_(priorities) & (jobs.c.priority > sa.literal_column("0"))
+        self._adopt_urgent = take(
+            sa.and_(
+                urgent,
+                jobs.c.run_at <= now,
+                jobs.c.status + 0 == Status.LIVE.value,
+                when.unowned(now),
+            ),
+            jobs.c.priority.desc(),
+        )
+        self._give_up = changer(Change(jobs, sa.and_(MINE, WAITING), {"owner": None}))
         self._steal = take(
             sa.and_(
                 LIVE,
                 jobs.c.run_at <= now + when.CAPTURE_MARGIN,
-                jobs.c.owner != _ME,
+                jobs.c.owner != ME,
                 when.expired(now, seconds("expiry")) | when.overdue(now, seconds("overdue")),
             )
         )
@@ -123,16 +152,17 @@ class SqlStore(SqlTable, Store):
                 jobs.c.status == Status.UNLOADABLE.value,
                 jobs.c.func_name.not_in(sa.bindparam("skip", expanding=True)),
             ),
-            status=Status.LIVE.value,
+            status=when.LIVE_OR_BLOCKED,
+            owner=sa.case((~jobs.c.serial, ME)),
             error=None,
             failed_at=None,
         )
-        too_old = sa.and_(_FAILED, jobs.c.failed_at < now - seconds("age"))
-        self._purge = changer(Change(jobs, too_old, order_by=jobs.c.status))
-        self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), _MINE)
+        too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
+        self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
+        self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), MINE)
         self._read_ahead = (
             sa.select(*_TIMER)
-            .where(LIVE, in_span, _MINE)
+            .where(LIVE, in_span, MINE, _MY_QUEUE)
             .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > sa.bindparam("after_id")))
             .order_by(jobs.c.run_at, jobs.c.id)
             .limit(sa.bindparam("limit", type_=sa.Integer))
@@ -142,51 +172,74 @@ class SqlStore(SqlTable, Store):
         attempt = 0 if job.captured_at is None else 1
         return (job.id, job.run_at, job.key, job.owner, job.captured_at, attempt, *job.call)
 
+    def _controlled_row(self, job: NewJob) -> tuple[Any, ...]:
+        controls = job.controls or PLAIN
+        status = Status.UNSETTLED if job.keyed else Status.LIVE
+        text = job.controls and controls.to_json()
+        serial = controls.serial and job.keyed
+        return (*self._row(job), status.value, text, controls.queue, controls.priority, serial)
+
+    def _layout(self, jobs: Sequence[NewJob]) -> tuple[Inserter, RowMaker]:
+        """Plain jobs do not pay for the controls' columns."""
+        if any(job.controls for job in jobs):
+            return self._insert_controlled, self._controlled_row
+        return super()._layout(jobs)
+
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool:
         outcome = {
             "new_status": (Status.UNLOADABLE if failure.unloadable else Status.FAILED).value,
             "reason": failure.error,
+            "retry_at": failure.retry_at,
             "uncounted": int(not failure.started),
         }
-        return bool(self._mark_failed(link, {**next(tokens([capture])), **outcome}))
+        write = self._mark_failed if failure.retry_at is None else self._postpone
+        return bool(write(link, {**next(tokens([capture])), **outcome}))
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
         params = {"me": owner, "ids": ids, "ahead": ahead}
         rows = self._db.for_engine(lambda link: self._capture(link, params))
         return [
-            Capture(job_id, owner, attempt, run_at, crashes, read_call(*call))
-            for job_id, attempt, run_at, crashes, *call in rows
+            Capture(
+                job_id,
+                owner,
+                attempt,
+                run_at,
+                crashes,
+                read_call(*call),
+                controls,
+                failures,
+                cancelled,
+            )
+            for job_id, attempt, run_at, crashes, *call, controls, failures, cancelled in rows
         ]
 
     def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
-        return self._timers(lambda link, params: link.rows(self._owned, params), me=owner, ids=ids)
+        return self._timers(_reader(self._owned), Claimant(owner), ids=ids)
 
-    def read_ahead(self, owner: str, after: Timer, until: float, limit: int) -> list[Timer]:
-        return self._timers(
-            lambda link, params: link.rows(self._read_ahead, params),
-            me=owner,
-            since=after.run_at,
-            after_id=after.id,
-            until=until,
-            limit=limit,
-        )
+    def read_ahead(self, claimant: Claimant, after: Timer, until: float, limit: int) -> list[Timer]:
+        span = {"since": after.run_at, "after_id": after.id, "until": until}
+        return self._timers(_reader(self._read_ahead), claimant, limit=limit, **span)
 
-    def adopt(self, owner: str, since: float, until: float, limit: int) -> list[Timer]:
-        return self._timers(self._adopt, me=owner, since=since, until=until, limit=limit)
+    def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
+        return self._timers(self._adopt, claimant, since=since, until=until, limit=limit)
+
+    def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:
+        return self._timers(self._adopt_urgent, claimant, limit=limit)
 
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         params = {"me": owner, "ids": ids}
         return {row[0] for row in self._db.for_engine(lambda link: self._give_up(link, params))}
 
-    def steal(self, owner: str, expiry: float, overdue: float, limit: int) -> list[Timer]:
-        return self._timers(self._steal, me=owner, expiry=expiry, overdue=overdue, limit=limit)
+    def steal(self, claimant: Claimant, expiry: float, overdue: float, limit: int) -> list[Timer]:
+        return self._timers(self._steal, claimant, expiry=expiry, overdue=overdue, limit=limit)
 
-    def revive(self, owner: str, skip: Collection[str], limit: int) -> list[Timer]:
-        return self._timers(self._revive, me=owner, skip=list(skip), limit=limit)
+    def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
+        return self._timers(self._revive, claimant, skip=list(skip), limit=limit)
 
-    def _timers(self, run: Changer, **params: Any) -> list[Timer]:
+    def _timers(self, run: Changer, claimant: Claimant, **params: Any) -> list[Timer]:
+        params |= {"me": claimant.owner, "my_queue": claimant.queue}
         rows = self._db.for_engine(lambda link: run(link, params))
-        return sorted(Timer(run_at, job_id, crashes) for job_id, run_at, crashes in rows)
+        return sorted(Timer(run_at, job_id, *rest) for job_id, run_at, *rest in rows)
 
     def purge(self, older_than: float, limit: int) -> int:
         params = {"age": older_than, "limit": limit}
@@ -203,21 +256,27 @@ class SqlStore(SqlTable, Store):
     def exists(self, filters: Filters, session: Session | None) -> bool:
         return self._queries.exists(filters, session)
 
-    def get(self, job_id: str) -> StoredJob | None:
-        return self._queries.get(job_id)
+    def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
+        return self._queries.get(job_id, session)
 
     def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
         return self._queries.find(state, key, limit)
 
     def retry(self, job_id: str) -> bool:
-        statement = (
-            jobs.update()
-            .where(jobs.c.id == job_id, _FAILED)
-            .values(
-                status=Status.LIVE.value, run_at=self._db.now, crashes=0, error=None, failed_at=None
-            )
-        )
-        return self._db.for_caller(lambda link: link.execute(statement).rowcount == 1)
+        return self._edits.retry(job_id)
+
+    def cancel(self, job_id: str, session: Session | None) -> bool:
+        return self._edits.cancel(job_id, session)
+
+    def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
+        return self._edits.reschedule(job_id, run_at, session)
+
+    def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
+        self._transactions.note(self._transactions.connection_of(session), [], callback)
 
     def close(self) -> None:
         self._db.close()
+
+
+def _reader(query: sa.Executable) -> Changer:
+    return lambda link, params: link.rows(query, params)

@@ -13,13 +13,16 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.records import Call, Capture, Failure, NewJob, Secret
 from mistral_sched.stores.base import JobTable, Session
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
-from mistral_sched.stores.sql.pool import Link, Params
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Inserter
+from mistral_sched.stores.sql.pool import Link, Params, Rows
 from mistral_sched.stores.sql.transactions import CallerTransactions
 
 # Small enough, even once escaped, for PyMySQL to send a chunk as one statement.
 _CHUNK_BYTES = 400_000
 _ROW_BYTES = 200
+_CONTROLS_BYTES = 4000
+
+RowMaker = Callable[[NewJob], tuple[Any, ...]]
 
 
 class SqlTable(JobTable):
@@ -33,6 +36,7 @@ class SqlTable(JobTable):
         held: Expression,
         renewed: Mapping[str, Any],
         released: Mapping[str, Any],
+        cancelled: Expression,
     ) -> None:
         """Describe a table.
 
@@ -41,13 +45,14 @@ class SqlTable(JobTable):
             held: Matches a valid capture, given the parameters `me` and `token`.
             renewed: What a renewal writes.
             released: What a release writes, given `uncounted`, the attempts to take back.
+            cancelled: Whether a running job was cancelled.
         """
         self._db = db
         self._transactions = transactions
         self._table = table
         dialect = db.dialect
         self._insert = dialect.inserter(table, columns)
-        self._renew = dialect.changer(Change(table, held, renewed))
+        self._renew = dialect.changer(Change(table, held, renewed, [cancelled]))
         self._release = dialect.changer(Change(table, held, released))
         self._complete = dialect.changer(Change(table, held))
         self._complete_one = table.delete().where(table.c.id == sa.bindparam("job_id"), held)
@@ -59,29 +64,34 @@ class SqlTable(JobTable):
     @abc.abstractmethod
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool: ...
 
+    def _layout(self, jobs: Sequence[NewJob]) -> tuple[Inserter, RowMaker]:
+        return self._insert, self._row
+
     def insert(self, jobs: Sequence[NewJob]) -> None:
         self._db.for_caller(lambda link: self.insert_on(link, jobs))
 
     def insert_on(self, link: Link, jobs: Sequence[NewJob]) -> None:
-        chunks = self._chunks(jobs)
+        insert, row = self._layout(jobs)
+        chunks = _chunks(jobs, row)
         if len(jobs) == 1 or (len(chunks) == 1 and self._db.dialect.atomic_insert):
-            self._insert(link.send, chunks[0])
+            insert(link.send, chunks[0])
             return
         with link.transaction():
             for rows in chunks:
-                self._insert(link.send, rows)
+                insert(link.send, rows)
 
     def insert_in(
         self, session: Session, jobs: Sequence[NewJob], after_commit: Callable[[], None]
     ) -> None:
         # Errors on the caller's connection are left as they are, for the caller's own retries.
         connection = self._transactions.connection_of(session)
-        for rows in self._chunks(jobs):
-            self._insert(connection.exec_driver_sql, rows)
+        insert, row = self._layout(jobs)
+        for rows in _chunks(jobs, row):
+            insert(connection.exec_driver_sql, rows)
         self._transactions.note(connection, jobs, after_commit)
 
-    def renew(self, captures: Sequence[Capture]) -> set[str]:
-        return self._by_token(self._renew, captures)
+    def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
+        return {job_id: bool(flag) for job_id, flag in self._rows_by_token(self._renew, captures)}
 
     def complete(self, captures: Sequence[Capture]) -> set[str]:
         return self._by_token(self._complete, captures)
@@ -107,28 +117,33 @@ class SqlTable(JobTable):
         return self._by_token(lambda link, params: link.rows(self._held, params), captures)
 
     def _by_token(self, run: Changer, captures: Sequence[Capture], **extra: int) -> set[str]:
+        return {row[0] for row in self._rows_by_token(run, captures, **extra)}
+
+    def _rows_by_token(self, run: Changer, captures: Sequence[Capture], **extra: int) -> Rows:
         """Run once for each distinct token. Nearly always, a batch has only one."""
 
-        def work(link: Link) -> set[str]:
-            return {row[0] for params in tokens(captures) for row in run(link, {**params, **extra})}
+        def work(link: Link) -> Rows:
+            return [row for params in tokens(captures) for row in run(link, {**params, **extra})]
 
-        return self._db.for_engine(work) if captures else set()
+        return self._db.for_engine(work) if captures else []
 
-    def _chunks(self, jobs: Sequence[NewJob]) -> list[list[tuple[Any, ...]]]:
-        chunks: list[list[tuple[Any, ...]]] = []
-        room = 0
-        for job in jobs:
-            call = job.call
-            size = _ROW_BYTES + len(call.func_name) + len(call.arguments or "")
-            if job.key or call.context or call.factory_name or call.serializers:
-                extras = (job.key, call.context, call.factory_name, call.serializers)
-                size += sum(2 * len(text) for text in extras if text)
-            if size > room:
-                chunks.append([])
-                room = _CHUNK_BYTES
-            chunks[-1].append(self._row(job))
-            room -= size
-        return chunks
+
+def _chunks(jobs: Sequence[NewJob], row: RowMaker) -> list[list[tuple[Any, ...]]]:
+    chunks: list[list[tuple[Any, ...]]] = []
+    room = 0
+    for job in jobs:
+        call = job.call
+        size = _ROW_BYTES + len(call.func_name) + len(call.arguments or "")
+        if job.key or call.context or call.factory_name or call.serializers or job.controls:
+            extras = (job.key, call.context, call.factory_name, call.serializers)
+            size += sum(2 * len(text) for text in extras if text)
+            size += _CONTROLS_BYTES if job.controls else 0
+        if size > room:
+            chunks.append([])
+            room = _CHUNK_BYTES
+        chunks[-1].append(row(job))
+        room -= size
+    return chunks
 
 
 def tokens(captures: Sequence[Capture]) -> Iterator[Params]:

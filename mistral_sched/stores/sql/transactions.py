@@ -26,11 +26,13 @@ from mistral_sched.stores.sql.dialects.base import Dialect
 
 LOG = logging.getLogger(__name__)
 
+_THREAD = "mistral_sched-commits"
 _LINGER = 0.1
+_CATCH_UP = 1.0
 _MIN_PAUSE, _MAX_PAUSE = 0.0001, 0.005
 
 
-@dataclass
+@dataclass(eq=False)
 class _Written:
     jobs: list[NewJob] = field(default_factory=list)
     callbacks: list[Callable[[], None]] = field(default_factory=list)
@@ -90,20 +92,27 @@ class CallerTransactions(ForkAware):
             written = self._open.get(transaction) if transaction else None
         return written.jobs if written else []
 
+    def catch_up(self) -> None:
+        """Give the callbacks of ended transactions a moment, so that callers read their effects."""
+        if self._committing and threading.current_thread().name != _THREAD:
+            with self._changed:
+                ended = [entry for entry in self._committing if not entry[0].is_active]
+                self._changed.wait_for(
+                    lambda: not any(entry in self._committing for entry in ended), _CATCH_UP
+                )
+
     def _on_commit(self, connection: sa.Connection, *_: object) -> None:
         transaction = connection.get_transaction()
         with self._changed:
             if transaction is None or transaction not in self._open:
                 return
             self._committing.append((transaction, self._open.pop(transaction)))
-            self._changed.notify()
+            self._changed.notify_all()
             if not self._watched:
                 # Not a daemon, so that a script's last commit is still announced. If no thread
                 # can start, the commit must go on all the same: the poller finds the jobs.
                 with contextlib.suppress(RuntimeError):
-                    threading.Thread(
-                        target=self._watch, name="mistral_sched-commits", daemon=False
-                    ).start()
+                    threading.Thread(target=self._watch, name=_THREAD, daemon=False).start()
                     self._watched = True
 
     def _watch(self) -> None:
@@ -114,8 +123,6 @@ class CallerTransactions(ForkAware):
                     self._watched = False
                     return
                 ended = [entry for entry in self._committing if not entry[0].is_active]
-                for entry in ended:
-                    self._committing.remove(entry)
             for _, written in ended:
                 for callback in written.callbacks:
                     try:
@@ -123,6 +130,10 @@ class CallerTransactions(ForkAware):
                     except Exception:
                         LOG.exception("Committed jobs were left for the poller")
             if ended:
+                with self._changed:
+                    for entry in ended:
+                        self._committing.remove(entry)
+                    self._changed.notify_all()
                 pause = _MIN_PAUSE
             else:
                 time.sleep(pause)

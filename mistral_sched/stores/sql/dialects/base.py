@@ -37,13 +37,13 @@ class Change:
     """A value that reads a column must come before that column's own: MySQL assigns in order."""
     returning: Sequence[Expression] = ()
     """What to return after the id."""
-    order_by: Expression | None = None
+    order_by: Sequence[Expression] | None = None
 
     def pick(self, dialect: Dialect) -> Query:
         query = sa.select(self.table.c.id).where(self.where)
         if self.order_by is None:
             return query.where(dialect.in_ids(self.table))
-        return query.order_by(self.order_by).limit(sa.bindparam("limit", type_=sa.Integer))
+        return query.order_by(*self.order_by).limit(sa.bindparam("limit", type_=sa.Integer))
 
     def write(self) -> sa.Update | sa.Delete:
         if self.values is None:
@@ -61,6 +61,7 @@ class Dialect(abc.ABC):
     survives_fork: ClassVar[bool] = True
     atomic_insert: ClassVar[bool] = True
     """Whether a batch of inserts is one statement."""
+    on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
     hint_line: ClassVar[type[SqlHintLine] | None] = None
     """A dialect that has one also has `notify`."""
     lock_line: ClassVar[type[SqlLockLine] | None] = None

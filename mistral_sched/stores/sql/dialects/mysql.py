@@ -22,6 +22,7 @@ _BY_PRIMARY_KEY = "FORCE INDEX (PRIMARY)"
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
+    on_conflict = "ON DUPLICATE KEY UPDATE"
     lock_line = NamedLocks
 
     def connect_args(self, driver: str) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""All that an engine has for one queue: timers, workers, and the loops that feed them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mistral_sched.executors.base import Reservation
+from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.executors.run import Outcome, Run
+from mistral_sched.executors.runner import Runner
+from mistral_sched.records import Capture, Failure, NewJob, Roster, Timer
+from mistral_sched.schedulers.balancer import Balancer
+from mistral_sched.schedulers.dispatcher import Dispatcher
+from mistral_sched.schedulers.membership import Membership
+from mistral_sched.schedulers.poller import Poller
+from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+from mistral_sched.stores.lines import Hint
+
+
+class Lane:
+    def __init__(
+        self, queue: str, store: Store, runner: Runner, member: Membership, settings: Settings
+    ) -> None:
+        self.runner = runner
+        self._store = store
+        self._member = member
+        self._executor = LocalExecutor(store, runner)
+        self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
+        self.dispatcher = Dispatcher(store, self._executor, timers, member, settings)
+        self.poller = Poller(store, timers, self.dispatcher, member, settings, queue)
+        self.balancer = Balancer(store, timers, self.dispatcher, member, settings, queue)
+        self.loops = (self.balancer, self.dispatcher, self.poller)
+
+        runner.on_room = self.dispatcher.wake
+        runner.on_recorded.append(self._on_recorded)
+        self.dispatcher.on_progress = self.poller.top_up
+        self.balancer.on_given_up = self.poller.note_backlog
+
+    def see(self, roster: Roster) -> None:
+        self.poller.see(roster)
+        self.balancer.wake()
+
+    def adopt_soon(self) -> bool:
+        """Look for jobs with no owner. Return whether there is room for one."""
+        self.poller.want_adoption()
+        return not self.poller.backlog and self._executor.room() > 0
+
+    def reserve(self, owner: str, jobs: Sequence[NewJob]) -> Reservation:
+        """Mark as captured the plain jobs that are due and have a worker: one write, not two."""
+        now = self._store.clock.earliest()
+        behind = self.poller.backlog or self.timers.next_at <= now  # older jobs go first
+        plain = not behind and not any(job.controls for job in jobs)
+        due = [job for job in jobs if job.run_at <= now] if plain else []
+        reservation = self._executor.reserve(
+            [Capture(job.id, owner, 1, job.run_at, 0, job.call) for job in due]
+        )
+        for job in due[: reservation.size]:
+            job.captured_at = now
+        return reservation
+
+    def arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
+        if owner == self._member.node_id and not self.dispatcher.stopping:
+            self.dispatcher.arm(
+                [Timer(j.run_at, j.id, 0, j.controls.priority if j.controls else 0) for j in jobs]
+            )
+        else:  # the engine stopped, or was evicted, while the jobs were being written
+            self._store.announce(Hint.JOBS)
+            self.poller.want_adoption()
+
+    def _on_recorded(self, runs: Sequence[Run]) -> None:
+        waiting = []
+        for run in runs:
+            capture, outcome = run.capture, run.outcome
+            if outcome is Outcome.DONE:
+                continue
+            run_at = outcome.retry_at if isinstance(outcome, Failure) else capture.run_at
+            if run_at is not None:
+                waiting.append(Timer(run_at, capture.id, capture.crashes, run.controls.priority))
+            elif isinstance(outcome, Failure) and outcome.unloadable:
+                self.poller.note_unloadable(capture.call.func_name)
+        if waiting and self.dispatcher.stopping:
+            self._store.announce(Hint.JOBS)
+        self.dispatcher.arm(waiting)
+        self.dispatcher.recheck()

@@ -1,0 +1,99 @@
+"""Recurring jobs. A schedule is a job whose work is to insert a run, and move itself on."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import reprlib
+from collections.abc import Callable, Collection
+from datetime import timedelta
+
+from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
+from mistral_sched.encoding import Encoder, check_key
+from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.executors.run import Outcome
+from mistral_sched.job import SchedulerJob
+from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, NewJob, new_ids
+from mistral_sched.recurrence import Recurrence
+from mistral_sched.stores.base import Store
+
+LOG = logging.getLogger(__name__)
+
+_MIN_EVERY = 0.1
+_MAX_NAME_LENGTH = 200
+_RETRY = 0.2
+
+
+class Recurring:
+    def __init__(
+        self, store: Store, encoder: Encoder, left_unowned: Callable[[Collection[str]], None]
+    ) -> None:
+        self._store = store
+        self._encoder = encoder
+        self._left_unowned = left_unowned
+
+    def prepare(
+        self,
+        name: str,
+        job: SchedulerJob,
+        *,
+        cron: str | None,
+        every: float | timedelta | None,
+        timezone: str,
+        catch_up: bool,
+    ) -> NewJob:
+        job_id, call = schedule_id(name), self._encoder.encode(job, None)
+        if job.run_after or job.run_at is not None:
+            raise InvalidJob("a recurring job is timed by cron or every; drop run_after and run_at")
+        if (cron is None) == (every is None):
+            raise InvalidJob("give either cron or every")
+        if type(catch_up) is not bool:
+            raise InvalidJob(f"catch_up must be True or False, not {reprlib.repr(catch_up)}")
+        interval = None if every is None else seconds("every", every, least=_MIN_EVERY)
+        recurrence = Recurrence(name, cron, interval, timezone, catch_up)
+        key = check_key(job.key)
+        controls = (controls_of(job, key) or PLAIN)._replace(key=key, recurrence=recurrence)
+        self._store.clock.sync(0)
+        now = self._store.clock.latest()
+        return NewJob(job_id, recurrence.next_after(now, now), None, call, controls=controls)
+
+    def tick(self, capture: Capture, controls: Controls) -> Outcome | Failure:
+        """Fire a captured schedule. The write is fenced, so each tick makes one run."""
+        try:
+            next_at, run = self._plan(capture, controls)
+        except (InvalidJob, TypeError, ArithmeticError) as error:
+            LOG.error("The schedule %s cannot tick on this engine: %s", capture.id, error)
+            return Failure(str(error), started=False, unloadable=True)
+        try:
+            ticked = self._store.schedules.tick(capture, next_at, run)
+        except SchedulerError as error:
+            LOG.warning("A tick of the schedule %s will be tried again: %s", capture.id, error)
+            ticked = False
+        queues = {controls.queue}
+        if ticked and run and run.keyed and run.key is not None:
+            with contextlib.suppress(SchedulerError):  # the next heartbeat will find the key
+                queues |= self._store.keys.settle([run.key]).queues
+        self._left_unowned(queues)
+        if not ticked:
+            self._store.clock.local.sleep(_RETRY)
+        return Outcome.DONE if ticked else Outcome.UNSTARTED
+
+    def _plan(self, capture: Capture, controls: Controls) -> tuple[float, NewJob | None]:
+        recurrence, due = controls.recurrence, capture.run_at
+        assert recurrence is not None
+        next_at = recurrence.next_after(self._store.clock.earliest(), due)
+        if not recurrence.catch_up and recurrence.next_after(due, due) < next_at:
+            return next_at, None
+        each = controls._replace(recurrence=None)
+        run = NewJob(new_ids(1)[0], due, each.key, capture.call)
+        run.controls = each if each.in_use() else None
+        return next_at, run
+
+
+def schedule_id(name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+        raise InvalidJob(
+            f"name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {reprlib.repr(name)}"
+        )
+    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]

@@ -1,0 +1,133 @@
+"""A scheduler on real SQLite, whose clock moves and whose jobs run only when told."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta, timezone
+from typing import TYPE_CHECKING, Any
+
+from mistral_sched.clock import Clock
+from mistral_sched.controls import Controls
+from mistral_sched.controls import seconds as check_seconds
+from mistral_sched.errors import ConfigError, SchedulerError
+from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.job import DEFAULT_QUEUE, JobContext
+from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
+from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+_OWNER = "manual"  # never registered, so whatever it owns can be adopted again
+_MAX_KEYS = 1000
+
+
+class ManualClock(Clock):
+    def __init__(self, now: float) -> None:
+        self.now = now
+
+    def time(self) -> float:
+        return self.now
+
+    def monotonic(self) -> float:
+        return self.now
+
+    def sleep(self, seconds: float) -> None:
+        self.now += seconds
+
+
+class ManualScheduler(WorkStealingScheduler):
+    """Stores and runs jobs as an engine does, for every queue, in the thread that calls `run_due`.
+
+    Args:
+        connection: A SQLite URL or Engine, for jobs that join your transactions. By default, a
+            temporary file.
+        now: The time at which the clock starts.
+
+    The other arguments are those of `create_scheduler`.
+    """
+
+    def __init__(
+        self,
+        connection: str | Engine | None = None,
+        *,
+        now: datetime | None = None,
+        session_provider: Callable[[], Any] | None = None,
+        context: JobContext | None = None,
+        **options: Any,
+    ) -> None:
+        if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
+            raise ConfigError("now must be a datetime with a time zone")
+        settings = load_settings(**options)
+        self._directory = None
+        if connection is None:
+            self._directory = tempfile.TemporaryDirectory(prefix="mistral_sched-")
+            connection = f"sqlite:///{self._directory.name}/jobs.db"
+        self._clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
+        store = open_store(connection, settings, self._clock)
+        super().__init__(store, settings, session_provider, context)
+        self._runner = self._new_runner(store, 1)
+        self._queues = {DEFAULT_QUEUE}
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._clock.now, timezone.utc)
+
+    def advance(self, seconds: float | timedelta) -> None:
+        """Move the clock on, and run nothing. Called by a job, this may make it time out."""
+        self._clock.sleep(check_seconds("seconds", seconds))
+        self._runner.timeouts.run_once()
+
+    def run_due(self, limit: int = 10_000) -> int:
+        """Run the jobs that are due, and the due jobs that those schedule. Return how many.
+
+        As on an engine, a job that raises is retried or kept as failed.
+
+        Raises:
+            SchedulerError: Jobs were still due after `limit` runs.
+        """
+        runner, ran = self._runner, 0
+        self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
+        self._queues |= {schedule.queue for schedule in self.list_recurring()}
+        while timer := self._next_due():
+            if ran >= limit:
+                raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
+            if LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0):
+                raise SchedulerError("run_due() cannot be called from a job")
+            runner.workers.run_once()
+            runner.recorder.hurry()
+            runner.recorder.run_once()
+            ran += not timer.id.startswith(SCHEDULE_PREFIX)
+        return ran
+
+    def _next_due(self) -> Timer | None:
+        store, due = self._store, []
+        self._settle(store.keys.neglected(_MAX_KEYS))
+        for queue in sorted(self._queues):
+            me = Claimant(_OWNER, queue)
+            due += store.adopt_urgent(me, 1) or store.adopt(me, 0, self._clock.now, 1)
+        return min(due, default=None)
+
+    def _check_controls(self, controls: Controls) -> None:
+        self._queues.add(controls.queue)
+
+    def start(self) -> None:
+        """Does nothing, so that code under test may call it."""
+
+    def wait(self, id: str, timeout: float | None = None) -> None:
+        """Run what is due, then answer at once: the clock does not move by itself."""
+        self.run_due()
+        super().wait(id, 0)
+
+    def _tell_to_stop(self) -> None:
+        self._runner.renewer.hurry()
+        self._runner.renewer.run_once()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        if self._directory is not None:
+            self._directory.cleanup()
