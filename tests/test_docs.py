@@ -112,6 +112,11 @@ def test_the_readme_lists_every_page():
     assert set(pages) <= {target for target, _ in links(readme)}
 
 
+def shown(default):
+    text = ",".join(default) if isinstance(default, list) else default
+    return "unset" if text in (None, "") else f"`{text}`"
+
+
 def test_every_option_is_documented_in_its_section_with_its_default():
     text = prose(ROOT / "docs" / "configuration.md")
     documented = {
@@ -120,7 +125,7 @@ def test_every_option_is_documented_in_its_section_with_its_default():
         for name, default in re.findall(r"^\| `(\w+)` \| (.*?) \|", body, re.MULTILINE)
     }
     assert documented == {
-        (group or "DEFAULT", opt.dest): "unset" if opt.default in (None, []) else f"`{opt.default}`"
+        (group or "DEFAULT", opt.dest): shown(opt.default)
         for group, opts in OPTIONS.items()
         for opt in opts
     }

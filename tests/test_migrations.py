@@ -34,6 +34,11 @@ def differences(connection):
     return compare_metadata(context, schema.metadata)
 
 
+def describe_index(index):
+    options = {name: str(value) for name, value in index.get("dialect_options", {}).items()}
+    return index["name"], index["column_names"], index["unique"], options
+
+
 def describe(connection):
     """The tables as the database reports them, with the collations that Alembic overlooks."""
     inspector = sa.inspect(connection)
@@ -44,7 +49,7 @@ def describe(connection):
                 for column in inspector.get_columns(table)
             ],
             inspector.get_pk_constraint(table),
-            sorted(inspector.get_indexes(table), key=lambda index: index["name"]),
+            sorted(map(describe_index, inspector.get_indexes(table))),
             inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
         )
         for table in inspector.get_table_names()

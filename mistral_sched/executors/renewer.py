@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mistral_sched.executors.runner import Runner
 
 _MAX_TICK = 0.5
+_MAX_PERIOD = 5.0  # a renewal is also how a job learns that it is cancelled
 
 
 class Renewer(Loop):
@@ -23,8 +24,7 @@ class Renewer(Loop):
         self._table = table
         self._clock = clock
         self._batch_size = settings.batch_size
-        # Two renewals in a row may fail. A renewal is also how a job learns that it is cancelled.
-        self._period = min(settings.captured_job_timeout / 3, settings.heartbeat_interval)
+        self._period = min(settings.captured_job_timeout / 3, _MAX_PERIOD)  # two in a row may fail
         self._hurried = False
 
     def hurry(self) -> None:

@@ -13,8 +13,8 @@ from mistral_sched.records import NewJob, Roster
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
 from mistral_sched.schedulers.engine import Engine
+from mistral_sched.schedulers.hints import Hints
 from mistral_sched.schedulers.lane import Lane
-from mistral_sched.schedulers.listener import Listener
 from mistral_sched.schedulers.membership import Membership
 from mistral_sched.schedulers.settler import Settler
 from mistral_sched.settings import Settings
@@ -38,7 +38,7 @@ class WorkStealingEngine(Engine):
                 Hint.NODES: member.wake,
                 Hint.CANCEL: self.check_captures,
             }
-            self._presence.append(Listener(store.hint_line, handlers))
+            self._presence.append(Hints(store.hint_line, handlers))
 
         for runner in self.runners:
             runner.on_recorded.append(self.settler.note)

@@ -126,7 +126,8 @@ class SqlStore(SqlTable, Store):
         self._postpone = changer(Change(jobs, HELD, failed | {"run_at": seconds("retry_at")}))
         in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
         self._adopt = take(sa.and_(LIVE, in_span, when.unowned(now)))
-        # Each priority by name, so that the index is read only as far as the jobs are due.
+        # Each priority by name, so that its index is read only as far as the jobs are due. The
+        # `+ 0` keeps the planner off the index of all due jobs.
         priorities = [sa.literal_column(str(n), sa.Integer) for n in range(1, MAX_PRIORITY + 1)]
         urgent = jobs.c.priority.in_(priorities) & (jobs.c.priority > sa.literal_column("0"))
         self._adopt_urgent = take(

@@ -10,7 +10,7 @@ from mistral_sched.stores.lines import Hint, HintLine, LineLoop
 LOG = logging.getLogger(__name__)
 
 
-class Listener(LineLoop[HintLine]):
+class Hints(LineLoop[HintLine]):
     def __init__(
         self, open_line: Callable[[], HintLine], handlers: Mapping[Hint, Callable[[], None]]
     ) -> None:
