@@ -26,6 +26,10 @@ _RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes", "scheduler_locks")
 # Polling is all that the legacy scheduler has, so it polls often.
 LEGACY_DEFAULTS = {"fixed_delay": 1.0, "random_delay": 0.0}
 
+# Mistral's config file has the same option, scheduler_type, and there this name selects us.
+MISTRAL_PLUG_IN = "mistral_sched"
+MISTRAL_LEGACY_TABLE = "delayed_calls_v2"
+
 
 class _Seconds(types.Float):
     def __init__(self, *, allow_zero: bool = False) -> None:
@@ -85,6 +89,7 @@ _DEFAULT_OPTS: list[cfg.Opt] = [
         choices=[
             ("default", "Runs jobs from local timers and steals those of failed engines."),
             ("legacy", "Polls a table for due jobs."),
+            (MISTRAL_PLUG_IN, "The default scheduler, inside OpenStack Mistral."),
         ],
         help="Which scheduler runs jobs. To switch, change this and restart the engines, "
         "together or one at a time; waiting jobs are carried over.",
@@ -220,8 +225,8 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         "legacy_table",
         type=_TableName(),
         default="delayed_calls",
-        help="Table in which the legacy scheduler keeps its jobs. OpenStack Mistral's is "
-        "delayed_calls_v2.",
+        help="Table in which the legacy scheduler keeps its jobs. With scheduler_type = "
+        "mistral_sched, the default is OpenStack Mistral's delayed_calls_v2.",
     ),
     cfg.Opt(
         "store_timeout",

@@ -86,6 +86,9 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
     defaults["node_name"] = socket.gethostname()
     if chosen.get("scheduler_type") == "legacy":
         defaults |= config.LEGACY_DEFAULTS
+    elif chosen.get("scheduler_type") == config.MISTRAL_PLUG_IN:
+        chosen["scheduler_type"] = "default"
+        defaults["legacy_table"] = config.MISTRAL_LEGACY_TABLE
     values: dict[str, Any] = defaults | chosen
     return Settings(**values)
 

@@ -12,6 +12,9 @@ from tests.support.servers import MariaDB, PostgreSQL, ServerMissingError, fresh
 SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB}
 STORES = ("sqlite", *SERVERS)
 
+# These have tox environments of their own, which name them.
+collect_ignore = ["in_mistral", "under_eventlet"]
+
 # The same examples on every run, and no verdicts that depend on the machine's load.
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -120,8 +120,9 @@ class Server:
 
     def _end(self, signal_number):
         if self._guard is not None:
-            with contextlib.suppress(BrokenPipeError):
-                os.write(self._guard.stdin.fileno(), bytes([signal_number]))
+            if self.running:  # eventlet's write would retry a broken pipe for ever
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(self._guard.stdin.fileno(), bytes([signal_number]))
             self._guard.wait(PATIENCE)
             self._guard.stdin.close()
             self._guard = None

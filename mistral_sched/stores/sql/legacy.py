@@ -6,7 +6,7 @@ A move deletes and inserts in one transaction, so a job is always in exactly one
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -37,6 +37,18 @@ _TWINS = {
 }
 _MYSQL_TEXT_LENGTHS = {"TEXT": 2**16 - 1, "MEDIUMTEXT": 2**24 - 1}
 _SYNC_AGE = 60.0
+
+
+def text_limits(types: Mapping[str, Any]) -> dict[str, int]:
+    """How many characters each of these reflected columns holds, if it has a limit."""
+    limits = {}
+    for column, kind in types.items():
+        length = getattr(kind, "length", None)
+        if length is None and ".mysql." in type(kind).__module__:
+            length = _MYSQL_TEXT_LENGTHS.get(type(kind).__name__)
+        if length:
+            limits[column] = length
+    return limits
 
 
 class _Exit:
@@ -114,15 +126,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                 f"the table {name} has no column {', '.join(missing)}; "
                 "set legacy_table to another name"
             )
-        lengths = {}
-        for column in _TWINS:
-            kind = types[column]
-            length = getattr(kind, "length", None)
-            if length is None and ".mysql." in type(kind).__module__:
-                length = _MYSQL_TEXT_LENGTHS.get(type(kind).__name__)
-            if length:
-                lengths[column] = length
-        self._max_lengths = lengths
+        self._max_lengths = {c: n for c, n in text_limits(types).items() if c in _TWINS}
         self._whole_seconds = not getattr(types["execution_time"], "fsp", True)
         self._take_over = self._exit_of_other()
 

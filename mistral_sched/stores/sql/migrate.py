@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from mistral_sched.config import MISTRAL_LEGACY_TABLE
 from mistral_sched.errors import SchemaError
 from mistral_sched.stores.sql import schema
 from mistral_sched.stores.sql.database import Database
@@ -44,10 +45,14 @@ def ensure_current(link: Link, dialect: Dialect, calls: sa.Table) -> None:
         problem = "has no scheduler tables"
     elif revision != schema.REVISION:
         problem = f"has schema {revision}, and this version needs {schema.REVISION}"
-    elif not _has_table(link, calls.name):
-        problem = f"has no table {calls.name} (legacy_table)"
-    else:
+    elif _has_table(link, calls.name):
         return
+    elif calls.name == MISTRAL_LEGACY_TABLE:
+        raise SchemaError(
+            f"{dialect.location} has no table {calls.name}; run `mistral-db-manage upgrade head`"
+        )
+    else:
+        problem = f"has no table {calls.name} (legacy_table)"
     if not dialect.embedded:
         raise SchemaError(
             f"{dialect.location} {problem}; run `mistral-sched db upgrade` with the same "
@@ -75,7 +80,8 @@ def _upgrade(link: Link, dialect: Dialect, calls: sa.Table) -> None:
     with _alembic_lock, dialect.migration_lock(link):
         _refuse_newer(_revision(link), dialect)
         command.upgrade(options, "head")
-        calls.create(link.connection, checkfirst=True)
+        if calls.name != MISTRAL_LEGACY_TABLE:  # Mistral's migrations would trip over ours
+            calls.create(link.connection, checkfirst=True)
     link.timeout = timeout
 
 

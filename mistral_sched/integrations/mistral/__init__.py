@@ -1,0 +1,1 @@
+"""Runs the scheduler inside an unmodified OpenStack Mistral."""

@@ -1,0 +1,1 @@
+"""Tests that need OpenStack Mistral installed. They have their own tox environments."""
