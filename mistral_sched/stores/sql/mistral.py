@@ -106,13 +106,13 @@ class MistralTables:
         )
         fields = [due, *(theirs[name] for name in layout.call)]
         return self._move(
-            Change(layout.table, waiting | expired, returning=fields, order_by=theirs.execute_at),
+            Change(layout.table, waiting | expired, returning=fields, order_by=[theirs.execute_at]),
             jobs,
             lambda run_at, call: {"run_at": run_at, **dict(zip(_CALL, call, strict=True))},
         )
 
     def hand_back(self, scheduler_type: str) -> int:
-        """Move every job that fits, with no controls and no failure, to one of Mistral's schedulers.
+        """Move to one of Mistral's schedulers every job that fits its table and has not failed.
 
         No engine of ours may be live: a captured job is taken to have lost its engine.
         """
@@ -129,7 +129,7 @@ class MistralTables:
             jobs,
             sa.and_(when.LIVE, plain, ~sa.exists().where(self._is_live()), *fits),
             returning=[jobs.c.run_at, *call],
-            order_by=jobs.c.run_at,
+            order_by=[jobs.c.run_at],
         )
         db.clock.sync(math.inf)
         now = math.floor(db.clock.earliest())
