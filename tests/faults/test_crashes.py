@@ -72,7 +72,7 @@ def freeze_between_writes(engine, sql):
 
 def test_peer_finishes_jobs_of_engines_killed_after_insert_capture_or_body(cluster, journal):
     def victim(moment):  # It must not take the job of an earlier one.
-        return cluster.start(context=DyingContext(moment), **NO_RESCUE)
+        return cluster.start(context=DyingContext(moment), session_locks=False, **NO_RESCUE)
 
     victims = [victim(moment) for moment in (None, "after the capture", "after the body")]
     with pytest.raises(EOFError):

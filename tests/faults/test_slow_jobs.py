@@ -9,6 +9,8 @@ import pytest
 from tests.support.engines import LEASE, NEVER, NO_RESCUE
 from tests.support.waiting import wait_until
 
+HEARTBEATS = "SELECT 1 FROM scheduler_nodes WHERE heartbeat_at > started_at"
+
 
 def wait_while_renewed(cluster, stored, leases):
     """Return once the job's capture has been kept fresh for so many timeouts."""
@@ -91,9 +93,11 @@ def test_twenty_one_second_jobs_on_two_workers_all_run_however_late(cluster, jou
 
 
 @pytest.mark.stores("mysql")
-def test_overdue_job_of_a_busy_engine_is_stolen_only_after_pickup_job_after(cluster, journal):
-    a = cluster.start(in_memory_workers=1, **NO_RESCUE)
-    b = cluster.start(pickup_job_after=1)
+def test_overdue_job_of_a_busy_engine_is_stolen_only_after_pickup_job_after(cluster, journal, sql):
+    # It never hears of its peer, or it would give the job up unasked.
+    a = cluster.start(in_memory_workers=1, heartbeat_interval=NEVER / 2, **NO_RESCUE)
+    wait_until(lambda: sql.exec_driver_sql(HEARTBEATS).first())
+    b = cluster.start(pickup_job_after=1, engine_timeout=NEVER, captured_job_timeout=NEVER)
     cluster.hold(a, "blocker")
     stored = a.schedule(cluster.job("overdue"))
 
