@@ -18,7 +18,7 @@ from mistral_sched.stores.lines import LineLoop, LockLine
 LOG = logging.getLogger(__name__)
 
 GRACE = 1.5
-"""How long a live engine has to reconnect and take its lock again."""
+"""How long a live engine has to take its lock again, or failing that to heartbeat."""
 _LOOK_AGAIN = 0.25
 _LABEL = "session-lock"
 
@@ -55,7 +55,12 @@ class SessionLockCoordinator(HeartbeatCoordinator):
         watcher = self._loops[1]
         peers = [n.id for n in roster.nodes if n.coordinator == _LABEL and n.id != node_id]
         watcher.watch(sorted(peers, key=lambda peer: (peer < node_id, peer)))
-        return [node for node in roster.nodes if node in silent or node.id in watcher.gone]
+        gone = watcher.gone
+        return [
+            node
+            for node in roster.nodes
+            if node in silent or (node.id in gone and roster.now - node.heartbeat_at >= GRACE)
+        ]
 
 
 class Holder(LineLoop[LockLine]):
@@ -83,6 +88,8 @@ class Holder(LineLoop[LockLine]):
 
     def line_closed(self, *, lost: bool) -> None:
         self.holding = False
+        if lost:  # the store may refuse new connections and still serve those that are open
+            self._on_change()
 
 
 class Watcher(LineLoop[LockLine]):

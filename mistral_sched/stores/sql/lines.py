@@ -39,8 +39,9 @@ class SqlLine(Line):
     @contextlib.contextmanager
     def _session(self) -> Iterator[Link]:
         try:
-            link = self._link = self._link or self._pool.acquire()
-            link.connection  # noqa: B018 - until it has connected, there is nothing to interrupt
+            if (link := self._link) is None:
+                link = self._link = self._pool.acquire()
+                link.keep_alive()  # it connects, and until then there is nothing to interrupt
             if self._interrupted:
                 raise ConnectionAbortedError("the session was ended")
             yield link

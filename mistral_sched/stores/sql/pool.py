@@ -129,6 +129,16 @@ class Link:
     def readable(self, timeout: float = 0) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))
 
+    def keep_alive(self) -> None:
+        """Probe each second. After a failover or a reboot, only an answer says that we are out."""
+        self.connection  # noqa: B018
+        if self._socket is None:
+            return
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (("TCP_KEEPIDLE", 1), ("TCP_KEEPINTVL", 1), ("TCP_KEEPCNT", 60)):
+            with contextlib.suppress(AttributeError, OSError):  # not on every system or socket
+                self._socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
     def was_closed(self) -> bool:
         """One that answered a moment ago is not looked at, which would cost a thread switch."""
         return time.monotonic() - self.used_at > _FRESH and self.readable()
