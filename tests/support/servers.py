@@ -203,11 +203,26 @@ def fresh_database(server_url, before_drop=lambda: None):
 
 def connect(url):
     """Open an unpooled connection in autocommit mode, with whichever driver is installed."""
+    url = _with_driver(url)
+    return sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect()
+
+
+def host_engine(url, idle_in_transaction):
+    """An application's engine, whose transactions the server ends after so many idle seconds."""
+    url = _with_driver(url)
+    if url.get_backend_name() == "postgresql":
+        args = {"options": f"-c idle_in_transaction_session_timeout={idle_in_transaction}s"}
+    else:
+        args = {"init_command": f"SET idle_transaction_timeout = {idle_in_transaction}"}
+    return sa.create_engine(url, connect_args=args)
+
+
+def _with_driver(url):
     url = sa.make_url(url)
     if url.drivername == "postgresql":
         driver = "psycopg2" if importlib.util.find_spec("psycopg2") else "psycopg"
         url = url.set(drivername=f"postgresql+{driver}")
-    return sa.create_engine(url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT").connect()
+    return url
 
 
 def _drop_database(admin, name):

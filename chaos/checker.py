@@ -1,0 +1,122 @@
+"""Judges a history. It imports nothing from the scheduler, and believes only what jobs saw."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from chaos.history import Event, History
+
+Rule = Callable[[History], Iterable[str]]
+"""Describes each violation that it finds."""
+
+MARGIN = 1.0
+"""An outcome takes a moment to be stored, and an engine a moment to recover after a fault."""
+
+
+def none_lost(history: History) -> Iterator[str]:
+    # A job may be killed between its commit and its end.
+    done = history.by_job("end").keys() | history.by_job("effect").keys()
+    for job in history.by_job("ack").keys() - done:
+        yield f"{job} was acknowledged and never finished"
+
+
+def none_left(history: History) -> Iterator[str]:
+    for event in history.events("left"):
+        yield f"{event['job']} is still in the store, {event['state']}: {event['error']}"
+
+
+def none_early(history: History) -> Iterator[str]:
+    submitted = history.by_job("submit")
+    for start in history.events("start"):
+        job = start["job"]
+        if job in submitted and (early := submitted[job][0]["due"] - start["time"]) > 0:
+            yield f"{job} started {1000 * early:.3f} ms early"
+
+
+def none_unasked(history: History) -> Iterator[str]:
+    submitted, acknowledged = history.by_job("submit"), history.by_job("ack")
+    for job in history.by_job("start"):
+        if job not in submitted:
+            yield f"{job} ran, and was never scheduled"
+        elif submitted[job][0].get("tentative") and job not in acknowledged:
+            yield f"{job} ran, and its transaction never committed"
+
+
+def effects_exactly_once(history: History) -> Iterator[str]:
+    effects, starts = history.by_job("effect"), history.by_job("start")
+    for submit in history.events("submit"):
+        job = submit["job"]
+        if submit.get("has_effect") and job in starts and len(effects.get(job, ())) != 1:
+            yield f"{job} had its effect {len(effects.get(job, ()))} times"
+
+
+def only_the_last_attempt_commits(history: History) -> Iterator[str]:
+    """A commit removes the job, so a later attempt must have been given it before."""
+    starts = history.by_job("start")
+    for effect in history.events("effect"):
+        job, attempt = effect["job"], effect["attempt"]
+        if any(start["attempt"] > attempt for start in starts.get(job, ())):
+            yield f"attempt {attempt} of {job} committed after it had lost the job"
+
+
+def repeats_only_around_faults(history: History) -> Iterator[str]:
+    for start, faults in repeated_runs(history):
+        if not faults:
+            yield f"{start['job']} ran again, though no fault touched its run in {start['pid']}"
+
+
+def no_defects(history: History) -> Iterator[str]:
+    return (event["what"] for event in history.events("defect"))
+
+
+RULES: tuple[Rule, ...] = (
+    none_lost,
+    none_left,
+    none_early,
+    none_unasked,
+    effects_exactly_once,
+    only_the_last_attempt_commits,
+    repeats_only_around_faults,
+    no_defects,
+)
+
+
+def check(history: History, rules: Iterable[Rule] = RULES) -> dict[str, list[str]]:
+    """The violations of each rule, by its name."""
+    return {rule.__name__: sorted(rule(history)) for rule in rules}
+
+
+def repeated_runs(history: History) -> Iterator[tuple[Event, list[Event]]]:
+    """The start of each run that another one superseded, and the faults that could explain it."""
+    faults_on = Exposure(history)
+    # A job that asks for another run, as by raising under a retry policy, says so at its end.
+    asked = {_run(end) for end in history.events("end") if end.get("again")}
+    for starts in history.by_job("start").values():
+        # By attempt: a process frozen just before a job's first line starts it after its heir.
+        for start in sorted(starts, key=lambda start: start["attempt"])[:-1]:
+            if _run(start) not in asked:
+                yield start, faults_on(start)
+
+
+class Exposure:
+    """Finds the faults that hit a run's own process while it ran."""
+
+    def __init__(self, history: History) -> None:
+        self._ends = {_run(end): end["time"] for end in history.events("end")}
+        self._faults: dict[int, list[Event]] = {}
+        for fault in history.events("fault"):
+            for pid in fault["pids"]:
+                self._faults.setdefault(pid, []).append(fault)
+
+    def __call__(self, start: Event) -> list[Event]:
+        began, ended = start["time"], self._ends.get(_run(start), math.inf)
+        return [
+            fault
+            for fault in self._faults.get(start["pid"], ())
+            if began <= fault["time"] + MARGIN and ended >= fault["began"] - MARGIN
+        ]
+
+
+def _run(event: Event) -> tuple[str, int, int]:
+    return event["job"], event["pid"], event["attempt"]

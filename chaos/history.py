@@ -1,0 +1,85 @@
+"""What happened, as lines of JSON in a file for each process, which a kill cannot lose.
+
+Every event has `kind`, `pid` and `time`. The kinds that the checker knows:
+
+submit   job, due, tentative   About to be scheduled. If tentative, it must not run without an ack.
+ack      job                   The scheduler has promised to run it.
+start    job, attempt
+end      job, attempt
+effect   job, attempt          A row that was committed with `complete(session)`.
+left     job, state, error     Still in the store after the run.
+fault    name, pids, began     It ended at `time`. `pids` are the processes whose jobs may repeat.
+defect   what                  A process died unasked, or logged a traceback.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+
+_file = -1
+
+
+def now() -> float:
+    """The machine's time, and so the store's, even in a process whose clock is skewed."""
+    return time.clock_gettime(time.CLOCK_REALTIME)
+
+
+def begin(directory: Path) -> None:
+    """Send this process's events to a file in `directory`."""
+    global _file
+    _file = os.open(directory / f"{os.getpid()}.history", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+
+def record(kind: str, **details: Any) -> None:
+    event = {"kind": kind, "pid": os.getpid(), "time": now(), **details}
+    os.write(_file, f"{json.dumps(event)}\n".encode())
+
+
+class Tally:
+    """Counts one kind of event while the files grow."""
+
+    def __init__(self, directory: Path, kind: str) -> None:
+        self._directory = directory
+        self._mark = json.dumps({"kind": kind})[:-1].encode()
+        self._read: dict[Path, int] = defaultdict(int)
+        self._count = 0
+
+    def count(self) -> int:
+        for path in self._directory.glob("*.history"):
+            with path.open("rb") as file:
+                file.seek(self._read[path])
+                whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+            self._read[path] += len(whole_lines)
+            self._count += whole_lines.count(self._mark)
+        return self._count
+
+
+class History:
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._by_kind: dict[str, list[Event]] = defaultdict(list)
+        for event in sorted(events, key=lambda event: event["time"]):
+            self._by_kind[event["kind"]].append(event)
+
+    @classmethod
+    def read(cls, directory: Path) -> History:
+        # A kill may tear a file's last line.
+        files = (path.read_text().split("\n")[:-1] for path in directory.glob("*.history"))
+        return cls(json.loads(line) for lines in files for line in lines)
+
+    def events(self, kind: str) -> list[Event]:
+        """In order of time."""
+        return self._by_kind[kind]
+
+    def by_job(self, kind: str) -> dict[str, list[Event]]:
+        jobs: dict[str, list[Event]] = {}
+        for event in self.events(kind):
+            jobs.setdefault(event["job"], []).append(event)
+        return jobs

@@ -1,0 +1,58 @@
+"""A run's figures and its verdict, as Markdown."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from chaos.checker import Exposure, repeated_runs
+from chaos.faults import FAULTS
+from chaos.history import History
+
+_EXAMPLES = 5
+
+
+def markdown(title: str, history: History, violations: dict[str, list[str]]) -> str:
+    rows = _figures(history) | {
+        f"Violations of `{rule}`": f"{len(found):,}" for rule, found in violations.items()
+    }
+    lines = [f"| | {title} |", "|---|---|", *(f"| {k} | {v} |" for k, v in rows.items()), ""]
+    lines += [f"- {text}" for found in violations.values() for text in found[:_EXAMPLES]]
+    return "\n".join(lines) + "\n"
+
+
+def _figures(history: History) -> dict[str, str]:
+    starts, submitted = history.events("start"), history.by_job("submit")
+    if not starts:
+        return {"Jobs started": "0"}
+    late = sorted(
+        runs[0]["time"] - submitted[job][0]["due"]
+        for job, runs in history.by_job("start").items()
+        if job in submitted
+    )
+    order = [*FAULTS, "no fault"]
+    blamed = Counter(
+        min((fault["name"] for fault in faults), key=order.index, default="no fault")
+        for _, faults in repeated_runs(history)
+    )
+    faults_on, acknowledged = Exposure(history), history.by_job("ack")
+    undone = sum(
+        bool(events[0].get("tentative")) and job not in acknowledged
+        for job, events in submitted.items()
+    )
+    return {
+        "Duration": f"{starts[-1]['time'] - starts[0]['time']:.0f} s",
+        "Jobs acknowledged": f"{len(acknowledged):,}",
+        "Effects through `complete(session)`": f"{len(history.events('effect')):,}",
+        "Jobs whose transaction did not commit": f"{undone:,}",
+        "Faults": _breakdown(Counter(fault["name"] for fault in history.events("fault"))),
+        "Runs near a fault": f"{sum(bool(faults_on(s)) for s in starts) / len(starts):.0%}",
+        "Repeated runs": _breakdown(blamed),
+        "Lateness: median, p99, worst": ", ".join(
+            f"{late[int(share * (len(late) - 1))]:.3f} s" for share in (0.5, 0.99, 1)
+        ),
+    }
+
+
+def _breakdown(counts: Counter[str]) -> str:
+    parts = ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
+    return f"{counts.total():,} ({parts})" if counts else "0"

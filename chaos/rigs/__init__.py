@@ -1,0 +1,13 @@
+"""What the engines run on. Each entry adds its servers, options and helpers to an empty rig."""
+
+from collections.abc import Callable
+from functools import partial
+
+from chaos.rigs.base import Rig
+from chaos.rigs.sql import sql_store
+from tests.support.servers import MariaDB, PostgreSQL
+
+RIGS: dict[str, Callable[[Rig], None]] = {
+    "postgresql": partial(sql_store, PostgreSQL),
+    "mariadb": partial(sql_store, MariaDB),
+}

@@ -1,0 +1,7 @@
+"""The kinds of job. Every engine schedules a mix of them, and so does one client."""
+
+from chaos.workloads.base import Workload
+from chaos.workloads.plain import Plain
+from chaos.workloads.transactional import Transactional
+
+WORKLOADS: dict[str, Workload] = {"plain": Plain(), "transactional": Transactional()}

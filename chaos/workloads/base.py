@@ -1,0 +1,70 @@
+"""What a workload implements, and what every job reports."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from chaos import history
+from chaos.checker import Rule
+from mistral_sched import Scheduler, SchedulerJob, current_job
+
+if TYPE_CHECKING:
+    from chaos.rigs.base import Rig
+
+_numbers = itertools.count()
+
+
+class Workload(abc.ABC):
+    weight: float = 1
+    """Its share of the calls to `submit`."""
+    needs: frozenset[str] = frozenset()
+    """It is left out unless the rig offers all of these."""
+    rules: Sequence[Rule] = ()
+    """Checked besides the checker's own."""
+
+    def install(self, rig: Rig) -> None:  # noqa: B027
+        """Called in the harness, before any engine starts."""
+
+    def connect(self, url: str) -> None:  # noqa: B027
+        """Called in each process, with its own way to the store."""
+
+    @abc.abstractmethod
+    def submit(self, scheduler: Scheduler, rng: random.Random) -> int:
+        """Schedule some jobs, and return about how many. It may raise StoreUnavailable."""
+
+    def collect(self, rig: Rig) -> None:  # noqa: B027
+        """Called in the harness after the last job, to record what only the store knows."""
+
+
+def new_job(
+    func: Callable[..., None],
+    rng: random.Random,
+    arguments: dict[str, Any] | None = None,
+    controls: dict[str, Any] | None = None,
+    **promises: Any,
+) -> SchedulerJob:
+    """A job with a name of its own as its key. `promises` go into its `submit` event."""
+    name = f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
+    delay = rng.choice((0, rng.uniform(0, 3)))
+    # Most are instant. A few outlast every timeout, and so depend on their renewals.
+    (seconds,) = rng.choices((0, rng.uniform(0.05, 0.4), rng.uniform(2, 4)), (92, 7.7, 0.3))
+    history.record("submit", job=name, due=history.now() + delay, **promises)
+    func_args = {"name": name, "seconds": seconds, **(arguments or {})}
+    return SchedulerJob(delay, None, func, func_args, **{"key": name, **(controls or {})})
+
+
+@contextlib.contextmanager
+def reported(name: str, seconds: float) -> Iterator[None]:
+    attempt = current_job().attempt
+    history.record("start", job=name, attempt=attempt)
+    if seconds:
+        time.sleep(seconds)
+    yield
+    history.record("end", job=name, attempt=attempt)

@@ -1,0 +1,81 @@
+"""Behind a pooler and on Galera, heartbeats alone serve."""
+
+import contextlib
+import os
+
+import pytest
+
+from mistral_sched.stores.sql.migrate import upgrade
+from tests.clusters.common import column, members, outlast_the_grace
+from tests.clusters.servers import Galera, PgBouncer
+from tests.clusters.test_sharing import link
+from tests.support.engines import NEVER, NO_RESCUE, Cluster
+from tests.support.servers import ServerMissingError
+
+VOUCHED_FOR = "SELECT coordinator IS NOT NULL FROM scheduler_nodes ORDER BY started_at"
+
+
+@contextlib.contextmanager
+def installed(package):
+    try:
+        yield
+    except ServerMissingError as error:
+        outcome = pytest.fail if os.environ.get("CI") else pytest.skip
+        outcome(f"NOT TESTED: {error} (Debian package: {package})")
+
+
+@pytest.fixture
+def pooled_url(empty_url):
+    with installed("pgbouncer"), PgBouncer(empty_url) as pooler:
+        upgrade(pooler.url)
+        yield pooler.url
+
+
+def go_through_everything(url, direct_url, directory):
+    with Cluster(url, directory) as cluster:
+        journal = cluster.journal
+        cluster.options |= {"captured_job_timeout": NEVER, "fixed_delay": NEVER}
+        a, b, c = (cluster.start(in_memory_workers=2) for _ in range(3))
+        assert not any(column(direct_url, VOUCHED_FOR))
+
+        cluster.client.schedule(cluster.job("of a client"))
+        a.schedule(cluster.job("link-3", link, url=direct_url, left=3))
+        cluster.drain()
+        shared = a.schedule_many(cluster.job(f"job-{n}", gate="all") for n in range(30))
+        journal.wait_for("start", count=5 + 6)
+        journal.open_gate("all")
+        cluster.drain()
+        once = ["of a client", *(f"link-{n}" for n in range(4)), *(job.key for job in shared)]
+        assert journal.counts("start") == dict.fromkeys(once, 1)
+
+        cluster.hold(a, "killed")
+        b.schedule(cluster.job("handed over", run_after=1.5))
+        b.stop(graceful=True)
+        a.kill()
+        journal.open_gate("killed")
+        cluster.drain()
+        assert journal.runs("killed") == [(a.pid, 1), (c.pid, 2)]
+        assert len(journal.runs("handed over")) == len(members(direct_url)) == 1
+
+
+@pytest.mark.stores("postgresql")
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg"])
+def test_everything_works_behind_pgbouncer(pooled_url, empty_url, tmp_path, driver):
+    url = pooled_url.replace("postgresql:", f"postgresql+{driver}:")
+    go_through_everything(url, empty_url, tmp_path)
+
+
+@pytest.mark.stores("postgresql")
+def test_engine_behind_pgbouncer_is_not_judged_by_a_lock(pooled_url, empty_url, tmp_path):
+    with Cluster(empty_url, tmp_path) as cluster:
+        cluster.start(pooled_url, **NO_RESCUE).freeze()  # so that no heartbeat speaks for it
+        cluster.start(**NO_RESCUE)
+        outlast_the_grace()
+
+        assert column(empty_url, VOUCHED_FOR) == [False, True]
+
+
+def test_everything_works_on_galera(tmp_path):
+    with installed("galera-4"), Galera() as server, server.database() as url:
+        upgrade(url)
+        go_through_everything(url, url, tmp_path)
