@@ -11,16 +11,20 @@ from mistral_sched.errors import (
     StoreUnavailable,
 )
 from mistral_sched.executors.run import CurrentJob, current_job
-from mistral_sched.job import JobContext, RecurringJob, Retry, SchedulerJob, StoredJob
+from mistral_sched.job import Health, JobContext, RecurringJob, Retry, SchedulerJob, StoredJob
+from mistral_sched.listeners import Attempt, Listener
 from mistral_sched.schedulers.base import Scheduler
 
 __all__ = [
+    "Attempt",
     "CaptureLost",
     "ConfigError",
     "CurrentJob",
+    "Health",
     "InvalidJob",
     "JobContext",
     "JobFailed",
+    "Listener",
     "RecurringJob",
     "Retry",
     "Scheduler",

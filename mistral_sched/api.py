@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
+from mistral_sched.listeners import Listener
+from mistral_sched.loading import Loader, Unloadable
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.legacy import LegacyScheduler
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
@@ -28,6 +30,7 @@ def create_scheduler(
     conf: cfg.ConfigOpts | None = None,
     session_provider: Callable[[], Session | Connection | None] | None = None,
     context: JobContext | None = None,
+    listeners: Iterable[Listener] = (),
     **options: Any,
 ) -> Scheduler:
     """Make a scheduler. Until it is started it is a client, which runs nothing.
@@ -39,6 +42,7 @@ def create_scheduler(
         conf: An oslo.config ConfigOpts to read options from. It is not changed.
         session_provider: Returns the host's ambient session, or None. Jobs join its transaction.
         context: Carries the caller's request context to the job.
+        listeners: Told of what the scheduler does, besides any in `listener_classes`.
         options: Options by name. They override `conf`.
 
     Raises:
@@ -55,5 +59,16 @@ def create_scheduler(
         raise ConfigError("session_provider must be a function that returns a session or None")
     if context is not None and not (hasattr(context, "save") and hasattr(context, "restore")):
         raise ConfigError("context must have the methods save() and restore(saved)")
+    audience = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
-    return SCHEDULERS[settings.scheduler_type](store, settings, session_provider, context)
+    return SCHEDULERS[settings.scheduler_type](store, settings, session_provider, context, audience)
+
+
+def _listeners(given: Iterable[Listener], paths: Iterable[str]) -> list[Listener]:
+    try:
+        listeners = [*given, *(Loader(()).load(path)() for path in paths)]
+    except (Unloadable, TypeError) as error:
+        raise ConfigError(f"cannot set up the listeners: {error}") from error
+    if not all(isinstance(listener, Listener) for listener in listeners):
+        raise ConfigError("each listener must be an instance of mistral_sched.Listener")
+    return listeners

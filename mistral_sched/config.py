@@ -214,6 +214,13 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         "and serializers. If empty, any module is allowed, and whoever can write to the store "
         "can run any code on the engines.",
     ),
+    cfg.ListOpt(
+        "listener_classes",
+        item_type=_ModuleName(),
+        default=[],
+        help="Dotted paths of listeners to make, with no arguments, such as "
+        "mistral_sched.integrations.opentelemetry.TracingListener.",
+    ),
     cfg.Opt(
         "node_name",
         type=_NodeName(),

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
+from mistral_sched import envelope
 from mistral_sched.controls import MAX_SECONDS
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
@@ -37,15 +38,15 @@ class Encoder:
         self._max_size = max_size
         self._context = context
 
-    def save_context(self) -> Secret | None:
+    def save_context(self, headers: Mapping[str, str]) -> Secret | None:
         saved = self._context.save() if self._context else None
-        if saved is None:
+        if saved is None and not headers:
             return None
         try:
             _measure(saved, self._max_size, MAX_DEPTH)
         except _NotJson as reason:
             raise InvalidJob(f"the request context {reason}") from None
-        return Secret(_to_json(saved))
+        return Secret(_to_json(envelope.wrap(saved, headers)))
 
     def encode(self, job: SchedulerJob, context: Secret | None) -> Call:
         if not isinstance(job, SchedulerJob):

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Awaitable
 from typing import Any
 
+from mistral_sched import envelope
 from mistral_sched.encoding import storable
 from mistral_sched.job import JobContext
 from mistral_sched.loading import Loader, Unloadable, check_method_name
@@ -32,7 +33,7 @@ class Invoker:
         try:
             if self._context is None:
                 return self._load_and_call(call)
-            with self._context.restore(_parse("context", call.context)):
+            with self._context.restore(envelope.context_in(_parse("context", call.context))):
                 return self._load_and_call(call)
         except _Corrupt as reason:
             return Failure(str(reason), started=False)

@@ -121,6 +121,19 @@ class RecurringJob:
     """Why the schedule has stopped, if it has."""
 
 
+@dataclass(frozen=True, slots=True)
+class Health:
+    started: bool
+    problems: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
 class JobContext(Protocol):
     """Carries the caller's request context to the job."""
 

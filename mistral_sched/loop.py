@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 import logging
 import threading
+import time
+from collections.abc import Callable
 
 from mistral_sched.errors import SchedulerError
 
@@ -20,7 +22,13 @@ class Loop(abc.ABC):
     A loop is started at most once. Tests call `run_once()` themselves instead.
     """
 
+    blocks = False
+    """Whether `run_once` may wait for long by design."""
+
     def __init__(self) -> None:
+        self.on_error: Callable[[Exception], None] = lambda _: None
+        self._working_since: float | None = None
+        self._error: Exception | None = None
         self._name = type(self).__name__.lower()
         self._woken = threading.Event()
         self._stopping = threading.Event()
@@ -38,6 +46,21 @@ class Loop(abc.ABC):
     @property
     def stopping(self) -> bool:
         return self._stopping.is_set()
+
+    def trouble(self, patience: float) -> str | None:
+        """What is wrong with a loop that was started, if anything."""
+        since, error = self._working_since, self._error
+        if not (self.stopping or self._thread.is_alive()):
+            return f"the {self._name} has died"
+        if self.blocks:
+            return None
+        if since is not None and (stalled := time.monotonic() - since) > patience:
+            return f"the {self._name} has been stalled for {stalled:.0f} s"
+        return None if error is None else f"the {self._name} is failing: {error}"
+
+    def note_progress(self) -> None:
+        """For a `run_once` that takes many steps."""
+        self._working_since = time.monotonic()
 
     def start(self) -> None:
         self._thread.start()
@@ -62,15 +85,19 @@ class Loop(abc.ABC):
             if self.stopping:
                 self.finish()
                 return
+            self.note_progress()
             try:
                 delay = self.run_once()
             except Exception as error:
+                self._error = error
+                self.on_error(error)
                 if not backoff:  # an outage is logged once, not once a try
                     unexpected = not isinstance(error, SchedulerError)
                     LOG.warning("The %s will retry: %s", self._name, error, exc_info=unexpected)
                 backoff = min(max(2 * backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
                 self._stopping.wait(backoff)
                 continue
+            self._working_since = self._error = None
             if backoff:
                 LOG.info("The %s works again", self._name)
                 backoff = 0.0

@@ -39,6 +39,7 @@ class Settings:
     max_job_size: int
     failed_job_retention: float
     allowed_modules: tuple[str, ...]
+    listener_classes: tuple[str, ...]
     node_name: str
     legacy_table: str
     store_timeout: float

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from mistral_sched.controls import PLAIN, Controls
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError
+from mistral_sched.listeners import Ending
 from mistral_sched.records import Capture, Failure
 from mistral_sched.stores.base import Session
 
@@ -60,6 +61,13 @@ class Run:
                 self.controls = Controls.from_json(capture.controls)
             except InvalidJob as error:
                 self.outcome = Failure(str(error), started=False, unloadable=True)
+
+    def ending(self, outcome: Outcome | Failure) -> Ending:
+        if isinstance(outcome, Failure):
+            return "failed" if outcome.retry_at is None else "retry"
+        if self.told_to_stop:
+            return "cancelled" if self.cancelled else "interrupted"
+        return "done"
 
 
 class CurrentJob:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from mistral_sched import envelope
 from mistral_sched.clock import StoreClock
 from mistral_sched.executors.recorder import Recorder
 from mistral_sched.executors.renewer import Renewer
@@ -15,6 +16,7 @@ from mistral_sched.executors.run import Outcome, Run, active_run
 from mistral_sched.executors.timeouts import Timeouts
 from mistral_sched.executors.workers import Workers
 from mistral_sched.invocation import Invoker
+from mistral_sched.listeners import Attempt
 from mistral_sched.records import Capture, Failure
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import JobTable
@@ -47,6 +49,10 @@ class Runner:
 
         self.tally = Counter[str]()
         """How many attempts have ended as "done" and as "failed"."""
+
+        self.lateness = deque[float](maxlen=1000)
+        """Of the latest jobs to start."""
+        self.audience = scheduler._audience
 
         self._tick = scheduler._recurring.tick
         self._size = workers
@@ -163,15 +169,31 @@ class Runner:
             return
 
         controls = run.controls
-        outcome = self._tick(capture, controls) if controls.recurrence else self._attempt(run)
+        if controls.recurrence:
+            outcome = self._tick(capture, controls)
+        else:
+            self.lateness.append(-early)
+            outcome = self._watched(run, -early) if self.audience.listeners else self._attempt(run)
         finished_at = clock.monotonic()
         self._duration += (finished_at - started_at + 1e-6 - self._duration) / 8
         if run in self._stuck:
             self._set_stuck(run, stuck=False)
             return
-        if not run.timed_out:
-            run.outcome = outcome
+        run.outcome = outcome
         self._finish(run, finished_at)
+
+    def _watched(self, run: Run, lateness: float) -> Outcome | Failure:
+        capture, call = run.capture, run.capture.call
+        headers = envelope.headers_in(call.context)
+        queue = run.controls.queue
+        attempt = Attempt(capture.id, call.func_name, queue, capture.attempt, lateness, headers)
+        with self.audience.around(attempt):
+            began = self._clock.monotonic()
+            outcome = self._attempt(run)
+            attempt.duration = self._clock.monotonic() - began
+            attempt.outcome = run.ending(outcome)
+            attempt.error = outcome.error if isinstance(outcome, Failure) else None
+        return outcome
 
     def _attempt(self, run: Run) -> Outcome | Failure:
         capture = run.capture
@@ -190,8 +212,9 @@ class Runner:
             active_run.reset(token)
             if timeout:
                 self.timeouts.unwatch(run)
-        if run.told_to_stop or run.timed_out:
-            # If it has committed a complete(), the release will find nothing.
+        if run.timed_out:
+            return run.outcome
+        if run.told_to_stop:  # if it has committed a complete(), a release will find nothing
             return Outcome.DONE if run.cancelled else Outcome.INTERRUPTED
         return Outcome.DONE if failure is None else self._failed(run, failure)
 
@@ -261,6 +284,10 @@ class Runner:
     def busy(self) -> int:
         """How many jobs are running, or about to."""
         return len(self._unfinished)
+
+    def trouble(self) -> str | None:
+        stuck = len(self._stuck)
+        return f"{stuck} timed-out jobs have not returned" if stuck > self._size else None
 
     def owns_this_thread(self) -> bool:
         active = active_run.get()

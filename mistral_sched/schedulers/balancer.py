@@ -29,7 +29,7 @@ class Balancer(Loop):
         queue: str,
     ) -> None:
         super().__init__()
-        self.on_given_up: Callable[[], None] = lambda: None
+        self.on_given_up: Callable[[int], None] = lambda _: None
         self._store = store
         self._timers = timers
         self._dispatcher = dispatcher
@@ -55,8 +55,9 @@ class Balancer(Loop):
                 if self.stopping:
                     break
                 ids = [timer.id for timer in surplus[start : start + self._batch_size]]
-                given |= self._store.give_up(self._membership.node_id, ids)
+                gone = self._store.give_up(self._membership.node_id, ids)
+                given |= gone
                 self._store.announce(Hint.JOBS)
-                self.on_given_up()
+                self.on_given_up(len(gone))
         finally:
             self._dispatcher.arm(timer for timer in surplus if timer.id not in given)

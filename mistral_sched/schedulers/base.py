@@ -12,11 +12,12 @@ from typing import Any, TypeVar, get_args
 
 from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
 from mistral_sched.encoding import Encoder, check_key, due_time, storable
-from mistral_sched.errors import InvalidJob, JobFailed, StoreUnavailable
+from mistral_sched.errors import InvalidJob, JobFailed, SchedulerError, StoreUnavailable
 from mistral_sched.executors.runner import Runner
 from mistral_sched.forking import ForkAware
 from mistral_sched.invocation import Invoker
-from mistral_sched.job import JobContext, RecurringJob, SchedulerJob, State, StoredJob
+from mistral_sched.job import Health, JobContext, RecurringJob, SchedulerJob, State, StoredJob
+from mistral_sched.listeners import Audience, Listener
 from mistral_sched.loading import Loader
 from mistral_sched.records import NewJob, new_ids
 from mistral_sched.schedulers.engine import Engine
@@ -45,6 +46,7 @@ class Scheduler(ForkAware, abc.ABC):
         settings: Settings,
         session_provider: Callable[[], Session | None] | None = None,
         context: JobContext | None = None,
+        listeners: Sequence[Listener] = (),
     ) -> None:
         self._store = store
         self._settings = settings
@@ -55,6 +57,8 @@ class Scheduler(ForkAware, abc.ABC):
         self._recurring = Recurring(store, self._encoder, self._left_unowned)
         self._after_fork_in_child()
         self._watch_forks()
+        self._audience = Audience(listeners)
+        self._audience.attach(self)
 
     def _after_fork_in_child(self) -> None:
         self._lifecycle = threading.RLock()
@@ -88,7 +92,26 @@ class Scheduler(ForkAware, abc.ABC):
         with self._lifecycle:
             if self._engine is None:
                 self._engine = self._new_engine()
-                self._engine.start()
+                self._engine.start(self._on_error)
+
+    def _on_error(self, error: Exception) -> None:
+        if isinstance(error, StoreUnavailable):
+            self._audience.count("store_error")
+
+    def health(self) -> Health:
+        """Ask the store one question, and look for loops that have stalled or keep failing."""
+        problems = []
+        try:
+            self._store.get("health")
+        except SchedulerError as error:
+            problems.append(str(error))
+        # Not while start() is half-way, when a loop yet to start would pass for dead.
+        if self._lifecycle.acquire(blocking=False):
+            try:
+                problems += self._engine.troubles() if self._engine else []
+            finally:
+                self._lifecycle.release()
+        return Health(self._engine is not None, tuple(problems))
 
     def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
         """Start no more jobs, and leave the waiting ones to other engines or a restart.
@@ -135,7 +158,13 @@ class Scheduler(ForkAware, abc.ABC):
         self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
     ) -> list[StoredJob]:
         """Store all of the jobs or none, as `schedule` does one."""
-        new = self._prepare(list(jobs))
+        try:
+            return self._store_jobs(self._prepare(list(jobs)), session)
+        except StoreUnavailable as error:
+            self._on_error(error)
+            raise
+
+    def _store_jobs(self, new: list[NewJob], session: Session | None) -> list[StoredJob]:
         if not new:
             return []
         controlled = [job for job in new if job.controls]
@@ -174,7 +203,7 @@ class Scheduler(ForkAware, abc.ABC):
     def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:
         clock, encode = self._store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
-        context = self._encoder.save_context()
+        context = self._encoder.save_context(self._audience.headers())
         calls = [encode(job, context) for job in jobs]
         clock.sync(_CLOCK_SYNC_AGE)
         # Delays count from the call, not from whenever connecting and encoding were done.

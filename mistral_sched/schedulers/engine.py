@@ -24,6 +24,8 @@ class Engine(abc.ABC):
 
     def __init__(self, store: Store, runners: Sequence[Runner], timeout: float) -> None:
         self.runners = runners
+        self.presence: list[Loop] = []
+        """The loops that go on until the last job is recorded."""
         self._store = store
         self._timeout = timeout
         self._released = threading.Event()
@@ -43,11 +45,22 @@ class Engine(abc.ABC):
     def _leave(self) -> None:  # noqa: B027
         """The last job is recorded."""
 
-    def start(self) -> None:
+    def start(self, on_error: Callable[[Exception], None]) -> None:
+        for loop in self._all_loops():
+            loop.on_error = on_error
         for runner in self.runners:
             runner.start()
-        for loop in self.loops:
+        for loop in (*self.loops, *self.presence):
             loop.start()
+
+    def troubles(self) -> list[str]:
+        # A step makes a few calls to the store, each of which is bounded.
+        found = [loop.trouble(patience=4 * self._timeout) for loop in self._all_loops()]
+        found += [runner.trouble() for runner in self.runners]
+        return [trouble for trouble in found if trouble]
+
+    def _all_loops(self) -> list[Loop]:
+        return [*self.loops, *self.presence, *(loop for r in self.runners for loop in r.loops)]
 
     def begin_stop(self) -> None:
         for loop in self.loops:
@@ -96,6 +109,9 @@ class Engine(abc.ABC):
         self._released.set()
         for runner in self.runners:
             runner.drain()
+        for loop in self.presence:
+            loop.stop()
+            loop.join()
         _attempt(self._leave)
         self._store.close()
         self._stopped.set()

@@ -36,7 +36,8 @@ class Lane:
         runner.on_room = self.dispatcher.wake
         runner.on_recorded.append(self._on_recorded)
         self.dispatcher.on_progress = self.poller.top_up
-        self.balancer.on_given_up = self.poller.note_backlog
+        self.poller.on_count = runner.audience.count
+        self.balancer.on_given_up = self._on_given_up
 
     def see(self, roster: Roster) -> None:
         self.poller.see(roster)
@@ -68,6 +69,10 @@ class Lane:
         else:  # the engine stopped, or was evicted, while the jobs were being written
             self._store.announce(Hint.JOBS)
             self.poller.want_adoption()
+
+    def _on_given_up(self, count: int) -> None:
+        self.poller.note_backlog()
+        self.runner.audience.count("given_up", count)
 
     def _on_recorded(self, runs: Sequence[Run]) -> None:
         waiting = []

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.listeners import Event
 from mistral_sched.loop import Loop
 from mistral_sched.records import Claimant, Roster, Timer
 from mistral_sched.schedulers.dispatcher import Dispatcher
@@ -38,6 +39,7 @@ class Poller(Loop):
         queue: str,
     ) -> None:
         super().__init__()
+        self.on_count: Callable[[Event, int], None] = lambda _event, _number: None
         self._store = store
         self._timers = timers
         self._dispatcher = dispatcher
@@ -121,6 +123,7 @@ class Poller(Loop):
         while not self.stopping:
             timers = take(self._me, limit)
             self._dispatcher.arm(timers)
+            self.note_progress()
             total += len(timers)
             if len(timers) < limit:
                 break
@@ -145,7 +148,7 @@ class Poller(Loop):
             since, self.backlog = _LONG_AGO, False
         elif self._adopt_first(until):
             return
-        self._take_all(take)
+        self.on_count("adopted", self._take_all(take))
 
     def _adopt_backlog(self) -> None:
         self._adopt_first(self._store.clock.earliest())
@@ -165,6 +168,7 @@ class Poller(Loop):
         if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
             self._hungry_after = taken[(len(taken) - 1) // 2]  # ask again before running out
         self._dispatcher.arm(timers + urgent)
+        self.on_count("adopted", len(timers) + len(urgent))
         self.top_up()
         return len(timers) < limit
 
@@ -184,6 +188,7 @@ class Poller(Loop):
             lambda me, limit: self._store.steal(me, expiry, settings.pickup_job_after, limit)
         ):
             LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
+            self.on_count("stolen", count)
 
     def _recover(self) -> None:
         """Take the jobs whose code another engine lacked, and ours that have no timer."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from mistral_sched.coordination import open_coordinator
+from mistral_sched.executors.report import Report
 from mistral_sched.executors.runner import Runner
 from mistral_sched.job import DEFAULT_QUEUE
-from mistral_sched.loop import Loop
 from mistral_sched.records import NewJob, Roster
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
@@ -30,27 +30,21 @@ class WorkStealingEngine(Engine):
         self.settler = Settler(store.keys, self.left_unowned)
         feeding = [loop for lane in self.lanes.values() for loop in lane.loops]
         self.loops = (*feeding, Chores(store, settings))
-        self._presence: list[Loop] = [self.settler, member]
-        """The loops that go on until the last job is recorded."""
+        self.presence = [self.settler, member]
         if store.hint_line:
             handlers: dict[Hint, Callable[[], None]] = {
                 Hint.JOBS: self._want_adoption,
                 Hint.NODES: member.wake,
                 Hint.CANCEL: self.check_captures,
             }
-            self._presence.append(Hints(store.hint_line, handlers))
+            self.presence.append(Hints(store.hint_line, handlers))
 
         for runner in self.runners:
             runner.on_recorded.append(self.settler.note)
         member.on_roster = self._on_roster
         member.on_evicted = self._on_evicted
-        member.report = self._report
+        member.report = Report(self.runners, store.clock.local)
         member.join_cluster()
-
-    def start(self) -> None:
-        super().start()
-        for loop in self._presence:
-            loop.start()
 
     def left_unowned(self, queues: Collection[str]) -> None:
         """Peers are told only of the jobs that this engine cannot start."""
@@ -71,17 +65,10 @@ class WorkStealingEngine(Engine):
         for runner in self.runners:
             runner.lose(runner.held())
 
-    def _report(self) -> dict[str, int]:
-        ended = sum((runner.tally.copy() for runner in self.runners), Counter[str]())
-        return {**ended, "running": sum(runner.busy for runner in self.runners)}
-
     def _release_waiting_jobs(self) -> None:
         self.membership.give_up_waiting_jobs()
 
     def _leave(self) -> None:
-        for loop in self._presence:
-            loop.stop()
-            loop.join()
         self.membership.leave()
 
 

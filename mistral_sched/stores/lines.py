@@ -70,6 +70,8 @@ L = TypeVar("L", bound=Line)
 class LineLoop(Loop, Generic[L]):
     """A loop that blocks on a line. It opens another after an error, and stops at once."""
 
+    blocks = True
+
     def __init__(self, open_line: Callable[[], L]) -> None:
         super().__init__()
         self._open_line = open_line

@@ -1,0 +1,101 @@
+"""How a host watches what a scheduler does."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from mistral_sched.schedulers.base import Scheduler
+
+LOG = logging.getLogger(__name__)
+
+Event = Literal["adopted", "stolen", "given_up", "store_error"]
+Ending = Literal["done", "failed", "retry", "interrupted", "cancelled"]
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One run of a job. The last three fields are set when it ends."""
+
+    job_id: str
+    func_name: str
+    queue: str
+    number: int
+    lateness: float
+    """Seconds from when the job was due to when it started."""
+    headers: Mapping[str, str] = field(repr=False)
+    """What the listeners' `headers` returned when the job was scheduled."""
+    outcome: Ending | None = None
+    duration: float | None = None
+    error: str | None = field(default=None, repr=False)
+
+
+class Listener:
+    """Override what you need. Methods run on the scheduler's threads, so keep them quick.
+
+    What one raises is logged, and affects no job.
+    """
+
+    def attach(self, scheduler: Scheduler) -> None:
+        """Called once, by `create_scheduler`."""
+
+    def headers(self) -> Mapping[str, str]:
+        """Text to store with the jobs being scheduled. Called in the caller's thread."""
+        return {}
+
+    def around(self, attempt: Attempt) -> AbstractContextManager[object]:
+        """Entered in the job's thread before it starts, and left when it has returned."""
+        return contextlib.nullcontext()
+
+    def count(self, event: Event, number: int) -> None:
+        """Jobs have changed hands, or a call to the store has failed."""
+
+
+class Audience:
+    """Calls each listener, and keeps its errors to itself."""
+
+    def __init__(self, listeners: Sequence[Listener] = ()) -> None:
+        self.listeners = listeners
+
+    def attach(self, scheduler: Scheduler) -> None:
+        for listener in self.listeners:
+            with _guard(listener):
+                listener.attach(scheduler)
+
+    def headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for listener in self.listeners:
+            with _guard(listener):
+                headers.update({str(k): str(v) for k, v in listener.headers().items()})
+        return headers
+
+    @contextlib.contextmanager
+    def around(self, attempt: Attempt) -> Iterator[None]:
+        entered = []
+        for listener in self.listeners:
+            with _guard(listener):
+                manager = listener.around(attempt)
+                manager.__enter__()
+                entered.append((listener, manager))
+        yield
+        for listener, manager in reversed(entered):
+            with _guard(listener):
+                manager.__exit__(None, None, None)
+
+    def count(self, event: Event, number: int = 1) -> None:
+        for listener in self.listeners if number else ():
+            with _guard(listener):
+                listener.count(event, number)
+
+
+@contextlib.contextmanager
+def _guard(listener: Listener) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        LOG.exception("The listener %s failed", type(listener).__name__)
