@@ -195,6 +195,14 @@ class Store(JobTable):
         """
 
     @abc.abstractmethod
+    def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
+        """As `capture`, but also take waiting jobs that are another's or nobody's.
+
+        `worker` becomes their owner, and no crash is counted. Jobs that another has captured,
+        and those that are failed, unsettled or blocked, are passed over.
+        """
+
+    @abc.abstractmethod
     def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
         """Which of these jobs the owner has."""
 

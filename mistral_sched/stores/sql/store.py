@@ -50,6 +50,9 @@ _MY_QUEUE = jobs.c.queue == sa.bindparam("my_queue", type_=sa.String)
 _UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
 _UNCOUNT = jobs.c.attempt - _UNCOUNTED
 _TIMER = jobs.c["id", "run_at", "crashes", "priority"]
+_CAPTURE = list(
+    jobs.c[("attempt", "run_at", "crashes", *CALL_COLUMNS, "controls", "failures", "cancelled")]
+)
 
 
 class SqlStore(SqlTable, Store):
@@ -102,18 +105,13 @@ class SqlStore(SqlTable, Store):
             order = (*first_by, jobs.c.run_at)
             return changer(Change(jobs, where & _MY_QUEUE, values, list(_TIMER)[1:], order))
 
-        self._capture = changer(
-            Change(
-                jobs,
-                # Not `run_at <= ...`, which would tempt the planner away from the primary key.
-                sa.and_(MINE, jobs.c.run_at - seconds("ahead") <= now),
-                {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now},
-                [
-                    *jobs.c["attempt", "run_at", "crashes"],
-                    *jobs.c[CALL_COLUMNS],
-                    *jobs.c["controls", "failures", "cancelled"],
-                ],
-            )
+        # Neither `run_at <= ...` nor LIVE, which would tempt the planner from the primary key.
+        due = jobs.c.run_at - seconds("ahead") <= now
+        live = jobs.c.status + 0 == Status.LIVE.value
+        captured = {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now}
+        self._capture = changer(Change(jobs, MINE & due, captured, _CAPTURE))
+        self._claim = changer(
+            Change(jobs, live & (WAITING | MINE) & due, captured | {"owner": ME}, _CAPTURE)
         )
         failed = {
             "error": sa.bindparam("reason"),
@@ -134,7 +132,7 @@ class SqlStore(SqlTable, Store):
             sa.and_(
                 urgent,
                 jobs.c.run_at <= now,
-                jobs.c.status + 0 == Status.LIVE.value,
+                live,
                 when.unowned(now),
             ),
             jobs.c.priority.desc(),
@@ -197,8 +195,16 @@ class SqlStore(SqlTable, Store):
         return bool(write(link, {**next(tokens([capture])), **outcome}))
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
+        return self._captures(self._capture, owner, ids, ahead)
+
+    def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
+        return self._captures(self._claim, worker, ids, ahead)
+
+    def _captures(
+        self, run: Changer, owner: str, ids: Sequence[str], ahead: float
+    ) -> list[Capture]:
         params = {"me": owner, "ids": ids, "ahead": ahead}
-        rows = self._db.for_engine(lambda link: self._capture(link, params))
+        rows = self._db.for_engine(lambda link: run(link, params))
         return [
             Capture(
                 job_id,
