@@ -26,6 +26,7 @@ from mistral_sched.schedulers.recurring import Recurring, schedule_id
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, JobTable, Session, Store
 from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.survey import Search
 
 _Self = TypeVar("_Self", bound="Scheduler")
 
@@ -362,7 +363,7 @@ class Scheduler(ForkAware, abc.ABC):
             raise InvalidJob(f"state must be waiting, running or failed, not {state!r}")
         if type(limit) is not int or not 0 < limit < 2**31:
             raise InvalidJob(f"limit must be a positive whole number, not {limit!r}")
-        return self._store.find(state, check_key(key), limit)
+        return self._store.find(Search(state, check_key(key)), limit).jobs
 
     def wait(self, id: str, timeout: float | None = None) -> None:
         """Return when the job is gone. This polls the store: it suits tests and scripts.

@@ -11,9 +11,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from mistral_sched.clock import StoreClock
-from mistral_sched.job import RecurringJob, State, StoredJob
+from mistral_sched.job import RecurringJob, StoredJob
 from mistral_sched.records import Capture, Claimant, Failure, NewJob, Node, Roster, Timer
 from mistral_sched.stores.lines import Hint, HintLine, LockLine
+from mistral_sched.stores.survey import Census, Page, Search
 
 Session = Any
 """The caller's transaction, in whatever form the store can join."""
@@ -252,8 +253,20 @@ class Store(JobTable):
         """With `session`, a job that it has written and not yet committed is found too."""
 
     @abc.abstractmethod
-    def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
-        """Jobs in due order. None matches everything."""
+    def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
+        """The first `limit` jobs that match, by due time and then id. Schedules are no jobs.
+
+        With `effort`, give up after passing over about so many jobs. The page may then be short,
+        or empty, and still have a `next`. Following `next` finds each unchanged job exactly once.
+        """
+
+    @abc.abstractmethod
+    def census(self, effort: int) -> Census:
+        """Count the jobs by queue and stage. Schedules are no jobs.
+
+        Counting a stage may stop once `effort` jobs have been read, or fewer if this store reads
+        slowly. The earliest are read first, so that the oldest due job is not missed.
+        """
 
     @abc.abstractmethod
     def retry(self, job_id: str) -> bool:

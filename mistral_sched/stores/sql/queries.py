@@ -42,7 +42,7 @@ class Queries:
         self._exists = functools.cache(self._build_exists)
         job_id = sa.bindparam("job_id", type_=sa.String)
         self._get = sa.union_all(
-            _select_jobs().where(jobs.c.id == job_id),
+            select_jobs().where(jobs.c.id == job_id),
             select_calls(db, calls).where(calls.c.id == job_id),
         )
 
@@ -89,29 +89,6 @@ class Queries:
             rows = self._transactions.connection_of(session).execute(self._get, params).all()
         return read_job(rows[0]) if rows else None
 
-    def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
-        calls = self._calls
-        # One part for each status, so that each reads the index of due times in order.
-        self._transactions.catch_up()
-        parts, ours = [], []
-        if state != "failed":
-            ours = self._in_state(state)
-            legacy = select_calls(self._db, calls).order_by(calls.c.execution_time)
-            if state is not None:
-                legacy = legacy.where(calls.c.processing == (state == "running"))
-            parts.append((calls, legacy))
-        if state in {None, "failed"}:
-            ours += [jobs.c.status == status.value for status in (Status.FAILED, Status.UNLOADABLE)]
-        parts += [(jobs, _select_jobs().where(part).order_by(jobs.c.run_at)) for part in ours]
-        same = self._db.dialect.same_text
-        firsts = [
-            (part if key is None else part.where(same(table.c.key, _KEY))).limit(limit).subquery()
-            for table, part in parts
-        ]
-        statement = sa.union_all(*map(sa.select, firsts)).order_by("run_at", "id").limit(limit)
-        rows = self._db.for_caller(lambda link: link.rows(statement, {"key": key}))
-        return [read_job(row) for row in rows]
-
     def _in_state(self, state: State | None) -> list[Expression]:
         """A condition for each status that a job in this state, or in any but failed, may have."""
         if state == "running":
@@ -125,7 +102,7 @@ def any_row(indexed: Expression, *where: Expression) -> Expression:
     return first.order_by(indexed).limit(1).correlate(None).scalar_subquery().is_not(None)
 
 
-def _select_jobs() -> Query:
+def select_jobs() -> Query:
     return sa.select(
         *jobs.c["id", "run_at", "attempt", "key", "func_name", "factory_name", "arguments"],
         *jobs.c["owner", "captured_at", "failed_at", "error", "status"],
@@ -140,9 +117,9 @@ def select_calls(db: Database, calls: sa.Table) -> Query:
         db.dialect.epoch(calls.c.execution_time).label("run_at"),
         sa.case((calls.c.processing, 1), else_=0).label("attempt"),
         calls.c.key,
-        calls.c.target_method_name,
-        calls.c.factory_method_path,
-        calls.c.method_arguments,
+        calls.c.target_method_name.label("func_name"),
+        calls.c.factory_method_path.label("factory_name"),
+        calls.c.method_arguments.label("arguments"),
         sa.null().label("owner"),
         sa.case((calls.c.processing, db.dialect.epoch(touched_at(calls)))).label("captured_at"),
         (sa.null() + sa.literal_column("0e0", sa.Double)).label("failed_at"),  # a typed NULL

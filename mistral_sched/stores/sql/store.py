@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from mistral_sched.clock import Clock
 from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
-from mistral_sched.job import State, StoredJob
+from mistral_sched.job import StoredJob
 from mistral_sched.records import Capture, Claimant, Failure, NewJob, Timer
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, Session, Store
@@ -39,8 +39,10 @@ from mistral_sched.stores.sql.queries import Queries
 from mistral_sched.stores.sql.registry import SqlRegistry
 from mistral_sched.stores.sql.schedules import SqlSchedules
 from mistral_sched.stores.sql.schema import CALL_COLUMNS, Status, jobs
+from mistral_sched.stores.sql.survey import Survey
 from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens
 from mistral_sched.stores.sql.transactions import CallerTransactions
+from mistral_sched.stores.survey import Census, Page, Search
 
 LOG = logging.getLogger(__name__)
 
@@ -80,6 +82,7 @@ class SqlStore(SqlTable, Store):
         self._edits = Edits(db, transactions, calls, legacy.execution_time)
         self._insert_controlled = db.dialect.inserter(jobs, (*_COLUMNS, *_CONTROL_COLUMNS))
         self._queries = Queries(db, transactions, calls)
+        self._survey = Survey(db, calls)
         self._prepare(db.now)
         if hints := db.dialect.hint_line:
             self.hint_line = functools.partial(hints, db)
@@ -266,8 +269,12 @@ class SqlStore(SqlTable, Store):
     def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
         return self._queries.get(job_id, session)
 
-    def find(self, state: State | None, key: str | None, limit: int) -> list[StoredJob]:
-        return self._queries.find(state, key, limit)
+    def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
+        self._transactions.catch_up()
+        return self._survey.find(search, limit, effort)
+
+    def census(self, effort: int) -> Census:
+        return self._survey.census(effort)
 
     def retry(self, job_id: str) -> bool:
         return self._edits.retry(job_id)
