@@ -11,12 +11,17 @@ _OPENING = f'{{"{_HEADERS}"'
 
 
 def wrap(saved: Any, headers: Mapping[str, str]) -> Any:
-    """With no headers the context is stored bare, as Mistral's own schedulers expect it."""
-    return {_HEADERS: headers, _CONTEXT: saved} if headers or _is_envelope(saved) else saved
+    """A dict keeps its shape, so that Mistral's own schedulers can read it after a rollback."""
+    if not headers and not _is_envelope(saved):
+        return saved
+    plain_dict = type(saved) is dict and _HEADERS not in saved and _CONTEXT not in saved
+    return {_HEADERS: headers, **(saved if plain_dict else {_CONTEXT: saved})}
 
 
 def context_in(stored: Any) -> Any:
-    return stored.get(_CONTEXT) if _is_envelope(stored) else stored
+    if not _is_envelope(stored):
+        return stored
+    return stored.get(_CONTEXT, {name: stored[name] for name in stored if name != _HEADERS})
 
 
 def headers_in(text: str | None) -> dict[str, str]:

@@ -51,12 +51,12 @@ class Loop(abc.ABC):
         """What is wrong with a loop that was started, if anything."""
         since, error = self._working_since, self._error
         if not (self.stopping or self._thread.is_alive()):
-            return f"the {self._name} has died"
+            return f"the {self._name} loop has died"
         if self.blocks:
             return None
         if since is not None and (stalled := time.monotonic() - since) > patience:
-            return f"the {self._name} has been stalled for {stalled:.0f} s"
-        return None if error is None else f"the {self._name} is failing: {error}"
+            return f"the {self._name} loop has been stalled for {stalled:.0f} s"
+        return None if error is None else f"the {self._name} loop is failing: {error}"
 
     def note_progress(self) -> None:
         """For a `run_once` that takes many steps."""

@@ -31,6 +31,7 @@ from mistral_sched.stores.survey import Search
 _Self = TypeVar("_Self", bound="Scheduler")
 
 _CLOCK_SYNC_AGE = 5.0
+_MAX_COUNTED = 10_000
 _FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.5
 
 
@@ -364,6 +365,13 @@ class Scheduler(ForkAware, abc.ABC):
         if type(limit) is not int or not 0 < limit < 2**31:
             raise InvalidJob(f"limit must be a positive whole number, not {limit!r}")
         return self._store.find(Search(state, check_key(key)), limit).jobs
+
+    def backlog(self) -> dict[str, int]:
+        """For each queue in use, how many jobs are due and wait. Counting stops at 10,000."""
+        jobs = dict.fromkeys(self._settings.workers_by_queue, 0)
+        for tally in self._store.census(_MAX_COUNTED).tallies:
+            jobs[tally.queue] = jobs.get(tally.queue, 0) + tally.jobs * (tally.stage == "due")
+        return jobs
 
     def wait(self, id: str, timeout: float | None = None) -> None:
         """Return when the job is gone. This polls the store: it suits tests and scripts.

@@ -22,9 +22,11 @@ class ManualClock(Clock):
         self.now += seconds
 
 
-def manual_client(url, clock, **options):
+def manual_client(url, clock, listeners=(), **options):
     settings = load_settings(random_delay=0, session_locks=False, **options)
-    return SCHEDULERS[settings.scheduler_type](open_store(url, settings, clock), settings)
+    return SCHEDULERS[settings.scheduler_type](
+        open_store(url, settings, clock), settings, listeners=listeners
+    )
 
 
 class ManualEngine:
