@@ -8,6 +8,9 @@ class SchedulerError(Exception):
 class InvalidJob(SchedulerError, ValueError):
     """A job, or a question about jobs, cannot be accepted. Nothing was stored."""
 
+    index: int | None = None
+    """From `schedule_many`, the position of the job at fault."""
+
 
 class ConfigError(SchedulerError):
     """An option is unknown, out of range, or contradicts another."""

@@ -21,12 +21,18 @@ _RELEASE_WITHIN = 1.0
 
 
 def register(commands: Commands) -> None:
-    commands.add("engine", run)
+    commands.add("engine", run).add_argument(
+        "--queue",
+        action="append",
+        metavar="NAME[:WORKERS]",
+        help="a queue to serve, in place of the option `queues`; may be repeated",
+    )
 
 
-def run(_: Namespace, target: Target) -> None:
+def run(args: Namespace, target: Target) -> None:
     """Run jobs until SIGTERM or SIGINT, then drain. A second signal stops without waiting."""
     log_to_stderr()
+    target.override(queues=args.queue and ",".join(args.queue))
     scheduler, settings = target.scheduler(create=True), target.settings
 
     # The handler takes no lock: it may interrupt the very code that holds it.
@@ -36,10 +42,10 @@ def run(_: Namespace, target: Target) -> None:
 
     scheduler.start()
     LOG.info(
-        "%s: %s scheduler, %d workers, pid %d",
+        "%s: %s scheduler, queues %s, pid %d",
         READY,
         settings.scheduler_type,
-        settings.in_memory_workers,
+        ",".join(f"{name}:{workers}" for name, workers in settings.workers_by_queue.items()),
         os.getpid(),
     )
     while not signals:

@@ -1,4 +1,4 @@
-"""List, inspect and retry jobs."""
+"""List, inspect and change jobs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import get_args
 
+from mistral_sched.cli.job_input import add_time_flags
 from mistral_sched.cli.output import complain, escape_lines, print_fields, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, Parser, count
+from mistral_sched.cli.parsing import CommandError, Commands, Parser, count, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.job import State, StoredJob
 from mistral_sched.schedulers.base import Scheduler
@@ -22,6 +23,17 @@ def register(commands: Commands) -> None:
     add_limit(parser)
     group.add("show", show).add_argument("id", metavar="ID")
     group.add("retry", retry).add_argument("id", metavar="ID")
+    group.add("cancel", cancel).add_argument("id", metavar="ID")
+    parser = group.add("reschedule", reschedule)
+    parser.add_argument("id", metavar="ID")
+    add_time_flags(parser, required=True)
+    group.add("purge", purge).add_argument(
+        "--older-than",
+        type=seconds,
+        default=0,
+        metavar="SECONDS",
+        help="only those that failed at least so long ago",
+    )
 
 
 def list_jobs(args: Namespace, target: Target) -> None:
@@ -40,7 +52,11 @@ def show(args: Namespace, target: Target) -> None:
             "arguments": _arguments(job),
             "key": job.key,
             "run_at": job.run_at,
+            "queue": job.queue,
+            "priority": job.priority,
+            "serial": "waiting for its turn" if job.serial and job.blocked else job.serial,
             "attempt": job.attempt,
+            "failures": job.failures,
             "owner": job.owner,
             "captured_at": job.captured_at,
             "failed_at": job.failed_at,
@@ -57,6 +73,32 @@ def retry(args: Namespace, target: Target) -> None:
         job = _get(scheduler, args.id)
         raise CommandError(f"job {job.id} is {job.state}; only a failed job can be retried")
     print("The job will run again.")
+
+
+def cancel(args: Namespace, target: Target) -> None:
+    """Remove a waiting job, or tell a running one to stop."""
+    scheduler = target.scheduler()
+    if scheduler.cancel(args.id):
+        print("The job is cancelled.")
+    elif _get(scheduler, args.id).state == "failed":
+        raise CommandError(f"job {args.id} has failed already; `jobs purge` removes failed jobs")
+    else:
+        raise CommandError(f"job {args.id} has started; it is told to stop, and will not run again")
+
+
+def reschedule(args: Namespace, target: Target) -> None:
+    """Move a waiting job to another time."""
+    scheduler = target.scheduler()
+    if not scheduler.reschedule(args.id, args.run_after, args.run_at):
+        job = _get(scheduler, args.id)
+        raise CommandError(f"job {job.id} is {job.state}; only a waiting job can be rescheduled")
+    print("The job is rescheduled.")
+
+
+def purge(args: Namespace, target: Target) -> None:
+    """Remove the failed jobs."""
+    removed = target.scheduler().purge(args.older_than)
+    print(f"Removed {removed} failed {'job' if removed == 1 else 'jobs'}.")
 
 
 def add_limit(parser: Parser) -> None:

@@ -1,31 +1,27 @@
-"""Scheduling a job from the shell."""
+"""Scheduling jobs from the shell."""
 
 from __future__ import annotations
 
-import json
 import math
-from argparse import ArgumentTypeError, Namespace
-from datetime import datetime
-from typing import Any
+import time
+from argparse import Namespace
 
+from mistral_sched.cli import job_input
 from mistral_sched.cli.parsing import CommandError, Commands, seconds
 from mistral_sched.cli.target import Target
-from mistral_sched.errors import JobFailed
-from mistral_sched.job import SchedulerJob
+from mistral_sched.errors import InvalidJob, JobFailed
+from mistral_sched.schedulers.base import Scheduler
 
 
 def register(commands: Commands) -> None:
     parser = commands.add("submit", submit)
-    parser.add_argument("func", metavar="FUNC", help="a function's dotted path, such as app.greet")
-    parser.add_argument(
-        "--args", type=_json_object, metavar="JSON", help="keyword arguments, as a JSON object"
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("func_name", nargs="?", metavar="FUNC", help=job_input.FUNC_HELP)
+    what.add_argument(
+        "--file", metavar="PATH", help="JSON Lines, a job on each; - is standard input"
     )
-    when = parser.add_mutually_exclusive_group()
-    when.add_argument("--run-after", type=seconds, default=0, metavar="SECONDS", help="a delay")
-    when.add_argument(
-        "--run-at", type=_moment, metavar="TIME", help="such as 2030-01-31T09:00:00+01:00"
-    )
-    parser.add_argument("--key", help="a label to find the job by")
+    job_input.add_time_flags(parser)
+    job_input.add_job_flags(parser)
     parser.add_argument(
         "--wait",
         type=seconds,
@@ -37,46 +33,33 @@ def register(commands: Commands) -> None:
 
 
 def submit(args: Namespace, target: Target) -> None:
-    """Schedule a job, and print its id."""
+    """Schedule a job, or all of those in a file, and print each id."""
+    job = job_input.job_from_flags(args)
+    lines = None if args.file is None else job_input.read_jobs(args.file, defaults=job)
     scheduler = target.scheduler(create=True)
-    job = scheduler.schedule(
-        SchedulerJob(
-            run_after=args.run_after,
-            run_at=args.run_at,
-            func_name=args.func,
-            func_args=args.args,
-            key=args.key,
-        )
-    )
-    print(job.id, flush=True)
-    if args.wait is None:
-        return
     try:
-        scheduler.wait(job.id, args.wait)
-    except JobFailed as failure:
-        reason = failure.error.rpartition("\n")[2]
-        raise CommandError(
-            f"the job failed: {reason} (see `mistral-sched jobs show {job.id}`)"
-        ) from None
-    except TimeoutError as error:
-        raise CommandError(f"{error}; it stays scheduled") from None
+        stored = scheduler.schedule_many([job] if lines is None else lines.values())
+    except InvalidJob as error:
+        if lines is None or error.index is None:
+            raise
+        raise CommandError(f"{list(lines)[error.index]}: {error}") from None
+    print("".join(f"{job.id}\n" for job in stored), end="", flush=True)
+    if args.wait is not None:
+        _wait(scheduler, [job.id for job in stored], args.wait)
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ArgumentTypeError('should be a JSON object, such as {"name": "Ada"}')
-    return value
-
-
-def _moment(text: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 knows no Z
-    except ValueError:
-        moment = None
-    if moment is None or moment.tzinfo is None:
-        raise ArgumentTypeError("should be a time with a zone, such as 2030-01-31T09:00:00Z")
-    return moment
+def _wait(scheduler: Scheduler, ids: list[str], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    for job_id in ids:
+        try:
+            scheduler.wait(job_id, deadline - time.monotonic())
+        except JobFailed as failure:
+            reason = failure.error.rpartition("\n")[2]
+            raise CommandError(
+                f"the job failed: {reason} (see `mistral-sched jobs show {job_id}`)"
+            ) from None
+        except TimeoutError:
+            if job := scheduler.get(job_id):
+                raise CommandError(
+                    f"job {job_id} is still {job.state} after {timeout:g} s; it stays scheduled"
+                ) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 from oslo_config import cfg, iniparser
@@ -23,13 +24,15 @@ class Target:
 
     def __init__(self, config_files: Sequence[str], connection: str | None) -> None:
         self._config_files = config_files
-        self._connection = connection
+        self._overrides: dict[str, Any] = {} if connection is None else {"connection": connection}
+
+    def override(self, **options: Any) -> None:
+        """Set options from a command's flags, before any is read. None leaves one alone."""
+        self._overrides |= {name: value for name, value in options.items() if value is not None}
 
     @cached_property
     def settings(self) -> Settings:
-        if self._connection is None:
-            return load_settings(self._conf)
-        return load_settings(self._conf, connection=self._connection)
+        return load_settings(self._conf, **self._overrides)
 
     def url(self, *, create: bool = False) -> str:
         """Opening a SQLite file creates it, so only with `create` may it be missing."""
@@ -47,7 +50,8 @@ class Target:
         return url
 
     def scheduler(self, *, create: bool = False) -> Scheduler:
-        return create_scheduler(self.url(create=create), conf=self._conf)
+        options: dict[str, Any] = {**self._overrides, "connection": self.url(create=create)}
+        return create_scheduler(conf=self._conf, **options)
 
     def store(self) -> Store:
         return open_store(self.url(), self.settings)

@@ -28,6 +28,7 @@ from mistral_sched.stores.base import Filters, JobTable, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.survey import Search
 
+_T = TypeVar("_T")
 _Self = TypeVar("_Self", bound="Scheduler")
 
 _CLOCK_SYNC_AGE = 5.0
@@ -206,19 +207,21 @@ class Scheduler(ForkAware, abc.ABC):
         clock, encode = self._store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
         context = self._encoder.save_context(self._audience.headers())
-        calls = [encode(job, context) for job in jobs]
+        calls = _each(jobs, lambda _, job: encode(job, context))
         clock.sync(_CLOCK_SYNC_AGE)
         # Delays count from the call, not from whenever connecting and encoding were done.
         elapsed = clock.local.monotonic() - called_at
         earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
-        new = []
-        for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True):
+        ids = new_ids(len(jobs))
+
+        def finish(index: int, job: SchedulerJob) -> NewJob:
             key = check_key(job.key)
             if controls := controls_of(job, key):
                 self._check_controls(controls)
             run_at = due_time(job, earliest, latest)
-            new.append(NewJob(job_id, run_at, key, call, None, None, controls))
-        return new
+            return NewJob(ids[index], run_at, key, calls[index], None, None, controls)
+
+        return _each(jobs, finish)
 
     def _left_unowned(self, queues: Collection[str]) -> None:
         if queues and (engine := self._engine):
@@ -389,6 +392,18 @@ class Scheduler(ForkAware, abc.ABC):
                 raise TimeoutError(f"job {job.id} is still {job.state} after {timeout:g} s")
             time.sleep(min(pause, left))
             pause = min(pause * 1.3, _MAX_PAUSE)
+
+
+def _each(jobs: list[SchedulerJob], step: Callable[[int, SchedulerJob], _T]) -> list[_T]:
+    """Apply a step to each job. If it refuses one, say which."""
+    results = []
+    for index, job in enumerate(jobs):
+        try:
+            results.append(step(index, job))
+        except InvalidJob as error:
+            error.index = index
+            raise
+    return results
 
 
 def _check_id(job_id: object) -> str:
