@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
+from mistral_sched.errors import ConfigError
 from mistral_sched.records import Secret
 from mistral_sched.stores.sql.dialects.base import (
     Change,
@@ -48,6 +50,10 @@ class PostgreSQL(Dialect):
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
     hint_line = Notifications
     lock_line = AdvisoryLocks
+
+    def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
+        super().__init__(url, host, timeout)
+        _refuse_to_block_eventlet(self.engine.dialect.driver)
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         return {"connect_timeout": math.ceil(self.timeout), "application_name": "mistral_sched"}
@@ -129,6 +135,21 @@ class PostgreSQL(Dialect):
 
     def notify(self, link: Link, payload: str) -> None:
         link.execute(sa.select(sa.func.pg_notify(CHANNEL, payload)))
+
+
+def _refuse_to_block_eventlet(driver: str) -> None:
+    """Both drivers wait in C unless told not to. One wait on a lock would freeze the process."""
+    eventlet = sys.modules.get("eventlet")
+    if eventlet is None or not eventlet.patcher.is_monkey_patched("thread"):
+        return
+    if driver == "psycopg2":
+        yields = sys.modules["psycopg2.extensions"].get_wait_callback() is not None
+        remedy = "pass psycopg=True to eventlet.monkey_patch()"
+    else:
+        yields = sys.modules["psycopg.waiting"].wait.__name__ != "wait_c"
+        remedy = "set PSYCOPG_WAIT_FUNC=wait_select in the environment, or use psycopg2"
+    if not yields:
+        raise ConfigError(f"{driver} would block all of eventlet's green threads; {remedy}")
 
 
 def _uncollated(column_type: sa.types.TypeEngine[Any]) -> sa.types.TypeEngine[Any]:
