@@ -61,6 +61,8 @@ def create_scheduler(
         raise ConfigError("context must have the methods save() and restore(saved)")
     audience = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
+    if settings.scheduler_type == "legacy":
+        store.require_legacy()
     return SCHEDULERS[settings.scheduler_type](store, settings, session_provider, context, audience)
 
 

@@ -5,6 +5,7 @@ Times are seconds since the epoch, on the store's clock.
 
 from __future__ import annotations
 
+import enum
 import os
 import random
 import time
@@ -57,6 +58,37 @@ class NewJob:
     def keyed(self) -> bool:
         """If so it is stored unsettled, with no owner. See `stores.base.Keys`."""
         return self.controls is not None and self.controls.keyed
+
+
+class Status(enum.IntEnum):
+    LIVE = 0
+    """Waiting or running; `captured_at` tells which."""
+    FAILED = 1
+    UNLOADABLE = 2
+    """Failed because its code was missing, and open to an engine that has not tried it."""
+    UNSETTLED = 3
+    BLOCKED = 4
+    """This and the last wait, with no owner, on the other jobs with their key."""
+
+
+class JobRecord(NamedTuple):
+    """All of a job, or a schedule, that outlasts its engines. Stores are copied in this form."""
+
+    id: str
+    status: Status
+    run_at: float
+    key: str | None
+    call: Call
+    controls: str | None
+    queue: str
+    priority: int
+    serial: bool
+    attempt: int
+    crashes: int
+    failures: int
+    cancelled: bool
+    failed_at: float | None
+    error: str | None
 
 
 class Timer(NamedTuple):

@@ -7,7 +7,7 @@ from argparse import Namespace
 from mistral_sched.cli.output import escape
 from mistral_sched.cli.parsing import CommandError, Commands
 from mistral_sched.cli.target import Target
-from mistral_sched.stores.sql import migrate
+from mistral_sched.stores import store_class
 
 
 def register(commands: Commands) -> None:
@@ -18,13 +18,14 @@ def register(commands: Commands) -> None:
 
 def upgrade(_: Namespace, target: Target) -> None:
     """Create or upgrade the tables, and print the schema's revision."""
-    settings = target.settings
-    print(migrate.upgrade(target.url(create=True), settings.legacy_table, settings.store_timeout))
+    url = target.url(create=True)
+    print(store_class(url).upgrade(url, target.settings))
 
 
 def current(_: Namespace, target: Target) -> None:
     """Print the schema's revision."""
-    revision = migrate.current(target.url(), target.settings.store_timeout)
+    url = target.url()
+    revision = store_class(url).revision(url, target.settings)
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     print(escape(revision))

@@ -26,13 +26,13 @@ def register(commands: Commands) -> None:
 
 def list_hung(args: Namespace, target: Target) -> None:
     """List the hung jobs."""
-    print_jobs(target.store().legacy.hung(_age(args, target), args.limit + 1), args.limit)
+    print_jobs(target.store().require_legacy().hung(_age(args, target), args.limit + 1), args.limit)
 
 
 def release(args: Namespace, target: Target) -> None:
     """Let hung jobs run again. First make sure that their engine is dead."""
     age, ids = _age(args, target), set(map(storable, args.ids))
-    released = target.store().legacy.release_hung(age, ids or None)
+    released = target.store().require_legacy().release_hung(age, ids or None)
     if released < len(ids):
         raise CommandError(
             f"released {released} of {len(ids)}; the rest are gone, or have not been hung "

@@ -12,7 +12,13 @@ from typing import Any, TypeVar, get_args
 
 from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
 from mistral_sched.encoding import Encoder, check_key, due_time, storable
-from mistral_sched.errors import InvalidJob, JobFailed, SchedulerError, StoreUnavailable
+from mistral_sched.errors import (
+    ConfigError,
+    InvalidJob,
+    JobFailed,
+    SchedulerError,
+    StoreUnavailable,
+)
 from mistral_sched.executors.runner import Runner
 from mistral_sched.forking import ForkAware
 from mistral_sched.invocation import Invoker
@@ -24,7 +30,7 @@ from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.group_commit import GroupCommit
 from mistral_sched.schedulers.recurring import Recurring, schedule_id
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Filters, JobTable, Session, Store
+from mistral_sched.stores.base import NO_SESSIONS, Filters, JobTable, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.survey import Search
 
@@ -51,6 +57,8 @@ class Scheduler(ForkAware, abc.ABC):
         context: JobContext | None = None,
         listeners: Sequence[Listener] = (),
     ) -> None:
+        if session_provider is not None and not store.joins_transactions:
+            raise ConfigError(f"session_provider is of no use: {NO_SESSIONS}")
         self._store = store
         self._settings = settings
         self._session_provider = session_provider or (lambda: None)
@@ -201,6 +209,8 @@ class Scheduler(ForkAware, abc.ABC):
         return stored
 
     def _session(self, given: Session | None) -> Session | None:
+        if given is not None and not self._store.joins_transactions:
+            raise InvalidJob(NO_SESSIONS)
         return self._session_provider() if given is None else given
 
     def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:

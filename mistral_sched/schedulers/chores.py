@@ -6,7 +6,7 @@ import logging
 
 from mistral_sched.loop import Loop
 from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Store
+from mistral_sched.stores.base import LegacyTable, Store
 
 LOG = logging.getLogger(__name__)
 
@@ -25,20 +25,23 @@ class Chores(Loop):
         settings = self._settings
         if self._store.purge(settings.failed_job_retention, settings.batch_size):
             return 0
-        if hung := self._store.legacy.hung(settings.captured_job_timeout, _MAX_REPORTED):
+        if self._store.legacy:
+            self._warn_of_stranded_jobs(self._store.legacy)
+        period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
+        return min(period, max(settings.failed_job_retention, settings.fixed_delay))
+
+    def _warn_of_stranded_jobs(self, legacy: LegacyTable) -> None:
+        settings = self._settings
+        if hung := legacy.hung(settings.captured_job_timeout, _MAX_REPORTED):
             LOG.warning(
                 "Jobs are hung in `processing` in %s, among them %s. If their engine is dead, "
                 "`mistral-sched legacy release` runs them again",
                 settings.legacy_table,
                 ", ".join(job.id for job in hung),
             )
-        if settings.scheduler_type == "legacy" and (
-            kept := self._store.legacy.left_behind(_MAX_REPORTED)
-        ):
+        if settings.scheduler_type == "legacy" and (kept := legacy.left_behind(_MAX_REPORTED)):
             LOG.warning(
                 "The legacy scheduler cannot run jobs that have controls, or recur. They are kept "
                 "for an engine with scheduler_type = default; among them are %s",
                 ", ".join(kept),
             )
-        period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
-        return min(period, max(settings.failed_job_retention, settings.fixed_delay))

@@ -42,7 +42,7 @@ class LegacyPoller(Loop):
         room = runner.room()
         if not room:
             return None
-        captures = self._store.legacy.capture_due(room)
+        captures = self._store.require_legacy().capture_due(room)
         captures.sort(key=lambda capture: (capture.run_at, capture.id))
         runner.submit(runner.hold(captures, now))
         if len(captures) < room:
@@ -60,7 +60,7 @@ class Takeover(Loop):
 
     def run_once(self) -> float:
         period = self._settings.heartbeat_interval
-        count = self._store.legacy.take_over(2 * period, self._settings.batch_size)
+        count = self._store.require_legacy().take_over(2 * period, self._settings.batch_size)
         if count:
             LOG.info("Took over %d jobs from the default scheduler's table", count)
         return 0 if count == self._settings.batch_size else period
@@ -88,7 +88,7 @@ class LegacyScheduler(Scheduler):
 
     def _new_engine(self) -> LegacyEngine:
         workers = self._settings.workers_by_queue[DEFAULT_QUEUE]
-        runner = self._new_runner(self._store.legacy, workers)
+        runner = self._new_runner(self._store.require_legacy(), workers)
         return LegacyEngine(self._store, runner, self._settings)
 
     def _check_controls(self, controls: Controls) -> None:
@@ -96,7 +96,7 @@ class LegacyScheduler(Scheduler):
         raise InvalidJob(f"the legacy scheduler has no {used}; use scheduler_type = default")
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
-        self._store.legacy.insert(jobs)
+        self._store.require_legacy().insert(jobs)
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        self._store.legacy.insert_in(session, jobs, lambda: None)
+        self._store.require_legacy().insert_in(session, jobs, lambda: None)

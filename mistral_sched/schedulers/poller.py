@@ -173,9 +173,10 @@ class Poller(Loop):
         return len(timers) < limit
 
     def _take_legacy(self) -> None:
-        if self._queue != DEFAULT_QUEUE:
+        legacy = self._store.legacy
+        if legacy is None or self._queue != DEFAULT_QUEUE:
             return
-        if count := self._take_all(lambda me, n: self._store.legacy.hand_over(me.owner, n)):
+        if count := self._take_all(lambda me, n: legacy.hand_over(me.owner, n)):
             LOG.info("Took over %d jobs from the legacy scheduler's table", count)
 
     def _steal(self) -> None:

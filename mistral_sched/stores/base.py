@@ -11,13 +11,17 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 from mistral_sched.clock import StoreClock
+from mistral_sched.errors import ConfigError, InvalidJob
 from mistral_sched.job import RecurringJob, StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, NewJob, Node, Roster, Timer
+from mistral_sched.records import Capture, Claimant, Failure, JobRecord, NewJob, Node, Roster, Timer
+from mistral_sched.settings import Settings
 from mistral_sched.stores.lines import Hint, HintLine, LockLine
 from mistral_sched.stores.survey import Census, Page, Search
 
 Session = Any
 """The caller's transaction, in whatever form the store can join."""
+
+NO_SESSIONS = "this store cannot join a transaction; leave out the session, or use a SQL store"
 
 
 class Filters(TypedDict, total=False):
@@ -35,7 +39,6 @@ class JobTable(abc.ABC):
     def insert(self, jobs: Sequence[NewJob]) -> None:
         """Store all of the jobs durably, or none."""
 
-    @abc.abstractmethod
     def insert_in(
         self, session: Session, jobs: Sequence[NewJob], after_commit: Callable[[], None]
     ) -> None:
@@ -43,6 +46,7 @@ class JobTable(abc.ABC):
 
         `after_commit` is a hint: it may also be called when the jobs did not survive.
         """
+        raise InvalidJob(NO_SESSIONS)
 
     @abc.abstractmethod
     def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
@@ -52,9 +56,9 @@ class JobTable(abc.ABC):
     def complete(self, captures: Sequence[Capture]) -> set[str]:
         """Remove the jobs."""
 
-    @abc.abstractmethod
     def complete_in(self, session: Session, capture: Capture) -> bool:
         """Remove the job in the caller's transaction."""
+        raise InvalidJob(NO_SESSIONS)
 
     @abc.abstractmethod
     def fail(self, capture: Capture, failure: Failure) -> bool:
@@ -173,17 +177,54 @@ class Schedules(abc.ABC):
     def all(self) -> list[RecurringJob]: ...
 
 
+class Archive(abc.ABC):
+    """The way out and in for `mistral-sched db copy`. No engine is running."""
+
+    @abc.abstractmethod
+    def dump(self, after_id: str, limit: int) -> list[JobRecord]:
+        """The next jobs and schedules, in the byte order of ids. A capture counts a crash."""
+
+    @abc.abstractmethod
+    def restore(self, records: Sequence[JobRecord]) -> int:
+        """Add, with no owner, those whose ids are not here yet. Return how many."""
+
+
 class Store(JobTable):
-    """The work-stealing scheduler's jobs. Reads for users cover the legacy table too."""
+    """The work-stealing scheduler's jobs. Reads for users cover the legacy table too.
+
+    A store is made as `Store(connection, settings, clock)`. See `stores.open_store`.
+    """
 
     clock: StoreClock
     registry: Registry
     keys: Keys
     schedules: Schedules
-    legacy: LegacyTable
+    archive: Archive
+    legacy: LegacyTable | None = None
+    """Without one, the legacy scheduler is refused."""
+    joins_transactions = False
+    """Without this, sessions are refused before they reach the store."""
     hint_line: Callable[[], HintLine] | None = None
     """Makes a line that receives what is passed to `announce`, if the store can pass it on."""
     lock_line: Callable[[], LockLine] | None = None
+
+    @classmethod
+    @abc.abstractmethod
+    def upgrade(cls, url: str, settings: Settings) -> str:
+        """Create the schema or bring it up to date, and return its revision."""
+
+    @classmethod
+    @abc.abstractmethod
+    def revision(cls, url: str, settings: Settings) -> str | None:
+        """The schema's revision, or None if it has not been created."""
+
+    def require_legacy(self) -> LegacyTable:
+        if self.legacy is None:
+            raise ConfigError(
+                "this store has no table for the legacy scheduler; "
+                "use scheduler_type = default, or a SQL store"
+            )
+        return self.legacy
 
     # For engines.
 
@@ -280,9 +321,9 @@ class Store(JobTable):
     def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
         """Move a waiting job, and leave it with no owner."""
 
-    @abc.abstractmethod
     def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
         """Call back once the caller's transaction has committed, as `insert_in` does."""
+        raise InvalidJob(NO_SESSIONS)
 
     @abc.abstractmethod
     def close(self) -> None:

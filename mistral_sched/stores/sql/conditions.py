@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from mistral_sched.records import SCHEDULE_PREFIX
+from mistral_sched.records import SCHEDULE_PREFIX, Status
 from mistral_sched.stores.sql.dialects.base import Expression
-from mistral_sched.stores.sql.schema import Status, jobs, nodes
+from mistral_sched.stores.sql.schema import jobs, nodes
 
 # A job is captured a moment before it is due, and a clock may step back. Searches for captures
 # look this far ahead in the index of due times.

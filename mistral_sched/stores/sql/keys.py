@@ -8,14 +8,14 @@ from collections.abc import Collection, Iterable, Sequence
 
 import sqlalchemy as sa
 
-from mistral_sched.records import NewJob
+from mistral_sched.records import NewJob, Status
 from mistral_sched.stores.base import Keys, Settled
 from mistral_sched.stores.merging import Newcomer, merge
 from mistral_sched.stores.sql.conditions import BLOCKED, LIVE, LIVE_OR_BLOCKED, UNSETTLED, WAITING
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Query
 from mistral_sched.stores.sql.pool import Link, Rows
-from mistral_sched.stores.sql.schema import Status, jobs, locks
+from mistral_sched.stores.sql.schema import jobs, locks
 from mistral_sched.stores.sql.table import SqlTable
 
 _LOCKS = 4096

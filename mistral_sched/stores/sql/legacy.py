@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from mistral_sched.errors import InvalidJob, SchemaError
 from mistral_sched.job import StoredJob
-from mistral_sched.records import Capture, Failure, NewJob, Timer
+from mistral_sched.records import Capture, Failure, NewJob, Status, Timer
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import LegacyTable
 from mistral_sched.stores.sql import conditions as when
@@ -22,7 +22,7 @@ from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Change, Expression
 from mistral_sched.stores.sql.pool import Link, Params
 from mistral_sched.stores.sql.queries import naive_utc, read_job, select_calls, touched_at
-from mistral_sched.stores.sql.schema import Status, jobs, nodes
+from mistral_sched.stores.sql.schema import jobs, nodes
 from mistral_sched.stores.sql.table import SqlTable, read_call
 from mistral_sched.stores.sql.transactions import CallerTransactions
 

@@ -14,6 +14,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.job import DEFAULT_QUEUE, State, StoredJob
+from mistral_sched.records import Status
 from mistral_sched.stores.base import Filters, Session
 from mistral_sched.stores.sql.conditions import (
     BLOCKED,
@@ -26,7 +27,7 @@ from mistral_sched.stores.sql.conditions import (
 )
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, Query
-from mistral_sched.stores.sql.schema import Status, jobs
+from mistral_sched.stores.sql.schema import jobs
 from mistral_sched.stores.sql.transactions import CallerTransactions
 
 _KEY = sa.bindparam("key", type_=sa.String)

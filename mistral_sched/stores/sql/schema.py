@@ -5,7 +5,6 @@ Times are seconds since the epoch, except in the legacy table, whose layout is M
 
 from __future__ import annotations
 
-import enum
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,18 +14,6 @@ REVISION = "0001"
 VERSION_TABLE = "mistral_sched_version"
 DEFAULT_LEGACY_TABLE = "delayed_calls"
 CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "context")
-
-
-class Status(enum.IntEnum):
-    LIVE = 0
-    """Waiting or running; `captured_at` tells which."""
-    FAILED = 1
-    UNLOADABLE = 2
-    """Failed because its code was missing, and open to an engine that has not tried it."""
-    UNSETTLED = 3
-    BLOCKED = 4
-    """This and the last wait, with no owner, on the other jobs with their key."""
-
 
 # Byte order for ids: it is the order of timers, and the cheapest to index.
 _ID = sa.String(36).with_variant(sa.String(36, collation="C"), "postgresql")

@@ -13,12 +13,13 @@ from mistral_sched.clock import Clock
 from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, NewJob, Timer
+from mistral_sched.records import Capture, Claimant, Failure, NewJob, Status, Timer
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, schema
+from mistral_sched.stores.sql.archive import SqlArchive
 from mistral_sched.stores.sql.conditions import (
     CAPTURED,
     FAILED,
@@ -38,7 +39,7 @@ from mistral_sched.stores.sql.pool import Link
 from mistral_sched.stores.sql.queries import Queries
 from mistral_sched.stores.sql.registry import SqlRegistry
 from mistral_sched.stores.sql.schedules import SqlSchedules
-from mistral_sched.stores.sql.schema import CALL_COLUMNS, Status, jobs
+from mistral_sched.stores.sql.schema import CALL_COLUMNS, jobs
 from mistral_sched.stores.sql.survey import Survey
 from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens
 from mistral_sched.stores.sql.transactions import CallerTransactions
@@ -58,6 +59,8 @@ _CAPTURE = list(
 
 
 class SqlStore(SqlTable, Store):
+    joins_transactions = True
+
     def __init__(
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
@@ -79,6 +82,7 @@ class SqlStore(SqlTable, Store):
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
         self.keys = SqlKeys(db, self)
         self.schedules = SqlSchedules(db, self)
+        self.archive = SqlArchive(db)
         self._edits = Edits(db, transactions, calls, legacy.execution_time)
         self._insert_controlled = db.dialect.inserter(jobs, (*_COLUMNS, *_CONTROL_COLUMNS))
         self._queries = Queries(db, transactions, calls)
@@ -97,6 +101,14 @@ class SqlStore(SqlTable, Store):
         if db.dialect.embedded:
             # Now, because the first use may come while the caller holds the only write lock.
             db.for_caller(lambda _: None)
+
+    @classmethod
+    def upgrade(cls, url: str, settings: Settings) -> str:
+        return migrate.upgrade(url, settings.legacy_table, settings.store_timeout)
+
+    @classmethod
+    def revision(cls, url: str, settings: Settings) -> str | None:
+        return migrate.current(url, settings.store_timeout)
 
     def _prepare(self, now: Expression) -> None:
         """Build the statements once: that costs more than running them."""

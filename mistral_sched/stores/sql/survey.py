@@ -12,11 +12,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from mistral_sched.job import State
+from mistral_sched.records import Status
 from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, Query
 from mistral_sched.stores.sql.queries import naive_utc, read_job, select_calls, select_jobs
-from mistral_sched.stores.sql.schema import Status, jobs
+from mistral_sched.stores.sql.schema import jobs
 from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, Tally
 
 _STATUSES: dict[State | None, tuple[Status, ...]] = {
