@@ -112,18 +112,19 @@ def test_busy_engine_gives_its_backlog_to_idle_peers(cluster, journal, store_nam
 
 
 @on_servers
-def test_engines_that_reach_for_one_backlog_together_leave_none_of_it(cluster, journal):
-    """With no heartbeat to make up for it, none may take a lost race for an empty table."""
-    cluster.options |= NO_HEARTBEATS | {"in_memory_workers": 2}
-    stored = cluster.client.schedule_many(cluster.job(f"job-{n}", gate="all") for n in range(400))
-    for _ in range(4):
+def test_adoption_reaches_past_the_rows_that_a_peer_has_locked(cluster, journal, host):
+    cluster.options |= NO_RESCUE | {"in_memory_workers": 2, "batch_size": 4}
+    locked = cluster.client.schedule_many(cluster.job(f"locked-{n}") for n in range(5))
+    free = cluster.client.schedule_many(cluster.job(f"free-{n}") for n in range(20))
+    lock = sa.text("SELECT id FROM scheduled_jobs WHERE id = :id FOR UPDATE")
+
+    with host.begin() as peer:
+        for job in locked:
+            peer.execute(lock, {"id": job.id})
         cluster.start()
-    journal.wait_for("start", count=8)
-
-    journal.open_gate("all")
+        journal.wait_for("end", count=len(free))
+        assert journal.counts("start") == {job.key: 1 for job in free}
     cluster.drain()
-
-    assert journal.counts("start") == {job.key: 1 for job in stored}
 
 
 def test_successor_commits_with_the_completion_and_follows_on_the_same_engine(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -76,7 +76,6 @@ class MySQL(Dialect):
     def changer(self, change: Change) -> Changer:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
         table, values = change.table, change.values or {}
-        search = None if change.order_by is None else change.pick(self)
         after = [values.get(getattr(column, "name", ""), column) for column in change.returning]
         lock = (
             sa.select(table.c.id, *(_as_expression(value).label(None) for value in after))
@@ -86,10 +85,7 @@ class MySQL(Dialect):
         )
         write = self._write_by_id(change)
 
-        def run(link: Link, params: Params) -> Rows:
-            if search is not None:
-                # Searching takes no locks, and is all that an idle engine pays.
-                params = {**params, "ids": [row[0] for row in link.rows(search, params)]}
+        def by_id(link: Link, params: Params) -> Rows:
             if not params["ids"]:
                 return []
             with link.transaction():
@@ -98,7 +94,32 @@ class MySQL(Dialect):
                     link.execute(write, {**params, "ids": [row[0] for row in rows]})
             return rows
 
-        return run
+        if change.order_by is None:
+            return by_id
+        search = change.pick(self)
+        search_on = search.where(table.c.id.not_in(sa.bindparam("seen", expanding=True)))
+
+        def first_few(link: Link, params: Params) -> Rows:
+            # Searching takes no locks, and is all that an idle engine pays.
+            ids = [row[0] for row in link.rows(search, params)]
+            if not ids:
+                return []
+            rows: list[Sequence[Any]] = []
+            seen: list[str] = []
+            wanted = params["limit"]
+            with link.transaction():
+                while True:
+                    taken = by_id(link, {**params, "ids": ids})
+                    rows += taken
+                    if len(ids) < wanted or len(taken) == wanted:
+                        return rows
+                    # Others have locked or taken some. A short answer must mean "no more".
+                    seen += ids
+                    wanted -= len(taken)
+                    found = link.rows(search_on, {**params, "seen": seen, "limit": wanted})
+                    ids = [row[0] for row in found]
+
+        return first_few
 
     def _write_by_id(self, change: Change) -> sa.Executable:
         """Without the hint a small table is scanned, and the scan waits for others' locks."""
