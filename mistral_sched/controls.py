@@ -15,6 +15,7 @@ from mistral_sched.job import DEFAULT_QUEUE, IfWaiting, Retry, SchedulerJob
 from mistral_sched.recurrence import Recurrence
 
 MAX_PRIORITY = 100
+MIN_EVERY = 0.1
 MAX_SECONDS = 100 * 365.25 * 86400
 QUEUE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 QUEUE_RULE = "1 to 64 lower-case letters, digits, dots, dashes and underscores"
@@ -71,7 +72,8 @@ class Controls(NamedTuple):
             stored = cls(**json.loads(text))
             controls = stored._replace(
                 retry=stored.retry and _backoff(Retry(*stored.retry)),
-                recurrence=stored.recurrence and Recurrence(*stored.recurrence),
+                key=None if stored.key is None else str.__str__(stored.key),
+                recurrence=stored.recurrence and _recurrence(Recurrence(*stored.recurrence)),
             )
             return controls._checked()
         except (TypeError, ValueError, RecursionError):
@@ -130,6 +132,11 @@ def _backoff(retry: object) -> Backoff:
     delay = seconds("retry.delay", retry.delay)
     most = max(delay, _DEFAULT_MAX_DELAY) if retry.max_delay is None else retry.max_delay
     return Backoff(retry.attempts, delay, retry.backoff, seconds("retry.max_delay", most))
+
+
+def _recurrence(stored: Recurrence) -> Recurrence:
+    every = None if stored.every is None else seconds("every", stored.every, least=MIN_EVERY)
+    return stored._replace(name=str.__str__(stored.name), every=every)
 
 
 def _refuse(field: str, value: object, wanted: str) -> InvalidJob:

@@ -55,7 +55,7 @@ class Recurrence(NamedTuple):
 
     def _zone(self) -> ZoneInfo:
         try:
-            return ZoneInfo(self.timezone)
+            return ZoneInfo(str.__str__(self.timezone))  # a Path would load, and not be stored
         except (KeyError, ValueError, TypeError, OSError):
             raise InvalidJob(
                 f"timezone {reprlib.repr(self.timezone)} is unknown; "

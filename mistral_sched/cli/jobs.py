@@ -80,10 +80,13 @@ def cancel(args: Namespace, target: Target) -> None:
     scheduler = target.scheduler()
     if scheduler.cancel(args.id):
         print("The job is cancelled.")
-    elif _get(scheduler, args.id).state == "failed":
-        raise CommandError(f"job {args.id} has failed already; `jobs purge` removes failed jobs")
-    else:
-        raise CommandError(f"job {args.id} has started; it is told to stop, and will not run again")
+        return
+    job = _get(scheduler, args.id)
+    if job.state == "failed":
+        raise CommandError(f"job {job.id} has failed already; `jobs purge` removes failed jobs")
+    if job.owner is None:
+        raise CommandError(f"job {job.id} has started, and the legacy scheduler cannot stop it")
+    raise CommandError(f"job {job.id} has started; it is told to stop, and will not run again")
 
 
 def reschedule(args: Namespace, target: Target) -> None:

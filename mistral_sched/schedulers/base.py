@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 from typing import Any, TypeVar, get_args
 
-from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
-from mistral_sched.encoding import Encoder, check_key, due_time, storable
+from mistral_sched.controls import PLAIN, Controls, seconds
+from mistral_sched.encoding import Encoder, check_key, storable
 from mistral_sched.errors import (
     ConfigError,
     InvalidJob,
@@ -25,19 +25,18 @@ from mistral_sched.invocation import Invoker
 from mistral_sched.job import Health, JobContext, RecurringJob, SchedulerJob, State, StoredJob
 from mistral_sched.listeners import Audience, Listener
 from mistral_sched.loading import Loader
-from mistral_sched.records import NewJob, new_ids
+from mistral_sched.records import NewJob
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.group_commit import GroupCommit
+from mistral_sched.schedulers.intake import Intake
 from mistral_sched.schedulers.recurring import Recurring, schedule_id
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import NO_SESSIONS, Filters, JobTable, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.survey import Search
 
-_T = TypeVar("_T")
 _Self = TypeVar("_Self", bound="Scheduler")
 
-_CLOCK_SYNC_AGE = 5.0
 _MAX_COUNTED = 10_000
 _FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.5
 
@@ -64,6 +63,7 @@ class Scheduler(ForkAware, abc.ABC):
         self._session_provider = session_provider or (lambda: None)
         loader = Loader(settings.allowed_modules)
         self._encoder = Encoder(loader, settings.max_job_size, context)
+        self._intake = Intake(store.clock, self._encoder, self._check_controls)
         self._invoker = Invoker(loader, context)
         self._recurring = Recurring(store, self._encoder, self._left_unowned)
         self._after_fork_in_child()
@@ -170,7 +170,7 @@ class Scheduler(ForkAware, abc.ABC):
     ) -> list[StoredJob]:
         """Store all of the jobs or none, as `schedule` does one."""
         try:
-            return self._store_jobs(self._prepare(list(jobs)), session)
+            return self._store_jobs(self._intake.prepare(list(jobs), self._audience), session)
         except StoreUnavailable as error:
             self._on_error(error)
             raise
@@ -213,26 +213,6 @@ class Scheduler(ForkAware, abc.ABC):
             raise InvalidJob(NO_SESSIONS)
         return self._session_provider() if given is None else given
 
-    def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:
-        clock, encode = self._store.clock, self._encoder.encode
-        called_at = clock.local.monotonic()
-        context = self._encoder.save_context(self._audience.headers())
-        calls = _each(jobs, lambda _, job: encode(job, context))
-        clock.sync(_CLOCK_SYNC_AGE)
-        # Delays count from the call, not from whenever connecting and encoding were done.
-        elapsed = clock.local.monotonic() - called_at
-        earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
-        ids = new_ids(len(jobs))
-
-        def finish(index: int, job: SchedulerJob) -> NewJob:
-            key = check_key(job.key)
-            if controls := controls_of(job, key):
-                self._check_controls(controls)
-            run_at = due_time(job, earliest, latest)
-            return NewJob(ids[index], run_at, key, calls[index], None, None, controls)
-
-        return _each(jobs, finish)
-
     def _left_unowned(self, queues: Collection[str]) -> None:
         if queues and (engine := self._engine):
             engine.left_unowned(queues)
@@ -269,12 +249,7 @@ class Scheduler(ForkAware, abc.ABC):
         session: Session | None = None,
     ) -> bool:
         """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
-        if (run_after is None) == (run_at is None):
-            raise InvalidJob("give either run_after or run_at")
-        clock, session = self._store.clock, self._session(session)
-        clock.sync(_CLOCK_SYNC_AGE)
-        when = SchedulerJob(0 if run_after is None else run_after, run_at=run_at)
-        due = due_time(when, clock.earliest(), clock.latest())
+        due, session = self._intake.due_time(run_after, run_at), self._session(session)
         job = self._store.get(_check_id(id), session)
         if not (job and job.state == "waiting" and self._store.reschedule(job.id, due, session)):
             return False
@@ -402,18 +377,6 @@ class Scheduler(ForkAware, abc.ABC):
                 raise TimeoutError(f"job {job.id} is still {job.state} after {timeout:g} s")
             time.sleep(min(pause, left))
             pause = min(pause * 1.3, _MAX_PAUSE)
-
-
-def _each(jobs: list[SchedulerJob], step: Callable[[int, SchedulerJob], _T]) -> list[_T]:
-    """Apply a step to each job. If it refuses one, say which."""
-    results = []
-    for index, job in enumerate(jobs):
-        try:
-            results.append(step(index, job))
-        except InvalidJob as error:
-            error.index = index
-            raise
-    return results
 
 
 def _check_id(job_id: object) -> str:

@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Callable, Collection
 from datetime import timedelta
 
-from mistral_sched.controls import PLAIN, Controls, controls_of, seconds
+from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
 from mistral_sched.encoding import Encoder, check_key
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.executors.run import Outcome
@@ -20,9 +20,10 @@ from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger(__name__)
 
-_MIN_EVERY = 0.1
 _MAX_NAME_LENGTH = 200
 _RETRY = 0.2
+_MISSED_AFTER = 60.0
+"""A tick is missed once it is this late, or once the next is due."""
 
 
 class Recurring:
@@ -50,7 +51,7 @@ class Recurring:
             raise InvalidJob("give either cron or every")
         if type(catch_up) is not bool:
             raise InvalidJob(f"catch_up must be True or False, not {reprlib.repr(catch_up)}")
-        interval = None if every is None else seconds("every", every, least=_MIN_EVERY)
+        interval = None if every is None else seconds("every", every, least=MIN_EVERY)
         recurrence = Recurrence(name, cron, interval, timezone, catch_up)
         key = check_key(job.key)
         controls = (controls_of(job, key) or PLAIN)._replace(key=key, recurrence=recurrence)
@@ -82,8 +83,10 @@ class Recurring:
     def _plan(self, capture: Capture, controls: Controls) -> tuple[float, NewJob | None]:
         recurrence, due = controls.recurrence, capture.run_at
         assert recurrence is not None
-        next_at = recurrence.next_after(self._store.clock.earliest(), due)
-        if not recurrence.catch_up and recurrence.next_after(due, due) < next_at:
+        now = self._store.clock.earliest()
+        next_at = recurrence.next_after(now, due)
+        missed = now >= min(due + _MISSED_AFTER, recurrence.next_after(due, due))
+        if missed and not recurrence.catch_up:
             return next_at, None
         each = controls._replace(recurrence=None)
         run = NewJob(new_ids(1)[0], due, each.key, capture.call)

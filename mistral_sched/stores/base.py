@@ -62,7 +62,10 @@ class JobTable(abc.ABC):
 
     @abc.abstractmethod
     def fail(self, capture: Capture, failure: Failure) -> bool:
-        """Count a failure, if the attempt started. Keep the job as failed, or for a retry."""
+        """Count a failure, if the attempt started. Keep the job as failed, or for a retry.
+
+        A job that was cancelled is never kept for a retry.
+        """
 
     @abc.abstractmethod
     def release(self, captures: Sequence[Capture], *, started: bool) -> set[str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from mistral_sched.controls import seconds as check_seconds
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.executors.local import LocalExecutor
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
+from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
 from mistral_sched.settings import load_settings
@@ -58,6 +61,7 @@ class ManualScheduler(WorkStealingScheduler):
         now: datetime | None = None,
         session_provider: Callable[[], Any] | None = None,
         context: JobContext | None = None,
+        listeners: Iterable[Listener] = (),
         **options: Any,
     ) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
@@ -69,7 +73,7 @@ class ManualScheduler(WorkStealingScheduler):
             connection = f"sqlite:///{self._directory.name}/jobs.db"
         self._clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
         store = open_store(connection, settings, self._clock)
-        super().__init__(store, settings, session_provider, context)
+        super().__init__(store, settings, session_provider, context, tuple(listeners))
         self._runner = self._new_runner(store, 1)
         self._queues = {DEFAULT_QUEUE}
 
@@ -91,14 +95,15 @@ class ManualScheduler(WorkStealingScheduler):
             SchedulerError: Jobs were still due after `limit` runs.
         """
         runner, ran = self._runner, 0
+        if runner.busy or runner.owns_this_thread():
+            raise SchedulerError("run_due() and wait() cannot be called while a job is running")
         self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
         self._queues |= {schedule.queue for schedule in self.list_recurring()}
         while timer := self._next_due():
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
-            if LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0):
-                raise SchedulerError("run_due() cannot be called from a job")
-            runner.workers.run_once()
+            LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0)
+            _outside_any_event_loop(runner.workers.run_once)
             runner.recorder.hurry()
             runner.recorder.run_once()
             ran += not timer.id.startswith(SCHEDULE_PREFIX)
@@ -131,3 +136,12 @@ class ManualScheduler(WorkStealingScheduler):
         self.stop()
         if self._directory is not None:
             self._directory.cleanup()
+
+
+def _outside_any_event_loop(work: Callable[[], object]) -> None:
+    """An `async def` job starts a loop of its own, which an async test's thread would refuse."""
+    if asyncio._get_running_loop() is None:
+        work()
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(work).result()

@@ -1,3 +1,4 @@
+from .controls import manual
 from .databases import host_engine, reused_url, url
 from .harness import client, journal, make, scheduler, scheduler_type
 
@@ -6,6 +7,7 @@ __all__ = [
     "host_engine",
     "journal",
     "make",
+    "manual",
     "reused_url",
     "scheduler",
     "scheduler_type",

@@ -8,7 +8,7 @@ from datetime import datetime
 import sqlalchemy as sa
 
 from mistral_sched.stores.base import Session
-from mistral_sched.stores.sql.conditions import FAILED, LIVE, LIVE_OR_BLOCKED, SCHEDULE, WAITING
+from mistral_sched.stores.sql.conditions import FAILED, LIVE_OR_BLOCKED, SCHEDULE, WAITING
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.schema import jobs
 from mistral_sched.stores.sql.transactions import CallerTransactions
@@ -41,11 +41,11 @@ class Edits:
 
     def cancel(self, job_id: str, session: Session | None) -> bool:
         write, calls, this = self._writer(session), self._calls, jobs.c.id == job_id
-        if write(jobs.delete().where(this, _WAITS)):
+        remove = jobs.delete().where(this, _WAITS)
+        if write(remove) or write(calls.delete().where(calls.c.id == job_id, ~calls.c.processing)):
             return True
-        if write(jobs.update().where(this, LIVE, ~SCHEDULE).values(cancelled=True)):
-            return False
-        return write(calls.delete().where(calls.c.id == job_id, ~calls.c.processing))
+        write(jobs.update().where(this, ~FAILED, ~SCHEDULE).values(cancelled=True))
+        return write(remove)  # it may have come to wait here in the meantime, as for a retry
 
     def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
         write, calls = self._writer(session), self._calls

@@ -49,8 +49,10 @@ class SqlKeys(Keys):
             .where(jobs.c.key.in_(sa.bindparam("keys", expanding=True)), UNSETTLED)
             .order_by(jobs.c.id)
         )
-        self._waiting = (find(LIVE, WAITING, ~jobs.c.cancelled), find(BLOCKED))
-        self._first_waiting = [query.limit(1) for query in self._waiting]
+        self._waiting = (find(LIVE, WAITING), find(BLOCKED))
+        # A job that was cancelled, and then lost its engine, waits only to be dropped.
+        self._first_waiting = [query.where(~jobs.c.cancelled).limit(1) for query in self._waiting]
+        self._first_blocked = find(BLOCKED).limit(1)
         self._let_through = find(LIVE, jobs.c.serial)
 
         self._drop = db.dialect.changer(Change(jobs, UNSETTLED))
@@ -107,7 +109,7 @@ class SqlKeys(Keys):
 
     def _advance(self, link: Link, key: str) -> list[str]:
         """Let the first serial job through, if it is its turn. Return its queue."""
-        first = link.execute(self._first_waiting[1], {"of_key": key}).first()
+        first = link.execute(self._first_blocked, {"of_key": key}).first()
         if first is None:
             return []
         for current in link.execute(self._let_through, {"of_key": key}).all():

@@ -94,7 +94,10 @@ class Queries:
         """A condition for each status that a job in this state, or in any but failed, may have."""
         if state == "running":
             return [sa.and_(LIVE, CAPTURED, jobs.c.run_at <= self._db.now + CAPTURE_MARGIN)]
-        return [LIVE if state is None else sa.and_(LIVE, WAITING), UNSETTLED, BLOCKED]
+        if state is None:
+            return [LIVE, UNSETTLED, BLOCKED]
+        # A job that was cancelled as it ran may wait again, but only to be dropped.
+        return [part & ~jobs.c.cancelled for part in (LIVE & WAITING, UNSETTLED, BLOCKED)]
 
 
 def any_row(indexed: Expression, *where: Expression) -> Expression:

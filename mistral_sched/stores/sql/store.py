@@ -136,7 +136,10 @@ class SqlStore(SqlTable, Store):
         }
         for_good = {"status": sa.bindparam("new_status"), "owner": None, "failed_at": now}
         self._mark_failed = changer(Change(jobs, HELD, failed | for_good))
-        self._postpone = changer(Change(jobs, HELD, failed | {"run_at": seconds("retry_at")}))
+        self._fail_cancelled = changer(Change(jobs, HELD & jobs.c.cancelled, failed | for_good))
+        self._postpone = changer(
+            Change(jobs, HELD & ~jobs.c.cancelled, failed | {"run_at": seconds("retry_at")})
+        )
         in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
         self._adopt = take(sa.and_(LIVE, in_span, when.unowned(now)))
         # Each priority by name, so that its index is read only as far as the jobs are due. The
@@ -206,8 +209,11 @@ class SqlStore(SqlTable, Store):
             "retry_at": failure.retry_at,
             "uncounted": int(not failure.started),
         }
-        write = self._mark_failed if failure.retry_at is None else self._postpone
-        return bool(write(link, {**next(tokens([capture])), **outcome}))
+        params = {**next(tokens([capture])), **outcome}
+        if failure.retry_at is None:
+            return bool(self._mark_failed(link, params))
+        # Its engine may not have heard yet that the job was cancelled.
+        return bool(self._postpone(link, params) or self._fail_cancelled(link, params))
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
         return self._captures(self._capture, owner, ids, ahead)
