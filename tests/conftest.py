@@ -7,10 +7,14 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support.servers import MariaDB, PostgreSQL, ServerMissingError, fresh_database
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import store_class
+from tests.support.etcd import Etcd, fresh_prefix
+from tests.support.servers import MariaDB, PostgreSQL, fresh_database, started
 
-SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB}
+SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB, "etcd": Etcd}
 STORES = ("sqlite", *SERVERS)
+SQL_STORES = STORES[:3]
 
 # These have tox environments of their own, which name them.
 collect_ignore = ["in_mistral", "under_eventlet"]
@@ -21,11 +25,12 @@ settings.load_profile("repeatable")
 
 
 def pytest_generate_tests(metafunc):
-    """Give `store_name` each of its values, or those that the `stores` marker names."""
+    """Give `store_name` each SQL store; with `any_store` each store; or those in `stores`."""
     if "store_name" not in metafunc.fixturenames:
         return
     marker = metafunc.definition.get_closest_marker("stores")
-    names = marker.args if marker else STORES
+    usual = STORES if metafunc.definition.get_closest_marker("any_store") else SQL_STORES
+    names = marker.args if marker else usual
     if unknown := set(names) - set(STORES):
         raise ValueError(f"unknown stores {sorted(unknown)}; choose from {STORES}")
     if "own_server" in metafunc.fixturenames:
@@ -41,7 +46,7 @@ def shared_server_url():
         @functools.cache
         def server_url(name):
             given = os.environ.get(f"MISTRAL_SCHED_TEST_{name.upper()}")
-            return given or stack.enter_context(_started_server(name)).url
+            return given or stack.enter_context(started(SERVERS[name]())).url
 
         yield server_url
 
@@ -52,33 +57,20 @@ def empty_url(store_name, shared_server_url, tmp_path):
     if store_name == "sqlite":
         yield f"sqlite:///{tmp_path / 'jobs.db'}"
     else:
-        with fresh_database(shared_server_url(store_name)) as url:
+        fresh = fresh_prefix if store_name == "etcd" else fresh_database
+        with fresh(shared_server_url(store_name)) as url:
             yield url
 
 
 @pytest.fixture
 def url(empty_url):
     """The URL of a fresh database with the current schema."""
-    from mistral_sched.stores.sql.migrate import upgrade
-
-    upgrade(empty_url)
+    store_class(empty_url).upgrade(empty_url, load_settings())
     return empty_url
 
 
 @pytest.fixture
 def own_server(store_name):
     """A running server that this test alone uses, and so may stop, kill and restart."""
-    with _started_server(store_name) as server:
+    with started(SERVERS[store_name]()) as server:
         yield server
-
-
-@contextlib.contextmanager
-def _started_server(name):
-    try:
-        with SERVERS[name]() as server:
-            yield server
-    except ServerMissingError as error:
-        reason = f"NOT TESTED on {name}: {error} (Debian packages: postgresql, mariadb-server)"
-        if os.environ.get("CI"):
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason)

@@ -1,29 +1,15 @@
 """A throwaway RabbitMQ server, which shares no port, file or name server with any other."""
 
-import contextlib
 import os
 import shutil
-import signal
-import tempfile
-from pathlib import Path
 
-from tests.support.servers import Server, ServerMissingError, _find, _free_port
+from tests.support.servers import Scratch, _find, _free_port, started
 
 # Debian's /usr/sbin/rabbitmq-server is a wrapper that switches to the system's own account.
 _SCRIPTS = "/usr/lib/rabbitmq/bin"
 
 
-class _Scratch(Server):
-    """A server that needs no setting up."""
-
-    stop_signal = signal.SIGTERM
-    kill_signal = signal.SIGKILL
-
-    def _initialize(self):
-        self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
-
-
-class _PortMapper(_Scratch):
+class _PortMapper(Scratch):
     """Erlang would otherwise start one itself, as a daemon that outlives the tests."""
 
     url_template = "127.0.0.1:{port}"
@@ -33,7 +19,7 @@ class _PortMapper(_Scratch):
         return [_find("epmd"), "-d", "-address", "127.0.0.1", "-port", self.port]
 
 
-class RabbitMQ(_Scratch):
+class RabbitMQ(Scratch):
     """`url` is for kombu and Celery, and `transport_url` for oslo.messaging.
 
     Durable queues and their persistent messages survive `stop()` and `start()`. `settings` are
@@ -42,6 +28,7 @@ class RabbitMQ(_Scratch):
 
     url_template = "amqp://guest:guest@127.0.0.1:{port}//"
     ready_message = "Server startup complete"
+    package = "rabbitmq-server"
 
     def __init__(self, *, settings=None):
         super().__init__(settings=settings)
@@ -84,16 +71,5 @@ class RabbitMQ(_Scratch):
         return ["env", "-i", *(f"{name}={value}" for name, value in environment.items()), script]
 
 
-@contextlib.contextmanager
 def started_rabbitmq(**options):
-    """For a fixture: a running server, or else a loud skip, which under CI is a failure."""
-    import pytest  # the benchmarks use this module without it
-
-    try:
-        with RabbitMQ(**options) as server:
-            yield server
-    except ServerMissingError as error:
-        reason = f"NOT TESTED on RabbitMQ: {error} (Debian package: rabbitmq-server)"
-        if os.environ.get("CI"):
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason)
+    return started(RabbitMQ(**options))

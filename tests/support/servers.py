@@ -33,6 +33,7 @@ class Server:
     to the server under its own names.
     """
 
+    package: str
     url_template: str
     ready_message: str
     stop_signal: signal.Signals
@@ -128,7 +129,18 @@ class Server:
             self._guard = None
 
 
+class Scratch(Server):
+    """A server that needs no setting up."""
+
+    stop_signal = signal.SIGTERM
+    kill_signal = signal.SIGKILL
+
+    def _initialize(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
+
+
 class PostgreSQL(Server):
+    package = "postgresql"
     url_template = "postgresql://postgres@127.0.0.1:{port}/postgres"
     ready_message = "ready to accept connections"
     stop_signal = signal.SIGINT
@@ -156,6 +168,7 @@ class PostgreSQL(Server):
 
 
 class MariaDB(Server):
+    package = "mariadb-server"
     # Unless told not to, PyMySQL spends 80 ms on a TLS context for each connection.
     url_template = "mysql+pymysql://root@127.0.0.1:{port}/mysql?ssl_disabled=true"
     ready_message = "ready for connections"
@@ -184,6 +197,21 @@ class MariaDB(Server):
     def _storage_options(self):
         # A starting server deletes the temporary tables it finds, so each needs its own tmpdir.
         return ["--no-defaults", f"--datadir={self.directory}/data", f"--tmpdir={self.directory}"]
+
+
+@contextlib.contextmanager
+def started(server):
+    """For a fixture: the server running, or else a loud skip, which under CI is a failure."""
+    import pytest  # the benchmarks use this module without it
+
+    try:
+        with server:
+            yield server
+    except ServerMissingError as error:
+        reason = f"NOT TESTED: {error} (Debian package: {server.package})"
+        if os.environ.get("CI"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
 
 
 @contextlib.contextmanager

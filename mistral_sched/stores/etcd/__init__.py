@@ -1,0 +1,1 @@
+"""The etcd store. `layout` says what is kept under which key."""

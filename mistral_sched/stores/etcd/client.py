@@ -1,0 +1,183 @@
+"""Talks to the members of an etcd cluster: fails over, logs in, and turns errors into ours."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import requests
+from etcd3gw.client import Etcd3Client
+from etcd3gw.exceptions import Etcd3Exception
+from urllib3.exceptions import ConnectTimeoutError
+
+from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
+from mistral_sched.forking import ForkAware
+from mistral_sched.stores.etcd.address import Address
+from mistral_sched.stores.etcd.ops import Op
+
+T = TypeVar("T")
+
+TRANSPORT_ERRORS = (Etcd3Exception, OSError)  # those of requests are OSErrors
+_IDLE_CONNECTIONS = 16
+_PAUSE = 0.05
+_STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
+_REFUSALS = ("authentication", "permission denied", "user name is empty", "CommonName")
+_NO_SPACE = (
+    "its quota is used up. Run `etcdctl compact`, `defrag` and `alarm disarm`, and start etcd "
+    "with --auto-compaction-retention"
+)
+
+
+class Compacted(StoreUnavailable):
+    """The revision that was being read is gone."""
+
+
+class Reply(NamedTuple):
+    succeeded: bool
+    revision: int
+    parts: list[Op]
+
+
+class Client(ForkAware):
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.address = address
+        self.timeout = timeout
+        self.before_first_use: Callable[[], object] | None = None
+        self._member = 0
+        self._token: str | None = None
+        self._after_fork_in_child()
+        self._watch_forks()
+
+    def _after_fork_in_child(self) -> None:
+        self._session = self.new_session()
+
+    def new_session(self) -> requests.Session:
+        address, session = self.address, requests.Session()
+        session.trust_env = False  # no proxy or .netrc comes between us and the store
+        session.verify = address.ca_cert or True
+        if address.cert_cert and address.cert_key:
+            session.cert = (address.cert_cert, address.cert_key)
+        # A member that is cut off from the leader then says so, instead of keeping us waiting.
+        session.headers = requests.structures.CaseInsensitiveDict(
+            {"Grpc-Metadata-hasleader": "true"}
+        )
+        adapter = requests.adapters.HTTPAdapter(len(address.endpoints), _IDLE_CONNECTIONS)
+        session.mount(f"{address.protocol}://", adapter)
+        return session
+
+    def close(self) -> None:
+        self._session.close()
+
+    def read(self, ops: Sequence[Op]) -> Reply:
+        return self._checked({"success": ops}, repeatable=True)
+
+    def write(self, ops: Sequence[Op], conditions: Sequence[Op] = ()) -> Reply:
+        return self._checked({"compare": conditions, "success": ops}, repeatable=False)
+
+    def _checked(self, request: Op, *, repeatable: bool) -> Reply:
+        if check := self.before_first_use:
+            check()
+            self.before_first_use = None
+        return self.transact(request, repeatable=repeatable)
+
+    def transact(self, request: Op, *, repeatable: bool) -> Reply:
+        def send(member: Etcd3Client, headers: dict[str, str]) -> Any:
+            return member.post(member.get_url("kv/txn"), json=request, headers=headers)
+
+        reply = self.call(send, repeatable=repeatable)
+        revision = int(reply["header"]["revision"])
+        return Reply(reply.get("succeeded", False), revision, reply.get("responses", []))
+
+    def call(self, send: Callable[[Etcd3Client, dict[str, str]], T], *, repeatable: bool) -> T:
+        """Try one member after another. A write moves on only if it cannot have landed."""
+        endpoints, give_up_at = self.address.endpoints, time.monotonic() + self.timeout
+        # A member that hangs must leave time for another.
+        patience = self.timeout / min(len(endpoints), 2) if repeatable else self.timeout
+        unreachable = 0
+        while True:
+            index, sent = self._member, False
+            seconds = max(min(give_up_at - time.monotonic(), patience), _PAUSE)
+            member = Etcd3Client(
+                *endpoints[index],
+                protocol=self.address.protocol,
+                timeout=seconds,
+                api_path="/v3/",
+                session=self._session,
+            )
+            try:
+                headers = self._log_in(member)
+                sent = True
+                return send(member, headers)
+            except TRANSPORT_ERRORS as error:
+                reason = _reason(error)
+                self._raise_if_final(reason)
+                refused = any(words in reason for words in (*_STALE_TOKEN, "no leader"))
+                in_doubt = sent and not (repeatable or refused or _never_connected(error))
+                unreachable += not refused
+                self._token = None  # a member may not know another's tokens
+                self._member = (index + 1) % len(endpoints)
+                # One more try than members, for a connection that had died while it was idle.
+                if in_doubt or unreachable > len(endpoints) or time.monotonic() >= give_up_at:
+                    raise self.unavailable(error) from None
+            if refused:
+                time.sleep(_PAUSE)
+
+    def _log_in(self, member: Etcd3Client) -> dict[str, str]:
+        if self.address.user is None:
+            return {}
+        if (token := self._token) is None:
+            account = {"name": self.address.user, "password": self.address.password}
+            reply = member.post(member.get_url("auth/authenticate"), json=account)
+            token = self._token = reply["token"]
+        return {"Authorization": token}
+
+    def _raise_if_final(self, reason: str) -> None:
+        """For the errors that every member would give."""
+        if "has been compacted" in reason:
+            raise Compacted(f"cannot use {self.address}: {reason}") from None
+        if "space exceeded" in reason:
+            raise StoreUnavailable(f"cannot write to {self.address}: {_NO_SPACE}") from None
+        if any(words in reason for words in ("too large", "larger than max", "many operations")):
+            raise InvalidJob(
+                f"{self.address} refused the request ({reason}); max_request_bytes and "
+                "max_txn_ops in the URL must not exceed the server's"
+            ) from None
+        if any(words in reason for words in _REFUSALS):
+            raise ConfigError(
+                f"{self.address} refused us ({reason}); check the user and password in the URL, "
+                "and that the user may read and write the prefix"
+            ) from None
+
+    def unavailable(self, error: BaseException) -> SchedulerError:
+        return StoreUnavailable(f"cannot use {self.address}: {_reason(error)}")
+
+    def attempts(self) -> Iterator[None]:
+        """Paces a loop that starts again whenever another process has written first."""
+        give_up_at, pause = time.monotonic() + self.timeout, 0.001
+        yield
+        while time.monotonic() < give_up_at:
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, _PAUSE)
+            yield
+        raise StoreUnavailable(
+            f"cannot use {self.address}: others kept changing the same keys for "
+            f"{self.timeout:g} s (store_timeout)"
+        )
+
+
+def _never_connected(error: BaseException) -> bool:
+    cause = error.__context__ if isinstance(error, Etcd3Exception) else error
+    if not isinstance(cause, requests.ConnectionError) or not cause.args:
+        return False
+    return isinstance(getattr(cause.args[0], "reason", None), ConnectTimeoutError)
+
+
+def _reason(error: BaseException) -> str:
+    text = str(getattr(error, "detail_text", None) or error)
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        text = str(json.loads(text)["message"])
+    return text.strip().partition("\n")[0][:300]

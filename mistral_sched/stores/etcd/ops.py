@@ -1,0 +1,88 @@
+"""The parts of an etcd transaction, as its JSON gateway takes and returns them."""
+
+from __future__ import annotations
+
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+Op = dict[str, Any]
+
+END = "\x7f"
+"""Sorts after every character that a key may hold."""
+_OVERHEAD = 32  # bytes of framing around a key
+
+
+class Item(NamedTuple):
+    key: str
+    value: bytes
+    revision: int
+
+
+class Span(NamedTuple):
+    """The keys from `start` up to, but without, `end`."""
+
+    start: str
+    end: str
+
+    @classmethod
+    def under(cls, prefix: str) -> Span:
+        return cls(prefix, prefix + END)
+
+
+def encode(text: str) -> str:
+    return b2a_base64(text.encode(), newline=False).decode()
+
+
+def get(key: str) -> Op:
+    return {"request_range": {"key": encode(key)}}
+
+
+def scan(span: Span, limit: int = 0, **options: object) -> Op:
+    where = {"key": encode(span.start), "range_end": encode(span.end), "limit": limit}
+    return {"request_range": where | options}
+
+
+def count(span: Span) -> Op:
+    return scan(span, count_only=True)
+
+
+def put(key: str, value: str = "") -> Op:
+    request = {"key": encode(key)}
+    if value:
+        request["value"] = encode(value)
+    return {"request_put": request}
+
+
+def delete(key: str) -> Op:
+    return {"request_delete_range": {"key": encode(key)}}
+
+
+def unchanged(key: str, revision: int) -> Op:
+    """A condition. Revision 0 means that the key does not exist."""
+    return {"key": encode(key), "target": 2, "mod_revision": revision}
+
+
+def when(conditions: Sequence[Op], then: Sequence[Op]) -> Op:
+    """A transaction within a transaction. It succeeds or fails by itself."""
+    return {"request_txn": {"compare": conditions, "success": then}}
+
+
+def size(writes: Iterable[Op]) -> int:
+    """About what these puts and deletes add to a request, and no less."""
+    fields = (text for op in writes for request in op.values() for text in request.values())
+    return sum(len(text) * 3 // 4 + _OVERHEAD // 2 for text in fields)
+
+
+def items(reply: Op) -> list[Item]:
+    return [
+        Item(
+            a2b_base64(kv["key"]).decode(), a2b_base64(kv.get("value", "")), int(kv["mod_revision"])
+        )
+        for kv in reply["response_range"].get("kvs", ())
+    ]
+
+
+def counted(reply: Op) -> int:
+    """How many keys the span holds, whatever the limit was."""
+    return int(reply["response_range"].get("count", 0))

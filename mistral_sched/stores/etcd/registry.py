@@ -1,0 +1,104 @@
+"""The engines, and whose jobs are free to take."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mistral_sched.clock import StoreClock
+from mistral_sched.records import Node, Roster
+from mistral_sched.stores.base import Registry
+from mistral_sched.stores.etcd import layout, ops
+from mistral_sched.stores.etcd.layout import LIVE, NOBODY, PARKED, Record, Shelf
+from mistral_sched.stores.etcd.ops import Item, Span
+from mistral_sched.stores.etcd.snapshot import Snapshot
+from mistral_sched.stores.etcd.table import Table
+
+
+class Vacancies(NamedTuple):
+    """The owners whose jobs may be adopted.
+
+    An engine registers before it owns a job, and never comes back under the same id. So an owner
+    that has jobs in a snapshot, and no entry there, is dead for good.
+    """
+
+    dead: set[str]
+    stopping: set[str]
+
+    def cover(self, job: Record) -> bool:
+        if job.shelf is Shelf.WAITING and (job.owner is None or job.owner in self.stopping):
+            return True
+        return job.shelf in LIVE and job.owner in self.dead
+
+    def prefixes(self, index: dict[Shelf, str], queues: Sequence[str]) -> list[str]:
+        owners = {Shelf.WAITING: {NOBODY, *self.dead, *self.stopping}, Shelf.RUNNING: self.dead}
+        return [f"{index[s]}{q}/{owner}/" for s in LIVE for q in queues for owner in owners[s]]
+
+
+class EtcdRegistry(Registry):
+    def __init__(self, table: Table, clock: StoreClock) -> None:
+        self._table = table
+        self._client = table.client
+        self._keys = table.keys
+        self._clock = clock
+
+    def register(self, node: Node) -> None:
+        now, key = self._clock.earliest(), self._keys.nodes + node.id
+        value = json.dumps(node._replace(started_at=now, heartbeat_at=now))
+        self._client.write([ops.put(key, value)], [ops.unchanged(key, 0)])
+
+    def heartbeat(self, node: Node, soon: float) -> Roster:
+        def touch(stored: Node) -> ops.Op:
+            now = self._clock.earliest()
+            touched = stored._replace(heartbeat_at=now, stopping=node.stopping, report=node.report)
+            return ops.put(key, json.dumps(touched))
+
+        key = self._keys.nodes + node.id
+        for _ in self._client.attempts():
+            item = self._table.snapshot().item(key)
+            if item is None or self._write(item, touch(_node(item))):
+                break
+        return self._table.view(lambda snapshot: self._roster(snapshot, node.queues, soon))
+
+    def _roster(self, snapshot: Snapshot, queues: Sequence[str], soon: float) -> Roster:
+        now, due = self._clock.earliest(), self._keys.due
+        nodes = self._nodes(snapshot)
+        runs = self.vacancies(snapshot, queues, nodes).prefixes(due, queues)
+        spans = [layout.between(run, 0, now + soon) for run in runs]
+        found = snapshot.scan([*spans, *(Span.under(due[shelf]) for shelf in PARKED)], 1)
+        return Roster(now, nodes, any(found[: len(spans)]), False, any(found[len(spans) :]))
+
+    def vacancies(
+        self, snapshot: Snapshot, queues: Sequence[str], nodes: list[Node] | None = None
+    ) -> Vacancies:
+        """The dead are found in the gaps between the runs of the living."""
+        nodes = self._nodes(snapshot) if nodes is None else nodes
+        roots = [f"{self._keys.due[shelf]}{queue}/" for shelf in LIVE for queue in queues]
+        known = [f"{root}{name}/" for root in roots for name in (NOBODY, *(n.id for n in nodes))]
+        dead = {run.split("/")[-2] for run in snapshot.runs(roots, known)}
+        return Vacancies(dead, {node.id for node in nodes if node.stopping})
+
+    def nodes(self) -> list[Node]:
+        return self._nodes(self._table.snapshot())
+
+    def _nodes(self, snapshot: Snapshot) -> list[Node]:
+        (reply,) = snapshot.read([ops.scan(Span.under(self._keys.nodes))])
+        return [_node(item) for item in ops.items(reply)]
+
+    def evict(self, node: Node) -> bool:
+        item = self._table.snapshot().item(self._keys.nodes + node.id)
+        if item is None or _node(item).heartbeat_at != node.heartbeat_at:
+            return False
+        return self._write(item, ops.delete(item.key))
+
+    def unregister(self, node_id: str) -> None:
+        self._client.write([ops.delete(self._keys.nodes + node_id)])
+
+    def _write(self, read: Item, write: ops.Op) -> bool:
+        return self._client.write([write], [ops.unchanged(read.key, read.revision)]).succeeded
+
+
+def _node(item: Item) -> Node:
+    node = Node(*json.loads(item.value)[: len(Node._fields)])
+    return node._replace(queues=tuple(node.queues))

@@ -1,0 +1,241 @@
+"""The `Store` interface on etcd."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Collection, Sequence
+
+from mistral_sched.clock import Clock, StoreClock
+from mistral_sched.errors import SchedulerError, SchemaError
+from mistral_sched.job import StoredJob
+from mistral_sched.records import Capture, Claimant, Failure, NewJob, Timer
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Filters, Session, Store
+from mistral_sched.stores.etcd import address, layout, ops
+from mistral_sched.stores.etcd.archive import EtcdArchive
+from mistral_sched.stores.etcd.client import Client
+from mistral_sched.stores.etcd.keys import EtcdKeys
+from mistral_sched.stores.etcd.layout import FAILED, LIVE, PENDING, REVISION, Record, Shelf
+from mistral_sched.stores.etcd.queries import Queries, is_job_id
+from mistral_sched.stores.etcd.registry import EtcdRegistry
+from mistral_sched.stores.etcd.schedules import EtcdSchedules
+from mistral_sched.stores.etcd.snapshot import Snapshot
+from mistral_sched.stores.etcd.table import Decision, Table
+from mistral_sched.stores.etcd.takeovers import Takeovers
+from mistral_sched.stores.etcd.watch import Watch
+from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.survey import Census, Page, Search
+
+LOG = logging.getLogger(__name__)
+
+
+class EtcdStore(Store):
+    def __init__(self, connection: str, settings: Settings, clock: Clock | None = None) -> None:
+        self._client = client = Client(address.parse(connection), settings.store_timeout)
+        self._table = table = Table(client)
+        self.clock = StoreClock(clock or Clock())  # etcd has none to offer
+        self.registry = registry = EtcdRegistry(table, self.clock)
+        self.keys = EtcdKeys(table)
+        self.schedules = EtcdSchedules(table)
+        self.archive = EtcdArchive(table)
+        self.hint_line = functools.partial(Watch, client, table.keys.hints)
+        self._takeovers = Takeovers(table, registry, self.clock)
+        self._queries = Queries(table)
+        client.before_first_use = self._ensure_current
+
+    @classmethod
+    def upgrade(cls, url: str, settings: Settings) -> str:
+        cls(url, settings)._ensure_current()
+        return REVISION
+
+    @classmethod
+    def revision(cls, url: str, settings: Settings) -> str | None:
+        return cls(url, settings)._stored_revision()
+
+    def _stored_revision(self) -> str | None:
+        request = {"success": [ops.get(self._table.keys.version)]}
+        items = ops.items(self._client.transact(request, repeatable=True).parts[0])
+        return items[0].value.decode(errors="replace") if items else None
+
+    def _ensure_current(self) -> None:
+        """There is nothing to create but a note of the layout."""
+        revision, key = self._stored_revision(), self._table.keys.version
+        if revision is None:
+            request = {"compare": [ops.unchanged(key, 0)], "success": [ops.put(key, REVISION)]}
+            self._client.transact(request, repeatable=True)
+        elif revision != REVISION:
+            raise SchemaError(
+                f"{self._client.address} has schema {revision!r}, and this version needs "
+                f"{REVISION}; upgrade the mistral-sched package, or use another prefix"
+            )
+
+    def insert(self, jobs: Sequence[NewJob]) -> None:
+        self._table.commit([layout.addition(job) for job in jobs])
+
+    # Captured jobs.
+
+    def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
+        return self._capture(owner, ids, ahead, from_anyone=False)
+
+    def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
+        return self._capture(worker, ids, ahead, from_anyone=True)
+
+    def _capture(
+        self, owner: str, ids: Sequence[str], ahead: float, *, from_anyone: bool
+    ) -> list[Capture]:
+        def decide(job: Record) -> Decision:
+            now, waiting = self.clock.earliest(), job.shelf is Shelf.WAITING
+            if job.run_at - ahead > now or not (job.owner == owner or (from_anyone and waiting)):
+                return None
+            attempt = job.attempt + waiting
+            return job._replace(shelf=Shelf.RUNNING, owner=owner, captured_at=now, attempt=attempt)
+
+        jobs = self._table.change(ids, decide)
+        return [
+            Capture(
+                job.id,
+                owner,
+                job.attempt,
+                job.run_at,
+                job.crashes,
+                call,
+                job.controls,
+                job.failures,
+                job.cancelled,
+            )
+            for job, call in self._table.view(lambda snapshot: snapshot.with_calls(jobs))
+        ]
+
+    def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
+        jobs = self._if_held(captures, lambda job: job._replace(captured_at=self.clock.earliest()))
+        return {job.id: job.cancelled for job in jobs}
+
+    def complete(self, captures: Sequence[Capture]) -> set[str]:
+        return {job.id for job in self._if_held(captures, lambda _: "remove")}
+
+    def fail(self, capture: Capture, failure: Failure) -> bool:
+        def decide(job: Record) -> Record:
+            job = job.uncaptured()._replace(
+                error=failure.error,
+                attempt=job.attempt - (not failure.started),
+                failures=job.failures + failure.started,
+            )
+            if failure.retry_at is not None:
+                return job._replace(run_at=failure.retry_at)
+            shelf = Shelf.UNLOADABLE if failure.unloadable else Shelf.FAILED
+            return job._replace(shelf=shelf, owner=None, failed_at=self.clock.earliest())
+
+        return bool(self._if_held([capture], decide))
+
+    def release(self, captures: Sequence[Capture], *, started: bool) -> set[str]:
+        def decide(job: Record) -> Record:
+            return job.uncaptured()._replace(attempt=job.attempt - (not started))
+
+        return {job.id for job in self._if_held(captures, decide)}
+
+    def still_held(self, captures: Sequence[Capture]) -> set[str]:
+        tokens = {capture.id: capture for capture in captures}
+        return {job.id for job in self._table.records([*tokens]) if job.held_by(tokens[job.id])}
+
+    def _if_held(
+        self, captures: Sequence[Capture], decide: Callable[[Record], Decision]
+    ) -> list[Record]:
+        tokens = {capture.id: capture for capture in captures}
+        return self._table.change(tokens, lambda j: decide(j) if j.held_by(tokens[j.id]) else None)
+
+    # Waiting jobs.
+
+    def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
+        return sorted(job.timer for job in self._table.records(ids) if job.owner == owner)
+
+    def read_ahead(self, claimant: Claimant, after: Timer, until: float, limit: int) -> list[Timer]:
+        start = layout.entry(after.run_at, after.id) + "\0" if after.run_at >= 0 else ""
+        end, due = layout.entry(until, ops.END), self._table.keys.due
+        runs = [f"{due[shelf]}{claimant.queue}/{claimant.owner}/" for shelf in LIVE]
+
+        def look(snapshot: Snapshot) -> list[Record]:
+            spans = [ops.Span(run + start, run + end) for run in runs]
+            return snapshot.records(snapshot.first(spans, limit))
+
+        return [job.timer for job in self._table.view(look)]
+
+    def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
+        return self._takeovers.adopt(claimant, since, until, limit)
+
+    def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:
+        return self._takeovers.adopt_urgent(claimant, limit)
+
+    def steal(self, claimant: Claimant, expiry: float, overdue: float, limit: int) -> list[Timer]:
+        return self._takeovers.steal(claimant, expiry, overdue, limit)
+
+    def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
+        return self._takeovers.revive(claimant, skip, limit)
+
+    def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
+        def decide(job: Record) -> Decision:
+            ours = job.shelf is Shelf.WAITING and job.owner == owner
+            return job._replace(owner=None) if ours else None
+
+        return {job.id for job in self._table.change(ids, decide)}
+
+    def purge(self, older_than: float, limit: int) -> int:
+        until = self.clock.earliest() - older_than
+
+        def decide(job: Record) -> Decision:
+            return "remove" if job.failed_at is not None and job.failed_at <= until else None
+
+        ids = self._table.snapshot().first(
+            [layout.between(self._table.keys.failed, 0, until)], limit
+        )
+        return len(self._table.change(ids, decide))
+
+    def announce(self, hint: Hint) -> None:
+        try:
+            self._client.write([ops.put(self._table.keys.hints + hint.value)])
+        except SchedulerError as error:
+            LOG.debug("A hint was lost: %s", error)
+
+    # For users.
+
+    def exists(self, filters: Filters, session: Session | None) -> bool:
+        return self._queries.exists(filters)
+
+    def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
+        return self._queries.get(job_id)
+
+    def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
+        return self._queries.find(search, limit, effort)
+
+    def census(self, effort: int) -> Census:
+        return self._queries.census(self.clock.earliest())
+
+    def retry(self, job_id: str) -> bool:
+        def decide(job: Record) -> Decision:
+            if job.shelf not in FAILED:
+                return None
+            clean = job._replace(error=None, failed_at=None, crashes=0, failures=0, cancelled=False)
+            return clean._replace(shelf=job.entering, run_at=self.clock.earliest())
+
+        return bool(self._edit(job_id, decide))
+
+    def cancel(self, job_id: str, session: Session | None) -> bool:
+        def decide(job: Record) -> Decision:
+            if job.shelf is Shelf.RUNNING:
+                return job._replace(cancelled=True)
+            return "remove" if job.shelf in PENDING else None
+
+        return any(job.shelf in PENDING for job in self._edit(job_id, decide))
+
+    def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
+        def decide(job: Record) -> Decision:
+            waits = job.shelf in PENDING and not job.cancelled
+            return job._replace(run_at=run_at, owner=None) if waits else None
+
+        return bool(self._edit(job_id, decide))
+
+    def _edit(self, job_id: str, decide: Callable[[Record], Decision]) -> list[Record]:
+        return self._table.change([job_id], decide) if is_job_id(job_id) else []
+
+    def close(self) -> None:
+        self._client.close()
