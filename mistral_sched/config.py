@@ -100,8 +100,18 @@ _DATABASE_OPTS: list[cfg.Opt] = [
     cfg.StrOpt(
         "connection",
         secret=True,
-        help="URL of the store, such as sqlite:///jobs.db, postgresql://user:password@host/db or "
-        "mysql+pymysql://user:password@host/db. In a config file, write a dollar sign as $$.",
+        help="URL of the store, such as sqlite:///jobs.db, postgresql://user:password@host/db, "
+        "mysql+pymysql://user:password@host/db or etcd3://host:2379/prefix. In a config file, "
+        "write a dollar sign as $$.",
+    ),
+]
+
+_COORDINATION_OPTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "backend_url",
+        secret=True,
+        help="URL of a tooz backend, such as redis://host:6379 or etcd3+http://host:2379, through "
+        "which engines notice each other's crashes. If unset, they use the store.",
     ),
 ]
 
@@ -178,6 +188,11 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         "crash is noticed in seconds. Connection poolers and Galera are detected, and left to "
         "heartbeats. Turn this off if anything else makes a session's locks unreliable.",
     ),
+    cfg.StrOpt(
+        "coordinator",
+        help="What decides that an engine is dead: store, tooz, or the name of a plug-in. If "
+        "unset, tooz when [coordination] backend_url is set, and otherwise store.",
+    ),
     cfg.IntOpt(
         "max_in_memory_jobs",
         default=100_000,
@@ -247,6 +262,7 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
 OPTIONS: dict[str | None, list[cfg.Opt]] = {
     None: _DEFAULT_OPTS,
     "database": _DATABASE_OPTS,
+    "coordination": _COORDINATION_OPTS,
     "scheduler": _SCHEDULER_OPTS,
 }
 

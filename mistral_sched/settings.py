@@ -24,6 +24,7 @@ class Settings:
 
     scheduler_type: Literal["default", "legacy"]
     connection: str | None = field(repr=False)
+    backend_url: str | None = field(repr=False)
     fixed_delay: float
     random_delay: float
     batch_size: int
@@ -34,6 +35,7 @@ class Settings:
     heartbeat_interval: float
     engine_timeout: float
     session_locks: bool
+    coordinator: str | None
     max_in_memory_jobs: int
     max_deliveries: int
     max_job_size: int

@@ -1,19 +1,24 @@
-"""Create, upgrade and inspect the schema."""
+"""Create, upgrade and inspect the schema, and copy jobs to another store."""
 
 from __future__ import annotations
 
+import sys
+import time
 from argparse import Namespace
 
-from mistral_sched.cli.output import escape
+from mistral_sched.cli.output import escape, print_fields
 from mistral_sched.cli.parsing import CommandError, Commands
 from mistral_sched.cli.target import Target
-from mistral_sched.stores import store_class
+from mistral_sched.stores import copying, open_store, store_class
 
 
 def register(commands: Commands) -> None:
     group = commands.group("db", __doc__)
     group.add("upgrade", upgrade)
     group.add("current", current)
+    group.add("copy", copy).add_argument(
+        "--to", required=True, metavar="URL", help="the other store; its schema is created"
+    )
 
 
 def upgrade(_: Namespace, target: Target) -> None:
@@ -29,3 +34,29 @@ def current(_: Namespace, target: Target) -> None:
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     print(escape(revision))
+
+
+def copy(args: Namespace, target: Target) -> None:
+    """Copy a stopped cluster's jobs and schedules to another store. It is safe to repeat."""
+    if args.to == target.url():
+        raise CommandError("--to names the store that is being copied; give another")
+    source, shown_at = target.store(), 0.0
+    source.registry.nodes()  # if it is unusable, create nothing
+
+    def progress(count: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at >= 1:
+            shown_at = time.monotonic()
+            print(f"Copied {count:,} so far...", file=sys.stderr)
+
+    store_class(args.to).upgrade(args.to, target.settings)
+    copied = copying.copy(source, open_store(args.to, target.settings), target.settings, progress)
+    print_fields(
+        {
+            "jobs": copied.jobs,
+            "schedules": copied.schedules,
+            "added": copied.added,
+            "there already": copied.jobs + copied.schedules - copied.added,
+        }
+    )
+    print("Checked: the target has each of them, unchanged. The source keeps them too.")

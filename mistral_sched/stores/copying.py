@@ -1,0 +1,99 @@
+"""Copies a stopped cluster's jobs and schedules from one store to another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.records import SCHEDULE_PREFIX, JobRecord, new_ids
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+_BATCH = 100  # each job may take megabytes
+
+
+class Copied(NamedTuple):
+    jobs: int
+    schedules: int
+    added: int
+    """The rest were in the target already."""
+
+
+def copy(
+    source: Store, target: Store, settings: Settings, progress: Callable[[int], None]
+) -> Copied:
+    """Add to the target what it lacks, then read both and see that it has all of the source."""
+    _refuse_if_running(source, target, settings)
+    _gather_legacy_jobs(source, settings)
+    read = added = 0
+    for batch in _batches(source):
+        added += _restore(target, batch)
+        read += len(batch)
+        progress(read)
+    jobs, schedules = _verify(source, target)
+    _refuse_if_running(source, target, settings)
+    return Copied(jobs, schedules, added)
+
+
+def _refuse_if_running(source: Store, target: Store, settings: Settings) -> None:
+    for side, store in (("source", source), ("target", target)):
+        store.clock.sync(0)
+        since = store.clock.earliest() - settings.engine_timeout
+        if live := [node for node in store.registry.nodes() if node.heartbeat_at > since]:
+            raise SchedulerError(
+                f"the {side} has a live {live[0].role} on {live[0].name}; stop every engine and "
+                f"worker. One that was killed counts for {settings.engine_timeout:g} s more"
+            )
+
+
+def _gather_legacy_jobs(source: Store, settings: Settings) -> None:
+    """Either scheduler takes its jobs back from the other's table, so the source stays usable."""
+    if source.legacy is None:
+        return
+    if source.legacy.hung(0, 1):
+        raise SchedulerError(
+            "the source has legacy jobs in `processing`; stop every engine, then run "
+            "`mistral-sched legacy release --older-than 0`"
+        )
+    nobody = new_ids(1)[0]
+    while source.legacy.hand_over(nobody, settings.batch_size):
+        pass
+
+
+def _batches(store: Store) -> Iterator[list[JobRecord]]:
+    after = ""
+    while batch := store.archive.dump(after, _BATCH):
+        yield batch
+        after = batch[-1].id
+
+
+def _restore(target: Store, batch: list[JobRecord]) -> int:
+    try:
+        return target.archive.restore(batch)
+    except InvalidJob as error:
+        if len(batch) > 1:  # to name the one at fault
+            return sum(_restore(target, [record]) for record in batch)
+        raise InvalidJob(f"the target cannot hold job {batch[0].id}: {error}") from None
+
+
+def _verify(source: Store, target: Store) -> tuple[int, int]:
+    copies = (record for batch in _batches(target) for record in batch)
+    twin = next(copies, None)
+    total = schedules = wrong = 0
+    example = ""
+    for batch in _batches(source):
+        for record in batch:
+            while twin is not None and twin.id < record.id:
+                twin = next(copies, None)
+            total += 1
+            schedules += record.id.startswith(SCHEDULE_PREFIX)
+            if twin != record:
+                wrong, example = wrong + 1, example or record.id
+    if wrong:
+        raise SchedulerError(
+            f"of the source's {total} jobs and schedules, {wrong} are missing or different in the "
+            f"target, among them {example}. One of the stores has been in use since the copy "
+            "began; stop its users, and copy to an empty store"
+        )
+    return total - schedules, schedules
