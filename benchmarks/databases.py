@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 import sqlalchemy as sa
 
 from benchmarks.checks import BenchmarkError
+from benchmarks.etcd import EtcdDatabase
+from tests.support.etcd import Etcd
 from tests.support.servers import MariaDB, PostgreSQL, connect, fresh_database
 
 _SERVERS = {
@@ -45,8 +47,13 @@ class Databases(contextlib.ExitStack):
         self.versions: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def fresh(self, store: str) -> Iterator[Database]:
+    def fresh(self, store: str) -> Iterator[Database | EtcdDatabase]:
         with contextlib.ExitStack() as stack:
+            if store == "etcd":  # one for each trial, lest it pay for the history of the others
+                etcd = EtcdDatabase(stack.enter_context(Etcd()))
+                self.versions[store] = etcd.version
+                yield etcd
+                return
             if store == "sqlite":
                 url = f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/jobs.db"
             else:

@@ -120,6 +120,9 @@ def schedule(rig: Rig, names: Sequence[str], seed: int) -> Iterator[Step]:
     """Endless, and the same for the same seed. No target has two faults at once."""
     rng = random.Random(seed)
     previous = None
+    names = [name for name in names if name not in rig.spared]
+    if not names:
+        raise SystemExit("this rig takes none of those faults; change --fault or --rig")
     while True:
         (name,) = rng.choices(names, [FAULTS[name].weight for name in names])
         targets = rig.services if FAULTS[name].on_service else rig.members

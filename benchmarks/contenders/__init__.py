@@ -51,5 +51,6 @@ CONTENDERS = {
         Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),
         Entry("default-sqlite", _OURS, "scheduled_jobs", "sqlite"),
+        Entry("default-etcd", _OURS, "job", "etcd", share=0.2),
     )
 }

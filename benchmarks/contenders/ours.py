@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 
 from benchmarks.contenders.base import Arguments, Threaded
 from mistral_sched import SchedulerJob, create_scheduler
-from mistral_sched.stores.sql.migrate import upgrade
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import store_class
 
 
 class Ours(Threaded):
     def install(self) -> None:
-        upgrade(self.url)
+        store_class(self.url).upgrade(self.url, load_settings())
 
     def start(self) -> None:
         self.scheduler = create_scheduler(self.url, **self.options)

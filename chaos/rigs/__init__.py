@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 
 from chaos.rigs.base import Rig
+from chaos.rigs.etcd import etcd_store
 from chaos.rigs.sql import sql_store
 from tests.support.servers import MariaDB, PostgreSQL
 
 RIGS: dict[str, Callable[[Rig], None]] = {
     "postgresql": partial(sql_store, PostgreSQL),
     "mariadb": partial(sql_store, MariaDB),
+    "etcd": etcd_store,
 }

@@ -41,10 +41,13 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.directory = directory
         self.url = ""
+        self.store_proxy: Callable[[str], Any] = Proxy
         self.options: dict[str, Any] = dict(OPTIONS)
         self.routed: list[str] = []
         """Options that hold a server's URL. Like the store's, each process gets a proxy for it."""
         self.offers: set[str] = set()
+        self.spared: set[str] = set()
+        """The faults against which this rig promises nothing."""
         self.services: list[Service] = []
         self.helpers: list[Callable[..., Any]] = []
         """A process to start for each, such as a worker. See `process.serve` for their form."""
@@ -62,7 +65,7 @@ class Member:
     """A process that is replaced when it ends, and its own proxies to the servers."""
 
     def __init__(self, rig: Rig, factory: Callable[..., Any]) -> None:
-        store = rig.enter_context(Proxy(rig.url))
+        store = rig.enter_context(rig.store_proxy(rig.url))
         others = {name: rig.enter_context(Proxy(rig.options[name])) for name in rig.routed}
         options = rig.options | {name: proxy.url for name, proxy in others.items()}
         self.proxies = [store, *others.values()]

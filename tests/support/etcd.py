@@ -5,7 +5,9 @@ import json
 import secrets
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
+from tests.support.proxy import Proxy
 from tests.support.servers import PATIENCE, Scratch, _find, _flags, _free_port
 from tests.support.waiting import wait_until
 
@@ -104,3 +106,16 @@ def fresh_prefix(server_url):
     """Give the URL of a prefix that nothing has used."""
     url, mark, query = server_url.partition("?")
     yield f"{url.rstrip('/')}/test_{secrets.token_hex(6)}{mark}{query}"
+
+
+class EtcdProxy(contextlib.ExitStack):
+    """A `Proxy` for each endpoint in a URL. Its faults strike all of them at once."""
+
+    def __init__(self, url):
+        super().__init__()
+        endpoints = urlsplit(url).netloc
+        self._proxies = [self.enter_context(Proxy(f"etcd3://{e}")) for e in endpoints.split(",")]
+        self.url = url.replace(endpoints, ",".join(urlsplit(p.url).netloc for p in self._proxies))
+
+    def __getattr__(self, fault):
+        return lambda *args: [getattr(proxy, fault)(*args) for proxy in self._proxies]

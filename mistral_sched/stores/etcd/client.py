@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, TypeVar
 
 import requests
@@ -19,11 +21,15 @@ from mistral_sched.forking import ForkAware
 from mistral_sched.stores.etcd.address import Address
 from mistral_sched.stores.etcd.ops import Op
 
+LOG = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 TRANSPORT_ERRORS = (Etcd3Exception, OSError)  # those of requests are OSErrors
 _IDLE_CONNECTIONS = 16
 _PAUSE = 0.05
+_MAX_SKEW = 3.0
+_COMPARE_EVERY = 600.0
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
 _REFUSALS = ("authentication", "permission denied", "user name is empty", "CommonName")
 _NO_SPACE = (
@@ -48,12 +54,14 @@ class Client(ForkAware):
         self.timeout = timeout
         self.before_first_use: Callable[[], object] | None = None
         self._member = 0
+        self._compare_at = 0.0
         self._token: str | None = None
         self._after_fork_in_child()
         self._watch_forks()
 
     def _after_fork_in_child(self) -> None:
         self._session = self.new_session()
+        self._session.hooks["response"].append(self._compare_clocks)
 
     def new_session(self) -> requests.Session:
         address, session = self.address, requests.Session()
@@ -68,6 +76,20 @@ class Client(ForkAware):
         adapter = requests.adapters.HTTPAdapter(len(address.endpoints), _IDLE_CONNECTIONS)
         session.mount(f"{address.protocol}://", adapter)
         return session
+
+    def _compare_clocks(self, response: requests.Response, **_: object) -> None:
+        """The Date header is all that etcd tells of its time. Whole seconds suffice to warn."""
+        if time.monotonic() < self._compare_at or not (date := response.headers.get("Date")):
+            return
+        self._compare_at = time.monotonic() + _COMPARE_EVERY
+        ahead = time.time() - parsedate_to_datetime(date).timestamp()
+        if abs(ahead) > _MAX_SKEW + response.elapsed.total_seconds():
+            LOG.warning(
+                "This host's clock is %+.0f s from that of %s. Jobs will start early or late, and "
+                "live engines may be taken for dead; run NTP on every host",
+                ahead,
+                self.address,
+            )
 
     def close(self) -> None:
         self._session.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from mistral_sched.clock import StoreClock
 from mistral_sched.records import Node, Roster
 from mistral_sched.stores.base import Registry
 from mistral_sched.stores.etcd import layout, ops
+from mistral_sched.stores.etcd.client import Compacted
 from mistral_sched.stores.etcd.layout import LIVE, NOBODY, PARKED, Record, Shelf
 from mistral_sched.stores.etcd.ops import Item, Span
 from mistral_sched.stores.etcd.snapshot import Snapshot
@@ -42,6 +44,7 @@ class EtcdRegistry(Registry):
         self._client = table.client
         self._keys = table.keys
         self._clock = clock
+        self._last_listed: list[Item] = []  # saves a heartbeat the reading of its own entry
 
     def register(self, node: Node) -> None:
         now, key = self._clock.earliest(), self._keys.nodes + node.id
@@ -49,21 +52,32 @@ class EtcdRegistry(Registry):
         self._client.write([ops.put(key, value)], [ops.unchanged(key, 0)])
 
     def heartbeat(self, node: Node, soon: float) -> Roster:
-        def touch(stored: Node) -> ops.Op:
-            now = self._clock.earliest()
-            touched = stored._replace(heartbeat_at=now, stopping=node.stopping, report=node.report)
-            return ops.put(key, json.dumps(touched))
-
-        key = self._keys.nodes + node.id
+        everyone = ops.scan(Span.under(self._keys.nodes))
+        key, listed = self._keys.nodes + node.id, self._last_listed
         for _ in self._client.attempts():
-            item = self._table.snapshot().item(key)
-            if item is None or self._write(item, touch(_node(item))):
+            if mine := [item for item in listed if item.key == key]:
+                touched = _node(mine[0])._replace(
+                    heartbeat_at=self._clock.earliest(), stopping=node.stopping, report=node.report
+                )
+                writes = [ops.put(key, json.dumps(touched)), everyone]
+                reply = self._client.write(writes, [ops.unchanged(key, mine[0].revision)])
+                if reply.succeeded:
+                    listed = ops.items(reply.parts[1])
+                    break
+            reply = self._client.read([everyone])
+            listed = ops.items(reply.parts[0])
+            if all(item.key != key for item in listed):
                 break
-        return self._table.view(lambda snapshot: self._roster(snapshot, node.queues, soon))
+        self._last_listed = listed
+        with contextlib.suppress(Compacted):
+            snapshot = Snapshot(self._client, self._keys, reply.revision)
+            return self._roster(snapshot, node.queues, soon, list(map(_node, listed)))
+        return self._table.view(lambda new: self._roster(new, node.queues, soon, self._nodes(new)))
 
-    def _roster(self, snapshot: Snapshot, queues: Sequence[str], soon: float) -> Roster:
+    def _roster(
+        self, snapshot: Snapshot, queues: Sequence[str], soon: float, nodes: list[Node]
+    ) -> Roster:
         now, due = self._clock.earliest(), self._keys.due
-        nodes = self._nodes(snapshot)
         runs = self.vacancies(snapshot, queues, nodes).prefixes(due, queues)
         spans = [layout.between(run, 0, now + soon) for run in runs]
         found = snapshot.scan([*spans, *(Span.under(due[shelf]) for shelf in PARKED)], 1)
@@ -90,13 +104,11 @@ class EtcdRegistry(Registry):
         item = self._table.snapshot().item(self._keys.nodes + node.id)
         if item is None or _node(item).heartbeat_at != node.heartbeat_at:
             return False
-        return self._write(item, ops.delete(item.key))
+        unchanged = ops.unchanged(item.key, item.revision)
+        return self._client.write([ops.delete(item.key)], [unchanged]).succeeded
 
     def unregister(self, node_id: str) -> None:
         self._client.write([ops.delete(self._keys.nodes + node_id)])
-
-    def _write(self, read: Item, write: ops.Op) -> bool:
-        return self._client.write([write], [ops.unchanged(read.key, read.revision)]).succeeded
 
 
 def _node(item: Item) -> Node:
