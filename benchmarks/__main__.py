@@ -94,14 +94,24 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=int, help="default: 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="tiny loads, to see that it all works")
-    parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="DIRECTORY")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        default=Path("build/bench"),
+        metavar="DIRECTORY",
+        help="its results of other scenarios are kept, unless the hardware or --quick differs "
+        "(default: build/bench)",
+    )
     args = parser.parse_args()
 
     document, failures = run(args)
     if not document["results"]:
         parser.error("none of these contenders takes part in these scenarios")
     args.output.mkdir(parents=True, exist_ok=True)
-    (args.output / "results.json").write_text(json.dumps(document))
+    stored = args.output / "results.json"
+    if stored.exists():
+        document = report.updated(json.loads(stored.read_text()), document)
+    stored.write_text(json.dumps(document))
     markdown = report.markdown(document)
     (args.output / "results.md").write_text(markdown)
     from benchmarks import charts  # here, because each contender's process imports this module

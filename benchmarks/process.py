@@ -45,6 +45,9 @@ class Process:
     def megabytes(self) -> float:
         return psutil.Process(self._process.pid).memory_info().rss / 1e6
 
+    def freeze(self) -> None:
+        psutil.Process(self._process.pid).suspend()
+
     def kill(self) -> None:
         self._process.kill()
         self._process.join()

@@ -46,6 +46,18 @@ def setting(servers: dict[str, str], rounds: int, quick: bool) -> dict[str, Any]
     }
 
 
+def updated(earlier: dict[str, Any], latest: dict[str, Any]) -> dict[str, Any]:
+    """The latest results, with the other scenarios of an earlier run that is comparable."""
+    old, new = earlier["setting"], latest["setting"]
+    if (old["hardware"], old["quick"]) != (new["hardware"], new["quick"]):
+        return latest
+    results = earlier["results"] | latest["results"]
+    results = {key: results[key] for key in SCENARIOS if key in results}
+    rounds = max(len(figures) for by_name in results.values() for figures in by_name.values())
+    setting = new | {"versions": old["versions"] | new["versions"], "rounds": rounds}
+    return {"setting": setting, "results": results}
+
+
 def markdown(document: dict[str, Any]) -> str:
     about = document["setting"]
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())

@@ -9,9 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks import clusters
 from benchmarks.checks import BenchmarkError
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.base import Load
+from benchmarks.process import Process
 from benchmarks.trial import Trial
 
 Figures = dict[str, Any]
@@ -75,14 +77,14 @@ def _steady(trial: Trial, delay: tuple[float, float]) -> Load:
     return Load(duration=4, rate=50, delay=delay)
 
 
-def idle(trial: Trial) -> Figures:
-    trial.start()
-    span = 1 if trial.quick else 120
+def idle(trial: Trial, count: int = 1, span: float = 120) -> Figures:
+    trial.start(count)
+    span = 1 if trial.quick else span
     time.sleep(span / 20)  # for the last of the warm-up's bookkeeping
     before = trial.db.statements()
     time.sleep(span)
     after = trial.db.statements()
-    return {"statements/min": None if after is None else (after - before) * 60 / span}
+    return {"statements/min": None if after is None else (after - before) * 60 / span / count}
 
 
 def full_table(trial: Trial, count: int) -> Figures:
@@ -113,7 +115,9 @@ def engines(trial: Trial, count: int) -> Figures:
 _ALL = tuple(CONTENDERS)
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _ON_SERVERS = ("default", "default-mariadb")
+_ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
 _partial = functools.partial
+_once_together = _partial(Scenario, repeated=False, together=True)
 
 SCENARIOS = {
     "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
@@ -159,4 +163,32 @@ SCENARIOS = {
         )
         for count in (1, 2, 4, 8)
     },
+    "idle-4": _once_together(
+        "Each of four idle engines", _partial(idle, count=4, span=64), _ON_SERVERS
+    ),
+    "kill": _once_together(
+        f"A running job's engine is killed (never: not in {clusters.NEVER_AFTER} s)",
+        _partial(clusters.recovery, fault=Process.kill),
+        _SCHEDULERS,
+    ),
+    "freeze": _once_together(
+        "A running job's engine is frozen",
+        _partial(clusters.recovery, fault=Process.freeze),
+        _ON_EVERY_STORE,
+    ),
+    "stop": _once_together(
+        "An engine stops, with 250 jobs due within 5 s", clusters.hand_over, _ON_EVERY_STORE
+    ),
+    "client": _once_together(
+        "Jobs due now, from a process that runs no engine", clusters.pick_up, _ON_EVERY_STORE
+    ),
+    "sharing": _once_together(
+        "4,000 jobs of 100 ms, all scheduled on one engine", clusters.sharing, _ON_EVERY_STORE
+    ),
+    "chain": Scenario(
+        "A chain of 1,000 jobs, each committing the next with its own completion",
+        clusters.chain,
+        _ON_EVERY_STORE,
+        repeated=False,
+    ),
 }

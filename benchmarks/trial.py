@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benchmarks.checks import BenchmarkError, check_exactly_once
@@ -43,7 +44,7 @@ class Trial(contextlib.ExitStack):
         self._first = 0
         self._started = 0
 
-    def start(self, engines: int = 1, **options: Any) -> list[Process]:
+    def start(self, engines: int = 1, warm_up: bool = True, **options: Any) -> list[Process]:
         """Start engines, and run a few jobs on each so that its connections are open."""
         new = [
             Process(self.entry.path, self.db.url, self._options | options) for _ in range(engines)
@@ -56,7 +57,8 @@ class Trial(contextlib.ExitStack):
         for engine in new:
             engine.call("start")
         self.db.check_durable()
-        self.run(_WARM_UP, new)
+        if warm_up:
+            self.run(_WARM_UP, new)
         self.db.settle()
         return new
 
@@ -69,12 +71,17 @@ class Trial(contextlib.ExitStack):
         return min(began), sum(counts)
 
     def run(
-        self, load: Load, producers: list[Process] | None = None, drain: bool = True
+        self,
+        load: Load,
+        producers: list[Process] | None = None,
+        drain: bool = True,
+        after_storing: Callable[[], object] = lambda: None,
     ) -> Outcome:
         """Put the load on each producer, and check that each job runs exactly once."""
         first, before = self._first, self.db.statements()
         began, jobs = self.produce(load, producers or self.engines)
         stored = time.time()
+        after_storing()
         if load.due_at is not None:
             before = self.db.statements()
         self._await_starts(jobs)
