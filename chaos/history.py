@@ -35,7 +35,8 @@ def now() -> float:
 def begin(directory: Path) -> None:
     """Send this process's events to a file in `directory`."""
     global _file
-    _file = os.open(directory / f"{os.getpid()}.history", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    path = directory / f"{os.getpid()}.history"
+    _file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
 
 
 def record(kind: str, **details: Any) -> None:

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from chaos import history
 from chaos.workloads.base import Workload, new_job, reported
-from mistral_sched import CaptureLost, Scheduler, SchedulerJob, current_job
+from mistral_sched import CaptureLost, Scheduler, SchedulerJob, StoreUnavailable, current_job
 from tests.support.servers import connect, host_engine
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ def effect(name: str, seconds: float, follow: bool) -> None:
 
 def _commit_effect(name: str, follow: bool) -> bool:
     job = current_job()
-    with contextlib.suppress(sa.exc.DBAPIError):
+    # After a jump of its wall clock, an engine must ask the store for the time to schedule a job.
+    with contextlib.suppress(sa.exc.DBAPIError, StoreUnavailable):
         with _host.begin() as connection:
             facts = [{"kind": "effect", "job": name, "attempt": job.attempt}]
             if follow:

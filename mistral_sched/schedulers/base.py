@@ -169,8 +169,10 @@ class Scheduler(ForkAware, abc.ABC):
         self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
     ) -> list[StoredJob]:
         """Store all of the jobs or none, as `schedule` does one."""
+        kept = (engine := self._engine) is not None and engine.keeps_clock
         try:
-            return self._store_jobs(self._intake.prepare(list(jobs), self._audience), session)
+            new = self._intake.prepare(list(jobs), self._audience, clock_is_kept=kept)
+            return self._store_jobs(new, session)
         except StoreUnavailable as error:
             self._on_error(error)
             raise

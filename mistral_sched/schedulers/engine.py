@@ -21,6 +21,8 @@ class Engine(abc.ABC):
 
     loops: Sequence[Loop]
     """The loops that bring work in. They stop first."""
+    keeps_clock = False
+    """Whether it reads the store's clock regularly."""
 
     def __init__(self, store: Store, runners: Sequence[Runner], timeout: float) -> None:
         self.runners = runners

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
@@ -24,7 +25,10 @@ class Intake:
         self._encoder = encoder
         self._check_controls = check_controls
 
-    def prepare(self, jobs: list[SchedulerJob], audience: Audience) -> list[NewJob]:
+    def prepare(
+        self, jobs: list[SchedulerJob], audience: Audience, *, clock_is_kept: bool = False
+    ) -> list[NewJob]:
+        """Where heartbeats keep the clock, a job's successor need not wait for a reading."""
         clock, encode = self._clock, self._encoder.encode
         called_at = clock.local.monotonic()
         context = self._encoder.save_context(audience.headers())
@@ -32,7 +36,7 @@ class Intake:
         try:
             for job in jobs:
                 calls.append(encode(job, context))
-            clock.sync(_CLOCK_SYNC_AGE)
+            clock.sync(math.inf if clock_is_kept else _CLOCK_SYNC_AGE)
             # Delays count from the call, not from whenever connecting and encoding were done.
             elapsed = clock.local.monotonic() - called_at
             earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed

@@ -23,6 +23,8 @@ from mistral_sched.stores.lines import Hint
 
 
 class WorkStealingEngine(Engine):
+    keeps_clock = True  # with each heartbeat
+
     def __init__(self, store: Store, runners: Mapping[str, Runner], settings: Settings) -> None:
         super().__init__(store, list(runners.values()), settings.store_timeout)
         self.membership = member = Membership(store, open_coordinator(store, settings), settings)

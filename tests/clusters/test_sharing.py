@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob, current_job
+from mistral_sched.schedulers import intake
 from tests.clusters.common import NO_HEARTBEATS, column, on_servers
 from tests.support import jobs
 from tests.support.engines import NO_RESCUE
@@ -27,9 +28,13 @@ def sibling(func, name, directory, **arguments):
     return SchedulerJob(func_name=func, func_args=arguments, key=name)
 
 
-def link(url, left, directory, name):
+def distrust_old_clock_readings(_scheduler):
+    intake._CLOCK_SYNC_AGE = 0
+
+
+def link(url, left, directory, name, gate=None):
     job = current_job()
-    with jobs.reported(directory, name), host_of(url).connect() as connection:
+    with jobs.reported(directory, name, gate), host_of(url).connect() as connection:
         job.scheduler.schedule(sibling(jobs.work, "undone", directory), session=connection)
         job.complete(connection)
         connection.rollback()
@@ -140,6 +145,21 @@ def test_successor_commits_with_the_completion_and_follows_on_the_same_engine(
     starts = [(event.name, event.pid, event.attempt) for event in journal.events("start")]
     assert starts == [(f"link-{n}", a.pid, 1) for n in range(20, -1, -1)]
     assert cluster.client.list_jobs() == []
+
+
+@on_servers
+def test_successor_needs_no_connection_but_the_jobs_own(cluster, journal, url, proxy):
+    a = cluster.start(proxy.url, **NO_RESCUE)
+    a.call(distrust_old_clock_readings)
+    cluster.hold(a, "link-1", func=link, url=url, left=1)
+
+    proxy.refuse()
+    journal.open_gate("link-1")
+    journal.wait_for("end", "link-1")
+    proxy.resume()
+    cluster.drain()
+
+    assert journal.counts("end") == {"link-1": 1, "link-0": 1}
 
 
 @pytest.mark.usefixtures("host")
