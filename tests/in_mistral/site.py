@@ -26,6 +26,8 @@ connection = {url}
 [api]
 host = 127.0.0.1
 port = {port}
+# Checking a long workflow's definition takes longer than running it.
+validation_mode = disabled
 [pecan]
 auth_enable = false
 [executor]
@@ -50,6 +52,13 @@ class Service:
             self._process = subprocess.Popen(
                 command, cwd=log.parent, stdout=file, stderr=file, start_new_session=True
             )
+        # Kills the group when its input ends, which it does however this process ends.
+        reap = (
+            f"import os, sys; sys.stdin.read(); os.killpg({self._process.pid}, {signal.SIGKILL:d})"
+        )
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-c", reap], stdin=subprocess.PIPE, start_new_session=True
+        )
 
     def log(self):
         return self._log.read_text(errors="replace")
@@ -61,8 +70,12 @@ class Service:
     def stop(self):
         self._process.terminate()
         assert self._process.wait(PATIENCE) == 0, self.log()
+        self.kill()
 
     def kill(self):
+        self._reaper.kill()
+        self._reaper.wait()
+        self._reaper.stdin.close()
         if self._process.returncode is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
