@@ -13,6 +13,7 @@ from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.legacy import LegacyScheduler
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
 from mistral_sched.settings import load_settings
+from mistral_sched.spelling import warn_of_misspelt
 from mistral_sched.stores import open_store
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ def create_scheduler(
     """
     if connection is not None:
         options["connection"] = None
+    if conf is not None:
+        warn_of_misspelt(conf)
     settings = load_settings(conf, **options)
     if connection is None:
         connection = settings.connection if conf is not None else DEFAULT_CONNECTION

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import reprlib
 import socket
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from oslo_config import cfg, types
 from mistral_sched import config
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.spelling import nearest
 
 _MAX_QUEUES = 50
 
@@ -139,8 +139,8 @@ def _value_if_set(conf: cfg.ConfigOpts, name: str, group: str | None) -> object:
 def _refuse_unknown(names: Iterable[str], known: list[str]) -> None:
     for name in names:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"use one of {', '.join(known)}"
+            meant = nearest(name, known)
+            hint = f"did you mean {meant}?" if meant else f"use one of {', '.join(known)}"
             raise ConfigError(f"unknown option {name!r}; {hint}")
 
 

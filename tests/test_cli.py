@@ -144,7 +144,6 @@ def test_an_error_is_one_line_with_no_password(shell, args, expected):
     ("text", "expected"),
     [
         ("[database]\nhunter2\n", "line 2"),
-        ("[scheduler]\nfixed_dealy = 1\n", "fixed_dealy"),
         ("[scheduler]\nfixed_delay = soon\n", "fixed_delay"),
     ],
 )
@@ -179,7 +178,7 @@ def test_listing_filters_and_escapes(shell, client):
     client.schedule(SchedulerJob(func_name="app.block"))
     _, row = shell.ok("jobs", "list", "--key", key).splitlines()
     due = "2100-01-01T00:00:00.000+00:00"
-    assert row.split() == [job_id, "waiting", due, "0", "app.write", r"a\n\x1b[31m"]
+    assert row.split() == [job_id, "waiting", due, "0", "default", "app.write", r"a\n\x1b[31m"]
     assert job_id not in shell.ok("jobs", "list", "--limit", "1")
     assert job_id not in shell.ok("jobs", "list", "--state", "failed")
     assert "only a failed job" in shell.fails("jobs", "retry", job_id)

@@ -80,7 +80,7 @@ def test_a_file_may_be_untidy_and_takes_its_defaults_from_flags(cli, client, mon
         (b"[" * 100_000, "nested"),
         (b"\xff", "UTF-8"),
         (b"{}", "func_name"),
-        (b'{"func": "app.f"}', "use run_after"),
+        (b'{"func": "app.f"}', "did you mean func_name?"),
         (b'{"func_name": "app.f", "run_at": 5}', "run_at"),
         (b'{"func_name": "app.f", "retry": 3}', "retry"),
         (b'{"func_name": "app.f", "retry": {"tries": 3}}', "attempts"),

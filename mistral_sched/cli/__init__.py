@@ -11,13 +11,25 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from mistral_sched.cli import db, demo, engine, jobs, legacy, mistral, recurring, submit
+from mistral_sched.cli import (
+    check,
+    dashboard,
+    db,
+    demo,
+    engine,
+    jobs,
+    legacy,
+    mistral,
+    recurring,
+    status,
+    submit,
+)
 from mistral_sched.cli.output import complain
 from mistral_sched.cli.parsing import CommandError, Commands, Parser, target_options
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError
 
-GROUPS = (db, engine, submit, jobs, recurring, legacy, mistral, demo)
+GROUPS = (db, engine, submit, status, check, dashboard, jobs, recurring, legacy, mistral, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,8 +6,8 @@ import sys
 import time
 from argparse import Namespace
 
-from mistral_sched.cli.output import escape, print_fields
-from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.output import escape, print_fields, print_json
+from mistral_sched.cli.parsing import CommandError, Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.stores import copying, open_store, store_class
 
@@ -15,7 +15,7 @@ from mistral_sched.stores import copying, open_store, store_class
 def register(commands: Commands) -> None:
     group = commands.group("db", __doc__)
     group.add("upgrade", upgrade)
-    group.add("current", current)
+    add_json(group.add("current", current))
     group.add("copy", copy).add_argument(
         "--to", required=True, metavar="URL", help="the other store; its schema is created"
     )
@@ -27,13 +27,16 @@ def upgrade(_: Namespace, target: Target) -> None:
     print(store_class(url).upgrade(url, target.settings))
 
 
-def current(_: Namespace, target: Target) -> None:
+def current(args: Namespace, target: Target) -> None:
     """Print the schema's revision."""
     url = target.url()
     revision = store_class(url).revision(url, target.settings)
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
-    print(escape(revision))
+    if args.json:
+        print_json({"revision": revision})
+    else:
+        print(escape(revision))
 
 
 def copy(args: Namespace, target: Target) -> None:

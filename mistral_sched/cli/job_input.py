@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import json
 import reprlib
-import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any, get_args
 
 from mistral_sched.cli.parsing import CommandError, Parser, moment, seconds
+from mistral_sched.cli.text_files import place, read_lines
 from mistral_sched.job import IfWaiting, Retry, SchedulerJob
+from mistral_sched.spelling import nearest
 
 FUNC_HELP = "a function's dotted path, such as app.greet"
 
@@ -56,22 +56,13 @@ def job_from_flags(args: Namespace) -> SchedulerJob:
 
 def read_jobs(path: str, defaults: SchedulerJob) -> dict[str, SchedulerJob]:
     """Parse JSON Lines. Each job is under the place that it came from, for error messages."""
-    name = "standard input" if path == "-" else path
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as error:
-        raise CommandError(f"cannot read {name}: {error.strerror}") from None
     jobs = {}
-    # As bytes: text would also split at U+2028, which JSON allows within a string.
-    for number, line in enumerate(data.splitlines(), 1):
-        place = f"{name}, line {number}"
+    for number, line in enumerate(read_lines(path), 1):
         try:
-            if text := line.decode("utf-8-sig").strip():
-                jobs[place] = _job_from_line(text, defaults)
-        except UnicodeError:
-            raise CommandError(f"{place}: is not UTF-8; save the file as that") from None
+            if line:
+                jobs[place(path, number)] = _job_from_line(line.lstrip(), defaults)
         except ArgumentTypeError as error:
-            raise CommandError(f"{place}: {error}") from None
+            raise CommandError(f"{place(path, number)}: {error}") from None
     return jobs
 
 
@@ -98,9 +89,9 @@ def _run_at(value: object) -> datetime:
 def _known(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
     known = _fields(kind)
     if unknown := sorted(given.keys() - known):
-        raise ArgumentTypeError(
-            f"has no use for {reprlib.repr(unknown[0])}; use {', '.join(known)}"
-        )
+        meant = nearest(unknown[0], known)
+        hint = f"did you mean {meant}?" if meant else f"use {', '.join(known)}"
+        raise ArgumentTypeError(f"has no use for {reprlib.repr(unknown[0])}; {hint}")
     return dict(given)
 
 

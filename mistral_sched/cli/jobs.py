@@ -8,20 +8,31 @@ from collections.abc import Sequence
 from typing import get_args
 
 from mistral_sched.cli.job_input import add_time_flags
-from mistral_sched.cli.output import complain, escape_lines, print_fields, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, Parser, count, seconds
+from mistral_sched.cli.output import complain, escape_lines, print_fields, print_json, print_table
+from mistral_sched.cli.parsing import CommandError, Commands, Parser, add_json, count, seconds
 from mistral_sched.cli.target import Target
+from mistral_sched.inspection.jobs import cursor, function, summary, to_cursor
 from mistral_sched.job import State, StoredJob
 from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.stores.survey import Search
 
 
 def register(commands: Commands) -> None:
     group = commands.group("jobs", __doc__)
-    parser = group.add("list", list_jobs)
-    parser.add_argument("--state", choices=get_args(State), help="only jobs in this state")
-    parser.add_argument("--key", help="only jobs with this key")
+    parser = add_json(group.add("list", list_jobs))
+    add = parser.add_argument
+    add("--state", choices=get_args(State), help="only jobs in this state")
+    add("--key", help="only jobs with this key")
+    add("--queue", metavar="NAME", help="only jobs in this queue")
+    add(
+        "--search",
+        metavar="TEXT",
+        help="only jobs with this in their function, key, arguments or error",
+    )
+    add("--reverse", action="store_true", help="the latest first")
+    add("--after", type=cursor, metavar="CURSOR", help="go on from where a listing stopped")
     add_limit(parser)
-    group.add("show", show).add_argument("id", metavar="ID")
+    add_json(group.add("show", show)).add_argument("id", metavar="ID")
     group.add("retry", retry).add_argument("id", metavar="ID")
     group.add("cancel", cancel).add_argument("id", metavar="ID")
     parser = group.add("reschedule", reschedule)
@@ -38,32 +49,33 @@ def register(commands: Commands) -> None:
 
 def list_jobs(args: Namespace, target: Target) -> None:
     """List jobs in due order."""
-    print_jobs(target.scheduler().list_jobs(args.state, args.key, args.limit + 1), args.limit)
+    search = Search(args.state, args.key, args.queue, args.search, args.after, args.reverse)
+    jobs, after = target.inspector().search(search, args.limit)
+    if args.json:
+        print_json({"jobs": [summary(job) for job in jobs], "next": to_cursor(after)})
+        return
+    print_jobs(jobs)
+    if after:
+        complain(f"for the next page, add --after={to_cursor(after)}")
 
 
 def show(args: Namespace, target: Target) -> None:
-    """Show a job, with its arguments and its error."""
-    job = _get(target.scheduler(), args.id)
-    print_fields(
-        {
-            "id": job.id,
-            "state": job.state,
-            "function": _function(job),
-            "arguments": _arguments(job),
-            "key": job.key,
-            "run_at": job.run_at,
-            "queue": job.queue,
-            "priority": job.priority,
-            "serial": "waiting for its turn" if job.serial and job.blocked else job.serial,
-            "attempt": job.attempt,
-            "failures": job.failures,
-            "owner": job.owner,
-            "captured_at": job.captured_at,
-            "failed_at": job.failed_at,
-        }
+    """Show a job, with why it is waiting, its arguments and its error."""
+    job = target.inspector().job(args.id)
+    if job is None:
+        raise _no_such_job(args.id)
+    if args.json:
+        print_json(job)
+        return
+    error, arguments = job.pop("error"), job["arguments"]
+    job["arguments"] = (
+        "(corrupt)" if arguments is None else json.dumps(arguments, ensure_ascii=False)
     )
-    if job.error:
-        print(escape_lines(f"error:\n{job.error}"))
+    print_fields(
+        {"id": job.pop("id"), "state": job.pop("state"), "why": job.pop("reason").text, **job}
+    )
+    if error:
+        print(escape_lines(f"error:\n{error}"))
 
 
 def retry(args: Namespace, target: Target) -> None:
@@ -110,30 +122,19 @@ def add_limit(parser: Parser) -> None:
     )
 
 
-def print_jobs(jobs: Sequence[StoredJob], limit: int) -> None:
-    """Print up to `limit` jobs, and say so if there are more."""
+def print_jobs(jobs: Sequence[StoredJob]) -> None:
     print_table(
-        ("ID", "STATE", "RUN_AT", "ATTEMPT", "FUNCTION", "KEY"),
-        [(j.id, j.state, j.run_at, j.attempt, _function(j), j.key) for j in jobs[:limit]],
+        ("ID", "STATE", "RUN_AT", "ATTEMPT", "QUEUE", "FUNCTION", "KEY"),
+        [(j.id, j.state, j.run_at, j.attempt, j.queue, function(j), j.key) for j in jobs],
     )
-    if len(jobs) > limit:
-        complain(f"these are the first {limit}; raise --limit to see more")
 
 
 def _get(scheduler: Scheduler, job_id: str) -> StoredJob:
     job = scheduler.get(job_id)
     if job is None:
-        raise CommandError(f"there is no job {job_id}; a job that has finished is removed")
+        raise _no_such_job(job_id)
     return job
 
 
-def _function(job: StoredJob) -> str:
-    factory = job.target_factory_func_name
-    return f"{factory}().{job.func_name}" if factory else job.func_name
-
-
-def _arguments(job: StoredJob) -> str:
-    try:
-        return json.dumps(job.func_args, ensure_ascii=False)
-    except (ValueError, TypeError, RecursionError):
-        return "(corrupt)"  # the rest of such a job is still worth seeing
+def _no_such_job(job_id: str) -> CommandError:
+    return CommandError(f"there is no job {job_id}; a job that has finished is removed")

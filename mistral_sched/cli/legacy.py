@@ -5,15 +5,17 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mistral_sched.cli.jobs import add_limit, print_jobs
-from mistral_sched.cli.parsing import CommandError, Commands, seconds
+from mistral_sched.cli.output import complain, print_json
+from mistral_sched.cli.parsing import CommandError, Commands, add_json, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.encoding import storable
+from mistral_sched.inspection.jobs import summary
 
 
 def register(commands: Commands) -> None:
     group = commands.group("legacy", __doc__)
     listing, releasing = group.add("list", list_hung), group.add("release", release)
-    add_limit(listing)
+    add_limit(add_json(listing))
     releasing.add_argument("ids", nargs="*", metavar="ID", help="default: every hung job")
     for parser in (listing, releasing):
         parser.add_argument(
@@ -26,7 +28,14 @@ def register(commands: Commands) -> None:
 
 def list_hung(args: Namespace, target: Target) -> None:
     """List the hung jobs."""
-    print_jobs(target.store().require_legacy().hung(_age(args, target), args.limit + 1), args.limit)
+    hung = target.store().require_legacy().hung(_age(args, target), args.limit + 1)
+    shown, more = hung[: args.limit], len(hung) > args.limit
+    if args.json:
+        print_json({"jobs": [summary(job) for job in shown], "more": more})
+        return
+    print_jobs(shown)
+    if more:
+        complain(f"these are the first {args.limit}; raise --limit to see more")
 
 
 def release(args: Namespace, target: Target) -> None:

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
+from mistral_sched.inspection.words import to_json
+
 _PASSWORD = re.compile(r"(://[^\s:/]*:).*@")
 
 
@@ -23,9 +25,17 @@ def escape_lines(text: str) -> str:
     return "\n    ".join(map(escape, text.split("\n")))
 
 
+def hide_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1***@", text)
+
+
 def complain(message: str) -> None:
     # A usage error quotes the command line, where a URL may be.
-    print("mistral-sched:", _PASSWORD.sub(r"\1***@", escape(message)), file=sys.stderr)
+    print("mistral-sched:", hide_passwords(escape(message)), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(to_json(value, indent=2))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -65,6 +65,11 @@ def target_options() -> Parser:
     return parser
 
 
+def add_json(parser: Parser) -> Parser:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
 def seconds(text: str) -> float:
     value = float(text)
     if not 0 <= value < math.inf:

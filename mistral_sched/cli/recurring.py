@@ -5,15 +5,15 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mistral_sched.cli import job_input
-from mistral_sched.cli.output import complain, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, seconds
+from mistral_sched.cli.output import complain, print_json, print_table
+from mistral_sched.cli.parsing import CommandError, Commands, add_json, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.job import RecurringJob
 
 
 def register(commands: Commands) -> None:
     group = commands.group("recurring", __doc__)
-    group.add("list", list_schedules)
+    add_json(group.add("list", list_schedules))
 
     parser = group.add("add", add)
     parser.add_argument("name", metavar="NAME")
@@ -30,9 +30,12 @@ def register(commands: Commands) -> None:
     group.add("remove", remove).add_argument("name", metavar="NAME")
 
 
-def list_schedules(_: Namespace, target: Target) -> None:
+def list_schedules(args: Namespace, target: Target) -> None:
     """List the schedules by name."""
     schedules = target.scheduler().list_recurring()
+    if args.json:
+        print_json({"recurring": schedules})
+        return
     _print(schedules)
     for schedule in schedules:
         if schedule.error:

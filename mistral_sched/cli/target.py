@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from oslo_config import cfg, iniparser
+from oslo_config import cfg
 
 from mistral_sched.api import create_scheduler
-from mistral_sched.config import OPTIONS
+from mistral_sched.cli.config_files import load_files
+from mistral_sched.cli.output import complain
 from mistral_sched.errors import ConfigError
+from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.settings import Settings, load_settings
+from mistral_sched.spelling import misspelt
 from mistral_sched.stores import open_store
 from mistral_sched.stores.base import Store
 
@@ -50,38 +54,24 @@ class Target:
         return url
 
     def scheduler(self, *, create: bool = False) -> Scheduler:
-        options: dict[str, Any] = {**self._overrides, "connection": self.url(create=create)}
-        return create_scheduler(conf=self._conf, **options)
+        settings = dataclasses.replace(self.settings, connection=self.url(create=create))
+        return create_scheduler(**dataclasses.asdict(settings))
 
     def store(self) -> Store:
         return open_store(self.url(), self.settings)
 
+    def inspector(self) -> Inspector:
+        return Inspector(self.store(), self.settings)
+
+    def misspelt(self) -> list[str]:
+        return misspelt(self._conf)
+
     @cached_property
     def _conf(self) -> cfg.ConfigOpts:
-        for path in self._config_files:
-            _check_file(path)
-        conf = cfg.ConfigOpts()
-        arguments = [f"--config-file={path}" for path in self._config_files]
-        conf(arguments, default_config_files=[], default_config_dirs=[])
+        conf = load_files(self._config_files)
+        for warning in misspelt(conf):
+            complain(f"warning: {warning}")
         return conf
-
-
-def _check_file(path: str) -> None:
-    """oslo.config would ignore a misspelt option, and quote a bad line with its password."""
-    sections: dict[str, dict[str, list[str]]] = {}
-    try:
-        cfg.ConfigParser(str(Path(path).expanduser()), sections).parse()
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise ConfigError(f"cannot read {path}: it is not text") from None
-    except iniparser.ParseError as error:
-        raise ConfigError(
-            f"{path}, line {error.lineno}: expected a [section], or `name = value` within one"
-        ) from None
-    known = {opt.dest for opt in OPTIONS["scheduler"]}
-    if unknown := sorted(sections.get("scheduler", {}).keys() - known):
-        raise ConfigError(f"{path}: [scheduler] has no option {', '.join(unknown)}")
 
 
 def _sqlite_file(text: str) -> Path | None:

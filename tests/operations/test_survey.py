@@ -7,23 +7,8 @@ import pytest
 from mistral_sched import SchedulerJob
 from mistral_sched.stores.survey import Search
 from tests.operations import jobs
-from tests.support.manual import ManualClock, ManualEngine, manual_client
-
-
-@pytest.fixture
-def clock():
-    return ManualClock()
-
-
-@pytest.fixture
-def client(url, clock):
-    client = manual_client(url, clock)
-    yield client
-    client.stop()
-
-
-def job(run_after=0, **options):
-    return SchedulerJob(run_after, func_name=jobs.succeed, **options)
+from tests.operations.jobs import job
+from tests.support.manual import ManualEngine, manual_client
 
 
 def counts(census):

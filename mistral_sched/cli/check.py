@@ -1,0 +1,126 @@
+"""Tries all that an engine depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from mistral_sched.cli.output import hide_passwords, print_json, print_table
+from mistral_sched.cli.parsing import CommandError, Commands, add_json
+from mistral_sched.cli.target import Target
+from mistral_sched.errors import SchedulerError, SchemaError
+from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.inspection.reasons import Scene
+from mistral_sched.inspection.words import duration
+from mistral_sched.settings import Settings
+
+_MAX_SKEW = 2.0
+
+Result = Literal["ok", "warning", "failed"]
+Verdict = tuple[Result, str]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    result: Result
+    detail: str
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add("check", check)
+    parser.add_argument(
+        "--node",
+        nargs="?",
+        const="",
+        metavar="NAME",
+        help="also require a recent heartbeat from a node of this name (default: node_name)",
+    )
+    parser.add_argument("--strict", action="store_true", help="fail on a warning too")
+    add_json(parser)
+
+
+def check(args: Namespace, target: Target) -> None:
+    """Check the options, connection, schema, clock and broker. Suits a liveness probe."""
+    findings = [
+        Finding(name, result, hide_passwords(detail))
+        for name, (result, detail) in _examine(target, args.node)
+    ]
+    bad = {"failed", "warning"} if args.strict else {"failed"}
+    failed = dict.fromkeys(finding.check for finding in findings if finding.result in bad)
+    if args.json:
+        print_json({"ok": not failed, "checks": findings})
+    else:
+        print_table(
+            ("CHECK", "RESULT", "DETAIL"), [(f.check, f.result, f.detail) for f in findings]
+        )
+    if failed:
+        raise CommandError(f"there is trouble with: {', '.join(failed)}")
+
+
+def _examine(target: Target, node: str | None) -> Iterator[tuple[str, Verdict]]:
+    """A check that depends on one that failed is left out."""
+    try:
+        settings = target.settings
+    except (SchedulerError, CommandError) as error:
+        yield "options", ("failed", str(error))
+        return
+    doubts = [*target.misspelt(), *_doubts(settings)]
+    yield from (("options", ("warning", doubt)) for doubt in doubts)
+    if not doubts:
+        yield "options", ("ok", f"{settings.scheduler_type} scheduler")
+    yield from _examine_store(target, node)
+
+
+def _doubts(settings: Settings) -> Iterator[str]:
+    if settings.engine_timeout <= 2 * settings.heartbeat_interval:
+        yield (
+            "one lost heartbeat gets an engine evicted; raise engine_timeout to three times "
+            "heartbeat_interval"
+        )
+
+
+def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verdict]]:
+    began = time.monotonic()
+    try:
+        with contextlib.closing(target.store()) as store:
+            scene = Inspector(store, target.settings).scene()
+    except SchemaError as error:
+        yield "connection", ("ok", "the store answers")
+        yield "schema", ("failed", str(error))
+    except SchedulerError as error:
+        yield "connection", ("failed", str(error))
+    else:
+        yield "connection", ("ok", f"the store answered in {duration(time.monotonic() - began)}")
+        yield "schema", ("ok", "up to date")
+        yield "clock", _clock(scene)
+        if node is not None:
+            yield "node", _node(scene, node or target.settings.node_name)
+
+
+def _clock(scene: Scene) -> Verdict:
+    """Only the store's clock decides what is due, so a difference is no failure."""
+    clock = scene.store.clock
+    ours = clock.local.time()
+    ahead, behind = ours - clock.latest(), clock.earliest() - ours
+    if (skew := max(ahead, behind)) <= _MAX_SKEW:
+        return "ok", f"within {duration(_MAX_SKEW)} of the store's"
+    return "warning", (
+        f"this machine is {duration(skew)} {'ahead of' if ahead > 0 else 'behind'} the store, "
+        "whose clock decides when a run_at has come; check NTP on both"
+    )
+
+
+def _node(scene: Scene, name: str) -> Verdict:
+    if scene.settings.scheduler_type == "legacy":
+        return "failed", "legacy engines have no heartbeat; leave out --node"
+    named = [member for member in scene.members if member.name == name]
+    if not named:
+        return "failed", f"no engine or worker is called {name}"
+    latest = min(named, key=lambda member: member.heartbeat_age)
+    detail = f"the last heartbeat of {name} was {duration(latest.heartbeat_age)} ago"
+    return "failed" if latest.state == "silent" else "ok", detail

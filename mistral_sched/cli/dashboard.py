@@ -1,0 +1,71 @@
+"""The activity page, in the foreground."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import signal
+from argparse import ArgumentTypeError, Namespace
+
+from mistral_sched.cli.output import log_to_stderr
+from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.target import Target
+from mistral_sched.cli.text_files import read_lines
+from mistral_sched.web import create_app
+from mistral_sched.web.guard import is_loopback
+from mistral_sched.web.server import Server
+
+LOG = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "MISTRAL_SCHED_DASHBOARD_TOKEN"
+
+
+def register(commands: Commands) -> None:
+    add = commands.add("dashboard", serve).add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on; others need a token")
+    add("--port", type=_port, default=8642, help="0 picks a free one (default: 8642)")
+    add("--allow-actions", action="store_true", help="let visitors retry and cancel jobs")
+    add("--token-file", metavar="PATH", help=f"holds what visitors must give; or ${TOKEN_VARIABLE}")
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a host name by which the page is reached; may be repeated",
+    )
+
+
+def serve(args: Namespace, target: Target) -> None:
+    """Serve a page that shows the cluster's activity, until SIGTERM or SIGINT."""
+    token = os.environ.get(TOKEN_VARIABLE)
+    if args.token_file is not None:
+        token = "\n".join(read_lines(args.token_file)).strip()
+    if token is None and (args.allow_host or not is_loopback(args.host)):
+        raise CommandError(
+            f"a dashboard that others can reach needs a token; pass --token-file, or set "
+            f"{TOKEN_VARIABLE}"
+        )
+    log_to_stderr()
+    scheduler = target.scheduler()
+    app = create_app(
+        scheduler, allow_actions=args.allow_actions, token=token, allowed_hosts=args.allow_host
+    )
+    scheduler.list_jobs(limit=1)  # a wrong URL is better told here than on the page
+    try:
+        server = Server(args.host, args.port, app)
+    except OSError as error:
+        raise CommandError(
+            f"cannot listen on {args.host}, port {args.port}: {error.strerror}; see --host, --port"
+        ) from None
+    with server, contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        mode = "retry and cancel allowed" if args.allow_actions else "read-only"
+        LOG.info("Dashboard ready: %s (%s)", server.url, mode)
+        server.serve_forever()
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise ArgumentTypeError("should be from 0 to 65535")
+    return int(text)

@@ -1,0 +1,89 @@
+"""The cluster at a glance."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+
+from mistral_sched.cli.output import escape, print_fields, print_json, print_table
+from mistral_sched.cli.parsing import Commands, add_json
+from mistral_sched.cli.target import Target
+from mistral_sched.inspection.members import Lateness, Member
+from mistral_sched.inspection.overview import STAGES, Overview
+from mistral_sched.inspection.words import duration
+from mistral_sched.stores.survey import Stage
+
+
+def register(commands: Commands) -> None:
+    add_json(commands.add("status", status))
+
+
+def status(args: Namespace, target: Target) -> None:
+    """Show who is working, how much is waiting, how late it is, and what is wrong."""
+    overview = target.inspector().overview()
+    if args.json:
+        print_json(overview)
+        return
+    _print_summary(overview)
+    print()
+    if overview.nodes:
+        print_members(overview.nodes)
+    elif overview.scheduler_type == "legacy":
+        print("Legacy engines do not register, so their names, rates and lateness are unknown.")
+    else:
+        print("No engine is running.")
+    if overview.queues:
+        print()
+        _print_queues(overview)
+    if overview.problems:
+        print("\nProblems:", *(f"  {escape(text)}" for text in overview.problems), sep="\n")
+
+
+def print_members(members: Sequence[Member]) -> None:
+    headings = ("NODE", "ROLE", "STATE", "HEARTBEAT", "QUEUES")
+    print_table(
+        (*headings, "RUNNING", "DONE", "FAILED", "JOBS/S", "LATENESS"),
+        [
+            (
+                *(m.name, m.role, m.state, f"{duration(m.heartbeat_age)} ago", ",".join(m.queues)),
+                *(None if n is None else f"{n:,}" for n in (m.running, m.done, m.failed, m.rate)),
+                m.lateness and duration(m.lateness.median),
+            )
+            for m in members
+        ],
+    )
+
+
+def _print_summary(overview: Overview) -> None:
+    counts = zip(_counts(overview.jobs, overview.capped), STAGES, strict=True)
+    fields = {
+        "jobs": ", ".join(f"{count} {stage}" for count, stage in counts),
+        "rate": f"{overview.rate:,g} jobs/s",
+        "lateness": _lateness(overview.lateness),
+    }
+    if job := overview.oldest_overdue:
+        fields["oldest overdue"] = f"{job['id']} {job['function']}, by {duration(job['overdue'])}"
+        fields["why"] = job["reason"].text
+    print_fields(fields)
+
+
+def _print_queues(overview: Overview) -> None:
+    print_table(
+        ("QUEUE", "ENGINES", "WORKERS", *map(str.upper, STAGES), "BEHIND"),
+        [
+            (
+                *(queue.name, queue.engines, queue.workers),
+                *_counts(queue.jobs, overview.capped),
+                None if queue.overdue is None else duration(queue.overdue),
+            )
+            for queue in overview.queues
+        ],
+    )
+
+
+def _counts(jobs: Mapping[Stage, int], capped: Sequence[Stage]) -> list[str]:
+    return [f"{jobs[stage]:,}{'+' if stage in capped else ''}" for stage in STAGES]
+
+
+def _lateness(late: Lateness | None) -> str | None:
+    return f"median {duration(late.median)}, max {duration(late.max)}" if late else None

@@ -1,0 +1,1 @@
+"""What an operator sees of a cluster, on any store. Nothing here writes."""

@@ -1,0 +1,109 @@
+"""The state of a whole cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any, get_args
+
+from mistral_sched.inspection.jobs import summary
+from mistral_sched.inspection.members import Lateness, Member, serving
+from mistral_sched.inspection.reasons import Scene
+from mistral_sched.inspection.words import duration
+from mistral_sched.job import RecurringJob
+from mistral_sched.stores.survey import Census, Position, Search, Stage, Tally
+
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+_NEARBY = 1000
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    engines: int
+    workers: int
+    jobs: dict[Stage, int]
+    overdue: float | None
+    """For how many seconds its oldest due job has waited."""
+
+
+@dataclass(frozen=True)
+class Overview:
+    now: datetime
+    scheduler_type: str
+    problems: list[str]
+    jobs: dict[Stage, int]
+    capped: list[Stage]
+    """The stages whose counts are lower bounds."""
+    rate: float
+    lateness: Lateness | None
+    """The highest of the nodes' medians, and of their maxima."""
+    oldest_overdue: dict[str, Any] | None
+    queues: list[Queue]
+    nodes: list[Member]
+    recurring: list[RecurringJob]
+
+
+def assemble(scene: Scene, census: Census) -> Overview:
+    members = scene.members
+    names = {t.queue for t in census.tallies} | {name for m in members for name in m.queues}
+    queues = [_queue(name, members, census) for name in sorted(names)]
+    late = [member.lateness for member in members if member.lateness]
+    recurring = sorted(scene.store.schedules.all(), key=lambda schedule: schedule.name)
+    return Overview(
+        now=datetime.fromtimestamp(census.now, timezone.utc),
+        scheduler_type=scene.settings.scheduler_type,
+        problems=list(_problems(scene, queues, recurring)),
+        jobs=_by_stage(census.tallies),
+        capped=[stage for stage in STAGES if stage in census.capped],
+        rate=round(sum(member.rate or 0 for member in members), 2),
+        lateness=Lateness(max(x.median for x in late), max(x.max for x in late)) if late else None,
+        oldest_overdue=_oldest_overdue(scene, census),
+        queues=queues,
+        nodes=members,
+        recurring=recurring,
+    )
+
+
+def _by_stage(tallies: list[Tally]) -> dict[Stage, int]:
+    return {stage: sum(t.jobs for t in tallies if t.stage == stage) for stage in STAGES}
+
+
+def _queue(name: str, members: list[Member], census: Census) -> Queue:
+    tallies = [tally for tally in census.tallies if tally.queue == name]
+    waits = [round(census.now - t.first_run_at, 3) for t in tallies if t.stage == "due"]
+    engines, workers = (len(serving(members, name, role)) for role in ("engine", "worker"))
+    return Queue(name, engines, workers, _by_stage(tallies), max(waits, default=None))
+
+
+def _oldest_overdue(scene: Scene, census: Census) -> dict[str, Any] | None:
+    due = [tally for tally in census.tallies if tally.stage == "due"]
+    if not due:
+        return None
+    first = min(due, key=lambda tally: tally.first_run_at)
+    search = Search("waiting", queue=first.queue, after=Position(first.first_run_at, ""))
+    for job in scene.store.find(search, 5, _NEARBY).jobs:  # it may have started since
+        if not job.blocked and (overdue := census.now - job.run_at.timestamp()) >= 0:
+            return {**summary(job), "overdue": round(overdue, 3), "reason": scene.explain(job)}
+    return None
+
+
+def _problems(scene: Scene, queues: list[Queue], recurring: list[RecurringJob]) -> Iterator[str]:
+    for member in scene.members:
+        if member.state == "silent":
+            age = duration(member.heartbeat_age)
+            yield f"The {member.role} {member.name} has been silent for {age}."
+    wanted = {queue.name for queue in queues if sum(queue.jobs.values()) > queue.jobs["failed"]}
+    wanted |= {schedule.queue for schedule in recurring}
+    waits = {queue.name: queue.overdue or 0 for queue in queues}
+    patience = max(scene.settings.pickup_job_after, scene.settings.heartbeat_interval)
+    for name in sorted(wanted):
+        if unserved := scene.unserved(name):
+            yield unserved.text
+        elif waits.get(name, 0) > patience:
+            yield f"The queue {name} is {duration(waits[name])} behind."
+    for schedule in recurring:
+        if schedule.error:
+            yield f"The schedule {schedule.name} has stopped."

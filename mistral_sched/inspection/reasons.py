@@ -1,0 +1,93 @@
+"""Why a job is not done yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mistral_sched.inspection.members import Member, serving
+from mistral_sched.inspection.words import duration
+from mistral_sched.job import DEFAULT_QUEUE, StoredJob
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+from mistral_sched.stores.survey import Search
+
+_KEY_MATES = 20
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    """For programs. The codes are listed in docs/operations.md."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The cluster at one moment."""
+
+    store: Store
+    settings: Settings
+    now: float
+    members: list[Member]
+
+    def explain(self, job: StoredJob) -> Reason:
+        owner = next((member for member in self.members if member.id == job.owner), None)
+        if job.state == "failed":
+            return Reason("failed", "It has failed, and is kept to be inspected or retried.")
+        if job.state == "running":
+            return self._running(job, owner)
+        unserved = self.unserved(job.queue)
+        if (wait := job.run_at.timestamp() - self.now) > 0:
+            subject = f"Attempt {job.attempt + 1}" if job.failures else "It"
+            text = f"{subject} is due in {duration(wait)}."
+            return Reason("not_due", f"{text} {unserved.text}" if unserved else text)
+        if job.blocked:
+            return self._blocked(job)
+        return unserved or self._due(job, owner)
+
+    def unserved(self, queue: str) -> Reason | None:
+        if self._legacy_serves(queue) or serving(self.members, queue):
+            return None
+        return Reason("no_engine", f"No live engine serves the queue {queue}.")
+
+    def _legacy_serves(self, queue: str) -> bool:
+        """Legacy engines do not register, so one can only be assumed."""
+        return self.settings.scheduler_type == "legacy" and queue == DEFAULT_QUEUE
+
+    def _running(self, job: StoredJob, owner: Member | None) -> Reason:
+        if job.owner is not None and (owner is None or owner.state == "silent"):
+            unserved = self.unserved(job.queue)
+            outlook = unserved.text if unserved else "It will start again elsewhere."
+            return Reason("owner_dead", f"{_fate(owner)} {outlook}")
+        stale = self.now - job.captured_at.timestamp() if job.captured_at else 0
+        if stale > self.settings.captured_job_timeout:
+            outlook = "A peer may steal it." if owner else "See `mistral-sched legacy release`."
+            return Reason(
+                "expired", f"Its capture was last renewed {duration(stale)} ago. {outlook}"
+            )
+        return Reason("running", f"It is running on {owner.name if owner else 'a legacy engine'}.")
+
+    def _blocked(self, job: StoredJob) -> Reason:
+        for state in ("running", "waiting"):
+            for mate in self.store.find(Search(state, job.key), _KEY_MATES, 1000).jobs:
+                if job.serial and mate.serial and not mate.blocked:
+                    text = f"Its key is busy: job {mate.id} is {mate.state}, and goes first."
+                    return Reason("key_busy", text)
+        return self.unserved(job.queue) or Reason(
+            "key_busy", "It waits for its turn among the jobs with its key."
+        )
+
+    def _due(self, job: StoredJob, owner: Member | None) -> Reason:
+        if self._legacy_serves(job.queue):
+            return Reason("unowned", "It is due, and waits for a legacy engine's poll.")
+        if job.owner is not None and (owner is None or owner.state == "silent"):
+            return Reason("owner_dead", f"{_fate(owner)} Another engine will adopt it.")
+        if owner is None or owner.state == "stopping":
+            return Reason("unowned", "It is due, and waits for an engine with room to adopt it.")
+        return Reason("workers_busy", f"It is due, and waits on {owner.name} for a free worker.")
+
+
+def _fate(owner: Member | None) -> str:
+    if owner is None:
+        return "Its owner is gone."
+    return f"Its owner, {owner.name}, has been silent for {duration(owner.heartbeat_age)}."

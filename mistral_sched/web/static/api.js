@@ -1,0 +1,23 @@
+// Talking to the server. The token is kept for this tab only, and is never in a URL or a cookie.
+
+const KEY = `mistral-sched token ${location.pathname}`;
+
+export const hasToken = () => sessionStorage.getItem(KEY) !== null;
+export const setToken = (token) => sessionStorage.setItem(KEY, token.replace(/[^!-~]/g, ""));
+
+/** Resolves to the answer. Rejects with an Error that has the HTTP `status`, if there is one. */
+export async function call(name, query = {}, method = "GET") {
+  const headers = { "X-Requested-With": "mistral-sched" };
+  if (hasToken()) headers.Authorization = `Bearer ${sessionStorage.getItem(KEY)}`;
+  const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
+  let response, body;
+  try {
+    const signal = AbortSignal.timeout(60_000);
+    response = await fetch(`api/${name}?${given}`, { method, headers, signal });
+    body = await response.json();
+  } catch {
+    throw new Error("The dashboard's server does not answer.");
+  }
+  if (!response.ok) throw Object.assign(new Error(body.error), { status: response.status });
+  return body;
+}

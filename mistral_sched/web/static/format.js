@@ -1,0 +1,39 @@
+// Numbers and times as people read them.
+
+import { html } from "./dom.js";
+
+const UNITS = [[86400, "d"], [3600, "h"], [60, "min"]];
+let storeLead = 0;
+
+/** Times are told by the store's clock, which may differ from the browser's. */
+export function setStoreTime(seconds) {
+  storeLead = seconds - Date.now() / 1000;
+}
+
+export const epoch = (iso) => Date.parse(iso) / 1000;
+
+export const number = (value) =>
+  value?.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+
+export const compact = (value) =>
+  value.toLocaleString("en", { notation: "compact", maximumFractionDigits: 2 });
+
+export function duration(seconds) {
+  if (seconds === null || seconds === undefined) return undefined;
+  const [size, unit] = UNITS.find(([size]) => seconds >= 2 * size) ?? [];
+  if (unit) return `${Math.round(seconds / size)} ${unit}`;
+  return seconds >= 1 ? `${number(seconds)} s` : `${number(seconds * 1000)} ms`;
+}
+
+export const clockTime = (seconds) => new Date(seconds * 1000).toLocaleTimeString();
+
+export const fullTime = (iso) =>
+  iso && new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "long" });
+
+export const ago = (seconds) => (seconds < 1 ? "now" : `${duration(Math.round(seconds))} ago`);
+
+export function relativeTime(iso) {
+  const ahead = epoch(iso) - Date.now() / 1000 - storeLead;
+  const text = ahead >= 1 ? `in ${duration(Math.round(ahead))}` : ago(-ahead);
+  return html("time", { datetime: iso, title: fullTime(iso) }, text);
+}
