@@ -94,9 +94,16 @@ def _is_quiet(directory: Path, pid: int) -> bool:
 
 def _drain(rig: Rig) -> None:
     client = create_scheduler(rig.url, **rig.options)
+    ended, count = history.Tally(rig.directory, "end"), 0
     give_up_at = time.monotonic() + PATIENCE
-    while client.has_scheduled_jobs() and time.monotonic() < give_up_at:
+    while client.has_scheduled_jobs():  # a backlog may take long, but it must be shrinking
+        if count < (count := ended.count()):
+            give_up_at = time.monotonic() + PATIENCE
+        elif time.monotonic() > give_up_at:
+            break
         time.sleep(0.2)
+    for member in rig.members:  # so that the history ends before the store is read
+        member.process.kill()
     for job in client.list_jobs():
         history.record("left", job=job.key, state=job.state, error=job.error)
 
