@@ -59,6 +59,7 @@ class ToozCoordinator(HeartbeatCoordinator):
         silent = super().dead(node_id, roster, in_contact_for)
         if (member := self._member) is None:
             return silent
+        member.complain_if_stuck(2 * self._missed_after)
         now, peers = time.monotonic(), [n for n in roster.nodes if n.coordinator == _LABEL]
         left = {
             peer.id: self._missed_after - min(roster.now - peer.heartbeat_at, in_contact_for)
@@ -127,8 +128,16 @@ class GroupMember(Loop):
         self._node_id = node_id
         self._on_change = on_change
         self._driver: Any = None
+        self._asked_at = math.inf
+
+    def complain_if_stuck(self, patience: float) -> None:
+        """The Redis driver tries again for minutes before it raises."""
+        if time.monotonic() - self._asked_at > patience:
+            self._asked_at = math.inf
+            LOG.warning("Heartbeats go on alone; cannot use backend_url: it does not answer")
 
     def run_once(self) -> float | None:
+        self._asked_at = time.monotonic()
         try:
             period, members = self._beat()
         except tooz.NotImplemented:
@@ -140,6 +149,8 @@ class GroupMember(Loop):
             raise SchedulerError(
                 f"cannot use backend_url: {self._backend.explain(error)}"
             ) from None
+        finally:
+            self._asked_at = math.inf
         deadlines = self.deadlines
         self.absent = {peer for peer in deadlines if peer.encode() not in members}
         if any(deadlines[peer] <= time.monotonic() for peer in self.absent):

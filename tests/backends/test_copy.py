@@ -1,0 +1,127 @@
+"""`mistral-sched db copy`."""
+
+import contextlib
+
+import pytest
+
+from mistral_sched import Retry, SchedulerJob, StoreUnavailable, create_scheduler, current_job
+from mistral_sched.cli import main
+from mistral_sched.stores.sql.archive import SqlArchive
+from mistral_sched.testing import ManualScheduler
+from tests.support.manual import ManualClock, ManualEngine
+
+ran = []
+
+
+def note(value):
+    ran.append((value, current_job().attempt))
+
+
+def fail():
+    raise RuntimeError("no good")
+
+
+def job(value, run_after=1, **controls):
+    return SchedulerJob(run_after, None, note, {"value": value}, **controls)
+
+
+class Context:
+    def save(self):
+        return {"token": "s3cret"}
+
+    def restore(self, saved):
+        assert saved == self.save()
+        return contextlib.nullcontext()
+
+
+@pytest.fixture
+def source(tmp_path):
+    ran.clear()
+    return f"sqlite:///{tmp_path}/source.db"
+
+
+@pytest.fixture
+def copy(capsys):
+    def copy(source, target):
+        status = main(["db", "copy", "--connection", source, "--to", target])
+        out, err = capsys.readouterr()
+        return status, " ".join(f"{out} {err}".split())
+
+    return copy
+
+
+@pytest.mark.any_store
+def test_everything_survives_a_journey_there_and_back(source, empty_url, tmp_path, copy):
+    back = f"sqlite:///{tmp_path}/back.db"
+    with ManualScheduler(source, context=Context()) as before:
+        before.schedule_many(
+            [SchedulerJob(0, None, fail, retry=r) for r in (None, Retry(delay=99))]
+        )
+        before.run_due()
+        before.schedule_many(job(n, 1 + n, key="é/k", serial=True, priority=n) for n in range(3))
+        before.schedule(job("x" * 5000, 5, queue="mail"))
+        before.add_recurring("report", job("tick", 0), every=60)
+        jobs, schedules, now = before.list_jobs(), before.list_recurring(), before.now
+
+    status, said = copy(source, empty_url)
+    assert (status, "jobs: 6 schedules: 1 added: 7" in said, "7 so far" in said) == (0, True, True)
+    assert copy(empty_url, back)[0] == 0
+
+    for url in (empty_url, back):
+        with ManualScheduler(url, now=now) as after:
+            for original in jobs:
+                original.owner = None
+            assert (after.list_jobs(), after.list_recurring()) == (jobs, schedules)
+    with ManualScheduler(empty_url, now=now, context=Context()) as after:
+        after.advance(10)
+        after.run_due()
+    assert sorted(ran, key=str) == sorted([(v, 1) for v in (0, 1, 2, "x" * 5000)], key=str)
+
+
+def test_a_copy_that_was_cut_short_is_finished_by_another(source, tmp_path, copy, monkeypatch):
+    target, restore = f"sqlite:///{tmp_path}/target.db", SqlArchive.restore
+    create_scheduler(source).schedule_many(map(job, range(250)))
+
+    def once(archive, records):
+        if archive.dump("", 1):
+            raise StoreUnavailable("the line went dead")
+        return restore(archive, records)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SqlArchive, "restore", once)
+        assert copy(source, target)[0] == 1
+    assert "jobs: 250 schedules: 0 added: 150 there already: 100" in copy(source, target)[1]
+    assert "added: 0 there already: 250" in copy(source, target)[1]
+    assert len(create_scheduler(target).list_jobs(limit=1000)) == 250
+
+
+@pytest.mark.stores("etcd")
+def test_legacy_jobs_and_those_of_a_crashed_engine_come_along(source, url, copy):
+    crashed = ManualEngine(source, ManualClock(1_000_000_000.0))
+    crashed.scheduler.schedule(job("interrupted", 0))
+    create_scheduler(source, scheduler_type="legacy").schedule(job("legacy", 0))
+
+    assert copy(source, url)[0] == 0
+
+    with ManualScheduler(url) as after:
+        after.advance(5)
+        after.run_due()
+    assert ran == [("interrupted", 2), ("legacy", 1)]
+
+
+@pytest.mark.stores("etcd")
+def test_what_would_lose_or_repeat_a_job_is_refused(source, url, copy):
+    client = create_scheduler(source)
+    stored = client.schedule(job("plain", 3600))
+    assert "give another" in copy(source, source)[1]
+    for side, running in (("source", source), ("target", url)):
+        with create_scheduler(running):
+            assert f"the {side} has a live engine" in copy(source, url)[1]
+
+    assert copy(source, url)[0] == 0
+    client.reschedule(stored.id, 60)
+    status, said = copy(source, url)
+    assert (status, f"different in the target, among them {stored.id}" in said) == (1, True)
+
+    large = client.schedule(job("x" * 2_000_000))
+    assert f"cannot hold job {large.id}" in copy(source, url)[1]
