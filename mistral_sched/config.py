@@ -75,6 +75,13 @@ class _Queue(types.String):
         return name + colon + workers
 
 
+class _BrokerPrefix(types.String):
+    def __call__(self, value: Any) -> str:
+        if not QUEUE_NAME.fullmatch(str(value)) or str(value).partition(".")[0] == "amq":
+            raise ValueError(f"should be {QUEUE_RULE}, and not RabbitMQ's own amq")
+        return str(value)
+
+
 class _ModuleName(types.String):
     def __call__(self, value: Any) -> str:
         if not isinstance(value, str) or not all(map(str.isidentifier, value.split("."))):
@@ -93,6 +100,12 @@ _DEFAULT_OPTS: list[cfg.Opt] = [
         ],
         help="Which scheduler runs jobs. To switch, change this and restart the engines, "
         "together or one at a time; waiting jobs are carried over.",
+    ),
+    cfg.StrOpt(
+        "transport_url",
+        secret=True,
+        help="URL of RabbitMQ, for executor = amqp: amqp://user:password@host:5672/vhost, or "
+        "rabbit:// as OpenStack writes it. Separate several hosts with commas.",
     ),
 ]
 
@@ -239,7 +252,7 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
     cfg.Opt(
         "node_name",
         type=_NodeName(),
-        sample_default="<host name>",
+        sample_default="<pod or host name>",
         help="A label for this engine, for people to read, of at most 255 characters. Engines "
         "may share a name: each has an identity of its own.",
     ),
@@ -255,6 +268,59 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         type=_Seconds(),
         default=10,
         help="Longest that any call to the store may take before it fails as unavailable.",
+    ),
+    cfg.StrOpt(
+        "executor",
+        default="local",
+        help="Where jobs run: local (on the engine's threads), amqp (on workers, through "
+        "RabbitMQ), celery (on a Celery app's workers), or the name of a plug-in.",
+    ),
+    cfg.StrOpt(
+        "role",
+        default="engine",
+        choices=[
+            ("engine", "Keeps the time of jobs, and runs or sends them."),
+            ("worker", "Runs the jobs that engines send."),
+        ],
+        help="What this process becomes when its scheduler is started.",
+    ),
+    cfg.Opt(
+        "celery_app",
+        type=_ModuleName(),
+        help="Dotted path of the Celery app that an engine sends to, such as myapp.tasks.app.",
+    ),
+    cfg.Opt(
+        "broker_prefix",
+        type=_BrokerPrefix(),
+        default="mistral_sched",
+        help="Begins the names of queues, exchanges and the Celery task. Clusters that share a "
+        "virtual host must each have their own.",
+    ),
+    cfg.Opt(
+        "broker_timeout",
+        type=_Seconds(),
+        default=10,
+        help="Longest wait for the broker to connect, answer or confirm. Also the period of AMQP "
+        "heartbeats.",
+    ),
+    cfg.BoolOpt(
+        "quorum_queues",
+        default=False,
+        help="With executor = amqp, declare quorum queues, which outlast the loss of one node of "
+        "a RabbitMQ cluster.",
+    ),
+    cfg.Opt(
+        "resend_after",
+        type=_Seconds(),
+        default=5,
+        help="How long a message must have been out of its queue, with its job unclaimed, before "
+        "it is sent again. Time spent in a backlog does not count.",
+    ),
+    cfg.Opt(
+        "send_deadline",
+        type=_Seconds(),
+        default=3600,
+        help="How long a due job waits for a broker that is down before it is kept as failed.",
     ),
 ]
 

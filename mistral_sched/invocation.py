@@ -27,6 +27,8 @@ class Invoker:
     def __init__(self, loader: Loader, context: JobContext | None) -> None:
         self._loader = loader
         self._context = context
+        self.fatal: tuple[type[BaseException], ...] = ()
+        """What ends this process, through no fault of the job, and so is raised after all."""
 
     def invoke(self, call: Call) -> Failure | None:
         """Make the call. Whatever goes wrong is returned, never raised."""
@@ -37,6 +39,8 @@ class Invoker:
                 return self._load_and_call(call)
         except _Corrupt as reason:
             return Failure(str(reason), started=False)
+        except self.fatal:
+            raise
         except BaseException as error:  # a job's SystemExit must not end its worker
             return Failure(_describe(error))
 

@@ -25,11 +25,11 @@ class Loop(abc.ABC):
     blocks = False
     """Whether `run_once` may wait for long by design."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str | None = None) -> None:
         self.on_error: Callable[[Exception], None] = lambda _: None
         self._working_since: float | None = None
         self._error: Exception | None = None
-        self._name = type(self).__name__.lower()
+        self._name = name or type(self).__name__.lower()
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import reprlib
 import socket
 from collections.abc import Iterable
@@ -23,6 +24,7 @@ class Settings:
     """One field for each option in `config`. Durations are in seconds."""
 
     scheduler_type: Literal["default", "legacy"]
+    transport_url: str | None = field(repr=False)
     connection: str | None = field(repr=False)
     backend_url: str | None = field(repr=False)
     fixed_delay: float
@@ -45,11 +47,23 @@ class Settings:
     node_name: str
     legacy_table: str
     store_timeout: float
+    executor: str
+    role: Literal["engine", "worker"]
+    celery_app: str | None
+    broker_prefix: str
+    broker_timeout: float
+    quorum_queues: bool
+    resend_after: float
+    send_deadline: float
 
     @property
     def workers_by_queue(self) -> dict[str, int]:
         parts = (queue.partition(":") for queue in self.queues)
         return {name: int(workers or self.in_memory_workers) for name, _, workers in parts}
+
+    @property
+    def suspect_after_crashes(self) -> int:
+        return min(2, self.max_deliveries)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.queues) == len(self.workers_by_queue) <= _MAX_QUEUES:
@@ -57,6 +71,11 @@ class Settings:
         if self.scheduler_type == "legacy" and list(self.workers_by_queue) != [DEFAULT_QUEUE]:
             raise ConfigError(
                 "the legacy scheduler has no queues; unset queues, or use scheduler_type = default"
+            )
+        if self.scheduler_type == "legacy" and (self.executor, self.role) != ("local", "engine"):
+            raise ConfigError(
+                "the legacy scheduler has no workers; unset executor and role, or use "
+                "scheduler_type = default"
             )
         if self.heartbeat_interval >= self.engine_timeout:
             raise ConfigError(
@@ -86,7 +105,7 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
         name: None if opt.default is None else _convert(opt, opt.default)
         for name, (opt, _) in options.items()
     }
-    defaults["node_name"] = socket.gethostname()
+    defaults["node_name"] = _default_node_name()
     if chosen.get("scheduler_type") == "legacy":
         defaults |= config.LEGACY_DEFAULTS
     elif chosen.get("scheduler_type") == config.MISTRAL_PLUG_IN:
@@ -94,6 +113,13 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
         defaults["legacy_table"] = config.MISTRAL_LEGACY_TABLE
     values: dict[str, Any] = defaults | chosen
     return Settings(**values)
+
+
+def _default_node_name() -> str:
+    name = os.environ.get("POD_NAME") or socket.gethostname()
+    if index := os.environ.get("CF_INSTANCE_INDEX"):
+        name = f"{name}/{index}"
+    return "".join(filter(str.isprintable, name))[-255:]
 
 
 class _HostConf:

@@ -20,6 +20,7 @@ from mistral_sched.cli import (
     jobs,
     legacy,
     mistral,
+    nodes,
     recurring,
     status,
     submit,
@@ -29,7 +30,20 @@ from mistral_sched.cli.parsing import CommandError, Commands, Parser, target_opt
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError
 
-GROUPS = (db, engine, submit, status, check, dashboard, jobs, recurring, legacy, mistral, demo)
+GROUPS = (
+    db,
+    engine,
+    submit,
+    status,
+    nodes,
+    check,
+    dashboard,
+    jobs,
+    recurring,
+    legacy,
+    mistral,
+    demo,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

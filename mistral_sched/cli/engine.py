@@ -1,4 +1,4 @@
-"""An engine in the foreground."""
+"""An engine or a worker in the foreground."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import time
 from argparse import Namespace
 
 from mistral_sched.cli.output import log_to_stderr
-from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.parsing import CommandError, Commands, count
 from mistral_sched.cli.target import Target
 
 LOG = logging.getLogger(__name__)
@@ -21,18 +21,36 @@ _RELEASE_WITHIN = 1.0
 
 
 def register(commands: Commands) -> None:
-    commands.add("engine", run).add_argument(
-        "--queue",
-        action="append",
-        metavar="NAME[:WORKERS]",
-        help="a queue to serve, in place of the option `queues`; may be repeated",
+    engine, worker = commands.add("engine", run_engine), commands.add("worker", run_worker)
+    for parser in (engine, worker):
+        parser.add_argument(
+            "--queue",
+            action="append",
+            metavar="NAME[:WORKERS]",
+            help="a queue to serve, in place of the option `queues`; may be repeated",
+        )
+    worker.add_argument(
+        "--concurrency",
+        type=count,
+        metavar="N",
+        help="most jobs to run at once from each queue (default: in_memory_workers)",
     )
 
 
-def run(args: Namespace, target: Target) -> None:
+def run_engine(args: Namespace, target: Target) -> None:
     """Run jobs until SIGTERM or SIGINT, then drain. A second signal stops without waiting."""
+    _serve("engine", args, target)
+
+
+def run_worker(args: Namespace, target: Target) -> None:
+    """Run the jobs that engines send through RabbitMQ. It stops as an engine does."""
+    target.override(in_memory_workers=args.concurrency)
+    _serve("worker", args, target)
+
+
+def _serve(role: str, args: Namespace, target: Target) -> None:
     log_to_stderr()
-    target.override(queues=args.queue and ",".join(args.queue))
+    target.override(role=role, queues=args.queue and ",".join(args.queue))
     scheduler, settings = target.scheduler(create=True), target.settings
 
     # The handler takes no lock: it may interrupt the very code that holds it.
@@ -42,8 +60,8 @@ def run(args: Namespace, target: Target) -> None:
 
     scheduler.start()
     LOG.info(
-        "%s: %s scheduler, queues %s, pid %d",
-        READY,
+        "%s ready: %s scheduler, queues %s, pid %d",
+        role.title(),
         settings.scheduler_type,
         ",".join(f"{name}:{workers}" for name, workers in settings.workers_by_queue.items()),
         os.getpid(),
@@ -59,4 +77,4 @@ def run(args: Namespace, target: Target) -> None:
     if drain.is_alive():
         scheduler.stop(timeout=_RELEASE_WITHIN)
         raise CommandError("stopped without waiting; the jobs that were running are unfinished")
-    LOG.info("Engine stopped")
+    LOG.info("%s stopped", role.title())

@@ -3,9 +3,36 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from mistral_sched.records import Capture, Timer
+from mistral_sched.errors import ConfigError
+from mistral_sched.executors.intake import Intake
+from mistral_sched.executors.runner import Runner
+from mistral_sched.loop import Loop
+from mistral_sched.records import Capture, Roster, Timer
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+
+class Driver(abc.ABC):
+    """What the option `executor` names. Each scheduler has one, even a client: connect lazily."""
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.settings = settings
+
+    @abc.abstractmethod
+    def executor(self, queue: str, runner: Runner) -> Executor:
+        """For a queue of an engine that is starting. `runner` runs jobs in this process."""
+
+    def consumer(self, queue: str, intake: Intake) -> Loop:
+        """For a queue of a worker that is starting: a loop that passes on the ids that it gets."""
+        raise ConfigError(
+            f"executor = {self.settings.executor} has no workers of this kind; set executor = amqp"
+        )
+
+    def close(self) -> None:  # noqa: B027
+        """Drop idle connections. The driver stays usable."""
 
 
 class Executor(abc.ABC):
@@ -14,6 +41,12 @@ class Executor(abc.ABC):
     The engine keeps the timing. It hands over no more than `room()` allows, so that the rest of
     its jobs stay free to be shared.
     """
+
+    def __init__(self) -> None:
+        self.on_room: Callable[[], None] = lambda: None
+        """To be called when `room()` has grown from nil. The runner does so for its own room."""
+        self.loops: Sequence[Loop] = ()
+        """The engine starts and stops these."""
 
     @abc.abstractmethod
     def room(self) -> int:
@@ -30,6 +63,17 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def reserve(self, captures: Sequence[Capture]) -> Reservation:
         """Keep places for jobs about to be inserted already captured. It may keep none."""
+
+    def see(self, roster: Roster) -> None:  # noqa: B027
+        """Called after each heartbeat."""
+
+    def wants_overdue(self) -> bool:
+        """Whether this poll should steal the overdue jobs of live engines."""
+        return True
+
+    def wants_unloadable(self) -> bool:
+        """Whether this poll should take the jobs that failed for lack of their code."""
+        return True
 
 
 class Reservation(abc.ABC):

@@ -5,15 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
-from mistral_sched.executors.base import Executor, Reservation
+from mistral_sched.executors.base import Driver, Executor, Reservation
 from mistral_sched.executors.run import Run
 from mistral_sched.executors.runner import Runner
 from mistral_sched.records import Capture, Timer
 from mistral_sched.stores.base import Store
 
 
+class LocalDriver(Driver):
+    def executor(self, queue: str, runner: Runner) -> Executor:
+        return LocalExecutor(self.store, runner)
+
+
 class LocalExecutor(Executor):
     def __init__(self, store: Store, runner: Runner) -> None:
+        super().__init__()
         self._store = store
         self._runner = runner
         self._reserving = threading.Lock()

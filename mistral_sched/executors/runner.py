@@ -154,6 +154,14 @@ class Runner:
 
     # Running them.
 
+    def run_here(self, run: Run) -> None:
+        """In place of `submit`, for a thread that somebody else's pool lends us."""
+        try:
+            self._work(run)
+        except BaseException:
+            self.cancel([run])  # its capture will lapse, as in a crash
+            raise
+
     def _work(self, run: Run) -> None:
         capture, clock = run.capture, self._clock
         while (early := capture.run_at - self._store_clock.earliest()) > 0 and early < _MAX_QUEUED:
@@ -273,7 +281,7 @@ class Runner:
             self.on_room()
 
     def cancel(self, runs: Sequence[Run]) -> None:
-        """Drop runs that were never submitted."""
+        """Drop runs without recording them."""
         self._unfinished.difference_update(runs)
         self.forget(runs)
         self._offer_room()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 
 from mistral_sched.executors.base import Executor
+from mistral_sched.executors.pace import Pace
 from mistral_sched.loop import Loop
 from mistral_sched.records import Timer
 from mistral_sched.schedulers.membership import Membership
@@ -20,31 +19,6 @@ The capture's commit then costs them no lateness; the worker waits out the rest.
 _RETRY = 0.2
 _MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
 _SOON = 0.5
-_PACE_WINDOW = 1.0
-
-
-class Pace:
-    """How many jobs a second have been starting."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._starts: deque[tuple[float, int]] = deque()
-        self._total = 0
-
-    def note(self, now: float, count: int) -> None:
-        with self._lock:
-            self._forget(now)
-            self._starts.append((now, count))
-            self._total += count
-
-    def at(self, now: float) -> float:
-        with self._lock:
-            self._forget(now)
-            return self._total / max(now - self._starts[0][0], _SOON) if self._starts else 0
-
-    def _forget(self, now: float) -> None:
-        while self._starts and now - self._starts[0][0] > _PACE_WINDOW:
-            self._total -= self._starts.popleft()[1]
 
 
 class Dispatcher(Loop):
@@ -59,7 +33,7 @@ class Dispatcher(Loop):
         super().__init__()
         self.on_progress: Callable[[], None] = lambda: None
         self._store = store
-        self._executor = executor
+        self.executor = executor
         self._timers = timers
         self._membership = membership
         self._missed: list[Timer] = []
@@ -67,7 +41,7 @@ class Dispatcher(Loop):
         self._pace = Pace()
         # A job that kills its process takes its neighbours with it. Those that were in more than
         # one crash run one at a time, so that only the culprit reaches max_deliveries.
-        self._suspect_from = min(2, settings.max_deliveries)
+        self._suspect_from = settings.suspect_after_crashes
         self._suspects: dict[str, Timer] = {}
         self._on_trial = ""
 
@@ -78,14 +52,14 @@ class Dispatcher(Loop):
     def appetite(self) -> int:
         """About how many due jobs this engine would start soon."""
         pace = self._pace.at(self._store.clock.local.monotonic())
-        return self._executor.room() + int(pace * _SOON)
+        return self.executor.room() + int(pace * _SOON)
 
     def run_once(self) -> float:
         clock = self._store.clock
         if self._missed and clock.local.monotonic() >= self._retry_at:
             self._rearm_missed()
         now = clock.earliest()
-        room = self._executor.room()
+        room = self.executor.room()
         due = (
             self._timers.pop_due(now + 2 * LEAD, room) if self._timers.next_at <= now + LEAD else []
         )
@@ -108,14 +82,14 @@ class Dispatcher(Loop):
         cleared = [timer for timer in due if timer.crashes < self._suspect_from]
         if len(cleared) < len(due):
             self._suspects.update({t.id: t for t in due if t.crashes >= self._suspect_from})
-        if self._suspects and not self._executor.holds(self._on_trial):
+        if self._suspects and not self.executor.holds(self._on_trial):
             self._on_trial = next(iter(self._suspects))
             cleared.append(self._suspects.pop(self._on_trial))
         return cleared
 
     def _dispatch(self, due: list[Timer]) -> None:
         try:
-            missed = self._executor.dispatch(self._membership.node_id, due, 2 * LEAD)
+            missed = self.executor.dispatch(self._membership.node_id, due, 2 * LEAD)
         except Exception:
             self._timers.add(due)
             raise
@@ -127,7 +101,7 @@ class Dispatcher(Loop):
 
     def _rearm_missed(self) -> None:
         """Most were stolen or never committed. Those still ours were locked, or not yet due."""
-        ids = [timer.id for timer in self._missed if not self._executor.holds(timer.id)]
+        ids = [timer.id for timer in self._missed if not self.executor.holds(timer.id)]
         ours = self._store.owned(self._membership.node_id, ids) if ids else []
         if ours:
             self._store.clock.sync(_MAX_SLEEP)

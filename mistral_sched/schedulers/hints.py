@@ -24,6 +24,6 @@ class Hints(LineLoop[HintLine]):
             self.finish()
             return None
         self._checked = True
-        for hint in line.receive():
+        for hint in line.receive() & self._handlers.keys():
             self._handlers[hint]()
         return 0

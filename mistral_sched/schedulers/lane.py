@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mistral_sched.executors.base import Reservation
-from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.executors.base import Driver, Reservation
 from mistral_sched.executors.run import Outcome, Run
 from mistral_sched.executors.runner import Runner
 from mistral_sched.records import Capture, Failure, NewJob, Roster, Timer
@@ -14,32 +13,30 @@ from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.membership import Membership
 from mistral_sched.schedulers.poller import Poller
 from mistral_sched.schedulers.timers import TimerQueue
-from mistral_sched.settings import Settings
-from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
 
 class Lane:
-    def __init__(
-        self, queue: str, store: Store, runner: Runner, member: Membership, settings: Settings
-    ) -> None:
+    def __init__(self, queue: str, driver: Driver, runner: Runner, member: Membership) -> None:
+        store, settings = driver.store, driver.settings
         self.runner = runner
         self._store = store
         self._member = member
-        self._executor = LocalExecutor(store, runner)
+        self._executor = driver.executor(queue, runner)
         self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
         self.dispatcher = Dispatcher(store, self._executor, timers, member, settings)
         self.poller = Poller(store, timers, self.dispatcher, member, settings, queue)
         self.balancer = Balancer(store, timers, self.dispatcher, member, settings, queue)
-        self.loops = (self.balancer, self.dispatcher, self.poller)
+        self.loops = (*self._executor.loops, self.balancer, self.dispatcher, self.poller)
 
-        runner.on_room = self.dispatcher.wake
+        runner.on_room = self._executor.on_room = self.dispatcher.wake
         runner.on_recorded.append(self._on_recorded)
         self.dispatcher.on_progress = self.poller.top_up
         self.poller.on_count = runner.audience.count
         self.balancer.on_given_up = self._on_given_up
 
     def see(self, roster: Roster) -> None:
+        self._executor.see(roster)
         self.poller.see(roster)
         self.balancer.wake()
 

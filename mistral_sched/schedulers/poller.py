@@ -185,19 +185,20 @@ class Poller(Loop):
         expiry = settings.captured_job_timeout
         if self._membership.in_contact_for() < min(expiry, settings.engine_timeout):
             expiry = _NEVER
-        if count := self._take_all(
-            lambda me, limit: self._store.steal(me, expiry, settings.pickup_job_after, limit)
-        ):
+        overdue = settings.pickup_job_after if self._dispatcher.executor.wants_overdue() else _NEVER
+        if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
             LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
             self.on_count("stolen", count)
 
     def _recover(self) -> None:
         """Take the jobs whose code another engine lacked, and ours that have no timer."""
-        if len(self._unloadable) < _MAX_UNLOADABLE:
+        executor = self._dispatcher.executor
+        if len(self._unloadable) < _MAX_UNLOADABLE and executor.wants_unloadable():
             skip = self._unloadable.copy()
             self._take_all(lambda me, limit: self._store.revive(me, skip, limit))
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
-        self._dispatcher.arm(self._read(_FIRST, overdue, self._settings.batch_size))
+        ours = self._read(_FIRST, overdue, self._settings.batch_size)
+        self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
 
     def _needs_refill(self) -> bool:
         return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2

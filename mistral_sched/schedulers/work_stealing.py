@@ -5,48 +5,31 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from mistral_sched.coordination import open_coordinator
-from mistral_sched.executors.report import Report
+from mistral_sched.executors import open_driver
+from mistral_sched.executors.base import Driver
 from mistral_sched.executors.runner import Runner
-from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.job import DEFAULT_QUEUE, JobContext
+from mistral_sched.listeners import Listener
 from mistral_sched.records import NewJob, Roster
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.chores import Chores
-from mistral_sched.schedulers.engine import Engine
-from mistral_sched.schedulers.hints import Hints
 from mistral_sched.schedulers.lane import Lane
-from mistral_sched.schedulers.membership import Membership
-from mistral_sched.schedulers.settler import Settler
+from mistral_sched.schedulers.member import Member
+from mistral_sched.schedulers.worker import Worker
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Session, Store
 from mistral_sched.stores.lines import Hint
 
 
-class WorkStealingEngine(Engine):
-    keeps_clock = True  # with each heartbeat
-
-    def __init__(self, store: Store, runners: Mapping[str, Runner], settings: Settings) -> None:
-        super().__init__(store, list(runners.values()), settings.store_timeout)
-        self.membership = member = Membership(store, open_coordinator(store, settings), settings)
-        self.lanes = {q: Lane(q, store, runner, member, settings) for q, runner in runners.items()}
-        self.settler = Settler(store.keys, self.left_unowned)
+class WorkStealingEngine(Member):
+    def __init__(self, driver: Driver, runners: Mapping[str, Runner]) -> None:
+        super().__init__(driver.store, list(runners.values()), driver.settings, "engine")
+        self.lanes = {q: Lane(q, driver, runner, self.membership) for q, runner in runners.items()}
         feeding = [loop for lane in self.lanes.values() for loop in lane.loops]
-        self.loops = (*feeding, Chores(store, settings))
-        self.presence = [self.settler, member]
-        if store.hint_line:
-            handlers: dict[Hint, Callable[[], None]] = {
-                Hint.JOBS: self._want_adoption,
-                Hint.NODES: member.wake,
-                Hint.CANCEL: self.check_captures,
-            }
-            self.presence.append(Hints(store.hint_line, handlers))
-
-        for runner in self.runners:
-            runner.on_recorded.append(self.settler.note)
-        member.on_roster = self._on_roster
-        member.on_evicted = self._on_evicted
-        member.report = Report(self.runners, store.clock.local)
-        member.join_cluster()
+        self.loops = (*feeding, Chores(driver.store, driver.settings))
+        self._handlers[Hint.JOBS] = self._want_adoption
+        self.membership.on_roster = self._on_roster
+        self.membership.join_cluster()
 
     def left_unowned(self, queues: Collection[str]) -> None:
         """Peers are told only of the jobs that this engine cannot start."""
@@ -63,24 +46,31 @@ class WorkStealingEngine(Engine):
         for lane in self.lanes.values():
             lane.see(roster)
 
-    def _on_evicted(self) -> None:
-        for runner in self.runners:
-            runner.lose(runner.held())
-
-    def _release_waiting_jobs(self) -> None:
-        self.membership.give_up_waiting_jobs()
-
-    def _leave(self) -> None:
-        self.membership.leave()
-
 
 class WorkStealingScheduler(Scheduler):
-    _engine: WorkStealingEngine | None
+    _engine: WorkStealingEngine | Worker | None
 
-    def _new_engine(self) -> WorkStealingEngine:
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        session_provider: Callable[[], Session | None] | None = None,
+        context: JobContext | None = None,
+        listeners: Sequence[Listener] = (),
+    ) -> None:
+        self._driver = open_driver(store, settings)
+        super().__init__(store, settings, session_provider, context, listeners)
+
+    def _new_engine(self) -> WorkStealingEngine | Worker:
         workers = self._settings.workers_by_queue
         runners = {queue: self._new_runner(self._store, size) for queue, size in workers.items()}
-        return WorkStealingEngine(self._store, runners, self._settings)
+        if self._settings.role == "worker":
+            return Worker(self._store, runners, self._settings, self._driver.consumer)
+        return WorkStealingEngine(self._driver, runners)
+
+    def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
+        super().stop(graceful, timeout)
+        self._driver.close()
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         me, ours, others = self._claim(jobs)
@@ -112,7 +102,9 @@ class WorkStealingScheduler(Scheduler):
     def _claim(self, jobs: Sequence[NewJob]) -> tuple[str, dict[Lane, list[NewJob]], list[NewJob]]:
         """Make our engine the owner of what it can run. Return its id, those jobs, and the rest."""
         engine = self._engine
-        me, lanes = (engine.membership.node_id, engine.lanes) if engine else ("", {})
+        me, lanes = "", {}
+        if isinstance(engine, WorkStealingEngine):
+            me, lanes = engine.membership.node_id, engine.lanes
         ours: dict[Lane, list[NewJob]] = defaultdict(list)
         others: list[NewJob] = []
         usual = lanes.get(DEFAULT_QUEUE)

@@ -229,6 +229,11 @@ class Store(JobTable):
             )
         return self.legacy
 
+    def route_hints(self, line: Callable[[], HintLine], announce: Callable[[Hint], None]) -> None:
+        """Give a store that cannot pass on hints another way to."""
+        if self.hint_line is None:
+            self.hint_line, self.announce = line, announce  # type: ignore[method-assign,assignment]
+
     # For engines.
 
     @abc.abstractmethod

@@ -66,7 +66,7 @@ class ManualScheduler(WorkStealingScheduler):
     ) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
             raise ConfigError("now must be a datetime with a time zone")
-        settings = load_settings(**options)
+        settings = load_settings(**options | {"executor": None})
         self._directory = None
         if connection is None:
             self._directory = tempfile.TemporaryDirectory(prefix="mistral_sched-")

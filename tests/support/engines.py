@@ -202,7 +202,8 @@ def _serve(pipe, log_path, factory, connection, options):
         os.dup2(log.fileno(), 2)
     faulthandler.enable()
     logging.basicConfig(level=logging.DEBUG, format="%(created).3f %(levelname)s %(message)s")
-    logging.getLogger("stevedore").setLevel(logging.INFO)
+    for chatty in ("stevedore", "amqp", "kombu"):
+        logging.getLogger(chatty).setLevel(logging.INFO)
     terminated = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 from tests.support.servers import Scratch, _find, _free_port, started
 
@@ -42,6 +43,19 @@ class RabbitMQ(Scratch):
     def close(self):
         super().close()
         self._port_mapper.close()
+
+    def configure(self, **values):
+        """Change Erlang-level settings of the running server. New channels heed them."""
+        script = shutil.which("rabbitmqctl", path=_SCRIPTS) or _find("rabbitmqctl")
+        calls = ", ".join(f"application:set_env(rabbit, {k}, {v})" for k, v in values.items())
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(self.directory),
+            "LANG": "C.UTF-8",
+            "ERL_EPMD_PORT": str(self._port_mapper.port),
+        }
+        command = [script, "--node", f"test{self.port}@localhost", "eval", f"{calls}."]
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
 
     def _serve_command(self):
         script = shutil.which("rabbitmq-server", path=_SCRIPTS) or _find("rabbitmq-server")

@@ -1,0 +1,137 @@
+"""Carries hints through a fanout exchange, for a store that has no notifications."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from typing import Any
+
+from mistral_sched.executors.amqp.link import Bell, Dialer, Link
+from mistral_sched.executors.broker import BrokerUnavailable
+from mistral_sched.forking import ForkAware
+from mistral_sched.stores.lines import Hint, HintLine
+
+LOG = logging.getLogger(__name__)
+
+_TICK = 0.25
+_MAX_QUEUED = 1000
+_BY_KEY = {hint.value: hint for hint in Hint}
+
+
+class Relay(ForkAware):
+    """Publishes on a thread, so that no caller waits for the broker.
+
+    The thread ends when it is idle and is no daemon, so a script's last hint still goes out.
+    """
+
+    def __init__(self, dialer: Dialer, prefix: str) -> None:
+        self._dialer = dialer
+        self._exchange = f"{prefix}.hints"
+        self._after_fork_in_child()
+        self._watch_forks()
+
+    def _after_fork_in_child(self) -> None:
+        self._lock = threading.Lock()
+        self._wanted: set[Hint | None] = set()  # None asks to hang up
+        self._busy = False
+        self._link: Link | None = None
+
+    def line(self) -> HintLine:
+        return _Subscription(self._dialer, self._exchange)
+
+    def announce(self, hint: Hint | None) -> None:
+        with self._lock:
+            self._wanted.add(hint)
+            if not self._busy:
+                thread = threading.Thread(target=self._work, name="mistral_sched-relay")
+                thread.daemon = False  # or it would be as its parent
+                with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                    thread.start()
+                    self._busy = True
+
+    def close(self) -> None:
+        if self._busy or self._link:
+            self.announce(None)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                wanted, self._wanted = self._wanted, set()
+                if not wanted:
+                    self._busy = False
+                    return
+            if hints := [hint for hint in wanted if hint]:
+                self._publish(hints)
+            if None in wanted and self._link:
+                self._link.close()
+                self._link = None
+
+    def _publish(self, hints: list[Hint]) -> None:
+        for _ in range(2 if self._link else 1):  # an idle connection may have been cut
+            try:
+                link = self._link = self._link or self._connect()
+                with link.guard(), link.confirming(len(hints)):
+                    for hint in hints:
+                        empty = link.channel.prepare_message(b"")
+                        link.channel.basic_publish(empty, self._exchange, hint.value)
+                return
+            except BrokerUnavailable as error:
+                self._link = None
+                LOG.debug("A hint may be lost: %s", error)
+
+    def _connect(self) -> Link:
+        link = self._dialer.dial(heartbeats=False)  # nobody would be there to send them
+        with link.guard():
+            link.ask_for_confirms()
+            _declare(link.channel, self._exchange)
+        return link
+
+
+class _Subscription(HintLine):
+    def __init__(self, dialer: Dialer, exchange: str) -> None:
+        self._dialer = dialer
+        self._exchange = exchange
+        self._bell = Bell()
+        self._link: Link | None = None
+        self._interrupted = False
+        self._received = set(Hint)
+
+    def usable(self) -> bool:
+        return True
+
+    def receive(self) -> set[Hint]:
+        if self._interrupted:
+            raise BrokerUnavailable("the wait for hints was interrupted")
+        if self._link is None:
+            self._link = self._dialer.dial()
+            with self._link.guard():
+                self._subscribe(self._link.channel)
+        else:
+            with self._link.guard():
+                self._link.receive(_TICK, self._bell)
+        received, self._received = self._received, set()
+        return received
+
+    def _subscribe(self, channel: Any) -> None:
+        _declare(channel, self._exchange)
+        queue = channel.queue_declare(exclusive=True, arguments={"x-max-length": _MAX_QUEUED}).queue
+        channel.queue_bind(queue, self._exchange)
+        channel.basic_consume(queue, no_ack=True, callback=self._on_message)
+
+    def _on_message(self, message: Any) -> None:
+        if hint := _BY_KEY.get(message.delivery_info["routing_key"]):
+            self._received.add(hint)
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+        self._bell.ring()
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+        self._bell.close()
+
+
+def _declare(channel: Any, exchange: str) -> None:
+    channel.exchange_declare(exchange, "fanout", durable=True, auto_delete=False)

@@ -1,0 +1,70 @@
+"""Reads `transport_url`. No error quotes it, because it holds passwords."""
+
+from __future__ import annotations
+
+import os
+import ssl
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from mistral_sched.errors import ConfigError
+
+_SCHEMES = ("amqp", "amqps", "rabbit")
+_FILES = {"ssl_ca_file": "ca_certs", "ssl_cert_file": "certfile", "ssl_key_file": "keyfile"}
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def parse_transport_url(url: str | None) -> list[dict[str, Any]]:
+    """The arguments of `kombu.Connection` for each host."""
+    if not url:
+        raise ConfigError("executor = amqp needs a broker; set [DEFAULT] transport_url")
+    scheme, _, rest = url.partition("://")
+    if scheme not in _SCHEMES:
+        raise _bad("it should begin with amqp://, amqps:// or rabbit://")
+    rest, _, query = rest.partition("?")
+    netlocs, _, vhost = rest.partition("/")
+    if "@" in vhost or "@" in query or "#" in netlocs or ";" in netlocs:
+        raise _bad("separate hosts with commas, and percent-encode any / ? # ; , in a password")
+    tls = _tls(scheme, dict(parse_qsl(query)))
+    hosts: list[dict[str, Any]] = []
+    for netloc in netlocs.split(","):
+        try:
+            parts = urlsplit(f"//{netloc}")
+            hostname, port = parts.hostname, parts.port
+        except ValueError:
+            hostname = None
+        if not hostname:
+            raise _bad("each host should be written as user:password@host:port")
+        # A host with no user of its own has that of the one before.
+        login = hosts[-1] if hosts else {"userid": None, "password": None}
+        if parts.username is not None:
+            login = {"userid": unquote(parts.username), "password": unquote(parts.password or "")}
+        hosts.append(
+            {
+                "hostname": f"[{hostname}]" if ":" in hostname else hostname,
+                "port": port or (5671 if tls else 5672),
+                "userid": login["userid"],
+                "password": login["password"],
+                "virtual_host": unquote(vhost) or "/",
+                "ssl": tls and {**tls, "server_hostname": hostname},
+            }
+        )
+    return hosts
+
+
+def _tls(scheme: str, query: dict[str, str]) -> dict[str, Any] | None:
+    """Other parameters are oslo.messaging's business."""
+    switch = query.get("ssl", "0").lower()
+    if switch not in _TRUE + _FALSE:
+        raise _bad("ssl should be true or false")
+    files = {name: query[name] for name in _FILES if name in query}
+    if not (scheme == "amqps" or switch in _TRUE or files):
+        return None
+    for name, path in files.items():
+        if not os.access(path, os.R_OK):
+            raise _bad(f"its {name} cannot be read")
+    return {"cert_reqs": ssl.CERT_REQUIRED, **{_FILES[name]: files[name] for name in files}}
+
+
+def _bad(problem: str) -> ConfigError:
+    return ConfigError(f"invalid value for option transport_url: {problem}")

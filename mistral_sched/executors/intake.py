@@ -1,0 +1,71 @@
+"""A worker's side of a message: the claim, and the way back for a job that must wait again."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from mistral_sched.executors.run import Outcome, Run
+from mistral_sched.executors.runner import Runner
+from mistral_sched.loop import Loop
+from mistral_sched.records import Capture, Failure
+from mistral_sched.stores.base import Store
+from mistral_sched.stores.lines import Hint
+
+_AHEAD = 0.25
+"""A message may come a moment early. The runner waits out the rest."""
+
+
+class Intake(Loop):
+    def __init__(
+        self, store: Store, runner: Runner, worker_id: Callable[[], str], batch_size: int
+    ) -> None:
+        super().__init__()
+        self.runner = runner
+        self._store = store
+        self._worker_id = worker_id
+        self._batch_size = batch_size
+        self._lock = threading.Lock()
+        self._claiming: set[str] = set()
+        self._waiting: deque[Capture] = deque()
+        runner.on_recorded.append(self._note)
+
+    def take(self, ids: Sequence[str]) -> None:
+        """Start those of the jobs that still wait. After an error, call it again."""
+        for start in range(0, len(ids), self._batch_size):
+            self.runner.submit(self.claim(ids[start : start + self._batch_size]))
+
+    def claim(self, ids: Sequence[str]) -> list[Run]:
+        # The store would hand over a job that we have a second time.
+        with self._lock:
+            new = [i for i in ids if i not in self._claiming and not self.runner.holds(i)]
+            self._claiming.update(new)
+        try:
+            place = {job_id: index for index, job_id in enumerate(new)}
+            asked_at = self._store.clock.local.monotonic()
+            captures = self._store.claim(self._worker_id(), list(place), _AHEAD) if new else []
+            return self.runner.hold(sorted(captures, key=lambda c: place[c.id]), asked_at)
+        finally:
+            with self._lock:
+                self._claiming.difference_update(new)
+
+    def _note(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            outcome = run.outcome
+            for_good = isinstance(outcome, Failure) and outcome.retry_at is None
+            if outcome is not Outcome.DONE and not for_good:
+                self._waiting.append(run.capture)
+                self.wake()
+
+    def run_once(self) -> float | None:
+        """A worker keeps no timers, so it leaves waiting jobs to the engines."""
+        if not self._waiting:
+            return None
+        oldest = [self._waiting[n] for n in range(min(len(self._waiting), self._batch_size))]
+        for owner in {capture.owner for capture in oldest}:
+            self._store.give_up(owner, [capture.id for capture in oldest])
+        for _ in oldest:
+            self._waiting.popleft()
+        self._store.announce(Hint.JOBS)
+        return 0

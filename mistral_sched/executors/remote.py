@@ -1,0 +1,217 @@
+"""Sends due jobs to workers.
+
+A job that was sent stays waiting, and its engine's, until a worker claims it in the store. So a
+message costs no write, and losing or doubling one costs only time.
+"""
+
+from __future__ import annotations
+
+import abc
+import logging
+import math
+from collections.abc import Sequence
+
+from mistral_sched.executors.base import Driver, Executor, Reservation
+from mistral_sched.executors.broker import BrokerUnavailable, Outlet
+from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.executors.pace import Pace
+from mistral_sched.executors.runner import Runner
+from mistral_sched.executors.window import Parcel, Window
+from mistral_sched.loop import Loop
+from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, Roster, Timer
+from mistral_sched.settings import Settings
+from mistral_sched.stores.base import Store
+
+LOG = logging.getLogger(__name__)
+
+_AHEAD = 0.5
+"""The queue is kept this many seconds of work deep. The rest stays here, in order of priority."""
+_FIRST_LOOK, _LAST_LOOK = 0.004, 0.25
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
+
+
+class RemoteDriver(Driver):
+    """Subclass this to send jobs through another kind of broker."""
+
+    @abc.abstractmethod
+    def outlet(self, queue: str) -> Outlet: ...
+
+    def executor(self, queue: str, runner: Runner) -> Executor:
+        return RemoteExecutor(queue, self.store, runner, self.outlet(queue), self.settings)
+
+
+class RemoteExecutor(Executor, Loop):
+    def __init__(
+        self, queue: str, store: Store, runner: Runner, outlet: Outlet, settings: Settings
+    ) -> None:
+        Executor.__init__(self)
+        Loop.__init__(self, "sender")
+        self.loops = (self,)
+        self._queue = queue
+        self._store = store
+        self._runner = runner
+        self._local = LocalExecutor(store, runner)
+        self._outlet = outlet
+        self._settings = settings
+        self._now = store.clock.local.monotonic
+        self._owner = ""
+
+        self._window = Window(settings.resend_after, settings.pickup_job_after)
+        self._least = settings.workers_by_queue[queue]
+        self._pace = Pace()
+        self._room_wanted = False
+        self._on_trial: set[str] = set()
+        self._looked_at = -math.inf
+        self._pause = _FIRST_LOOK
+
+        self._depth: int | None = None
+        self._measure_at = self._retry_at = -math.inf
+        self._backoff = 0.0
+        self._outage: tuple[float, BrokerUnavailable] | None = None
+        self._workers: set[str] = set()
+        self._new_workers = True
+
+    # For the engine.
+
+    def room(self) -> int:
+        room = self._room()
+        if not room and not self._room_wanted:
+            self._room_wanted = True
+            self.wake()
+        return room
+
+    def _room(self) -> int:
+        recent = min(int(self._pace.at(self._now()) * _AHEAD), self._settings.batch_size)
+        return max(self._least + recent - len(self._window), 0)
+
+    def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
+        self._owner = owner
+        ticks = [timer for timer in timers if timer.id.startswith(SCHEDULE_PREFIX)]
+        missed = self._local.dispatch(owner, ticks, ahead) if ticks else []  # they run no user code
+        if not self._window:
+            self._looked_at, self._pause = self._now(), _FIRST_LOOK
+        missed += self._window.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
+        self.wake()
+        return missed
+
+    def holds(self, job_id: str) -> bool:
+        return job_id in self._window or job_id in self._on_trial or self._local.holds(job_id)
+
+    def reserve(self, captures: Sequence[Capture]) -> Reservation:
+        return self._local.reserve([])
+
+    def wants_overdue(self) -> bool:
+        # Behind a backlog every job is overdue, and to steal one would only send it twice.
+        return self._depth == 0 and not self._window
+
+    def see(self, roster: Roster) -> None:
+        workers = {n.id for n in roster.nodes if n.role == "worker" and self._queue in n.queues}
+        self._new_workers |= workers != self._workers
+        self._workers = workers
+
+    def wants_unloadable(self) -> bool:
+        wanted, self._new_workers = self._new_workers, False
+        return wanted
+
+    def trouble(self, patience: float) -> str | None:
+        if outage := self._outage:
+            return f"jobs cannot be sent: {outage[1]}"
+        return super().trouble(patience)
+
+    # On the sender's thread.
+
+    def run_once(self) -> float:
+        if self._now() >= self._retry_at:
+            self._use_broker()
+        if self._now() >= self._look_at():
+            self._fail_unsendable()
+            self._look()
+        if self._room_wanted and self._room():
+            self._room_wanted = False
+            self.on_room()
+        return min(self._look_at(), max(self._measure_at, self._retry_at)) - self._now()
+
+    def finish(self) -> None:
+        self._outlet.close()
+
+    def _use_broker(self) -> None:
+        try:
+            self._send()
+            if self._now() >= self._measure_at:
+                self._measure()
+        except BrokerUnavailable as error:
+            if self._outage is None:
+                LOG.warning("Jobs cannot be sent, and will be tried again: %s", error)
+            self._outage = (self._outage[0] if self._outage else self._now(), error)
+            self._backoff = min(max(2 * self._backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
+            self._depth, self._measure_at = None, -math.inf
+            self._retry_at = self._now() + self._backoff
+            return
+        if self._outage is not None:
+            LOG.info("Jobs can be sent again")
+            self._outage, self._backoff = None, 0
+
+    def _send(self) -> None:
+        unsent = [parcel for parcel in self._window.parcels() if parcel.to_send]
+        # A send that fails may have arrived all the same, so in an outage each try risks one.
+        for parcels in (unsent[:1], unsent[1:]) if self._outage else (unsent,):
+            if parcels:
+                self._outlet.send([parcel.timer.id for parcel in parcels])
+                self._window.note_sent(parcels, self._now())
+
+    def _measure(self) -> None:
+        """This also keeps the connection alive."""
+        settings = self._settings
+        self._depth = depth = self._outlet.depth()
+        self._measure_at = self._now() + min(settings.resend_after, settings.broker_timeout) / 3
+        if self._window:
+            self._look()  # or a job that has just been claimed would pass for lost
+            if lost := self._window.judge(depth, self._now()):
+                LOG.warning("The messages of %d jobs seem lost, and will be sent again", lost)
+            self._send()
+
+    def _look_at(self) -> float:
+        if not (self._window or self._on_trial):
+            return math.inf
+        return self._looked_at + (self._pause if self._room_wanted else _LAST_LOOK)
+
+    def _look(self) -> None:
+        """Learn from the store which jobs have been claimed, or cancelled."""
+        parcels = self._window.parcels()
+        waiting: set[Timer] = set()
+        for batch in self._batches(parcels):
+            waiting.update(self._store.owned(self._owner, batch))
+        gone = [parcel for parcel in parcels if parcel.timer not in waiting]
+        self._follow_suspects(gone)
+        self._looked_at = now = self._now()
+        self._window.remove(gone, now)
+        self._pace.note(now, len(gone))
+        brisk = 2 * len(gone) >= len(parcels) > 0
+        self._pause = _FIRST_LOOK if brisk else min(2 * self._pause, _LAST_LOOK)
+
+    def _follow_suspects(self, gone: Sequence[Parcel]) -> None:
+        """The dispatcher runs one suspect at a time, and so must know when its run is over."""
+        least = self._settings.suspect_after_crashes
+        suspects = self._on_trial | {p.timer.id for p in gone if p.timer.crashes >= least}
+        jobs = [self._store.get(job_id) for job_id in suspects]
+        self._on_trial = {job.id for job in jobs if job and job.state == "running"}
+        self._room_wanted |= self._on_trial != suspects
+
+    def _fail_unsendable(self) -> None:
+        deadline, now = self._settings.send_deadline, self._now()
+        if self._outage is None or now - self._outage[0] < deadline:
+            return
+        due_by = self._store.clock.earliest() - deadline
+        late = [parcel for parcel in self._window.parcels() if parcel.timer.run_at <= due_by]
+        reason = f"it could not be sent in {deadline:g} s (send_deadline): {self._outage[1]}"
+        for batch in self._batches([p for p in late if not self._runner.holds(p.timer.id)]):
+            runs = self._runner.hold(self._store.capture(self._owner, batch, 0), now)
+            for run in runs:
+                LOG.error("Job %s failed: %s", run.capture.id, reason)
+                run.outcome = Failure(reason, started=False)
+            self._runner.submit(runs)
+        self._runner.recorder.hurry()
+
+    def _batches(self, parcels: Sequence[Parcel]) -> list[list[str]]:
+        ids, size = [parcel.timer.id for parcel in parcels], self._settings.batch_size
+        return [ids[start : start + size] for start in range(0, len(ids), size)]

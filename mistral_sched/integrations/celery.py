@@ -1,0 +1,119 @@
+"""Runs jobs on a Celery app's own workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import threading
+import time
+from typing import TYPE_CHECKING, Any, cast
+
+from celery import Celery, signals
+
+from mistral_sched.api import create_scheduler
+from mistral_sched.errors import ConfigError, StoreUnavailable
+from mistral_sched.executors.broker import is_job_id
+from mistral_sched.executors.celery import CeleryDriver
+from mistral_sched.executors.intake import Intake
+from mistral_sched.forking import ForkAware
+from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
+from mistral_sched.schedulers.worker import Worker
+
+if TYPE_CHECKING:
+    from sqlalchemy import Engine
+
+LOG = logging.getLogger(__name__)
+
+_RETRY = 0.5
+
+
+def register(app: Celery, connection: str | Engine | None = None, **arguments: Any) -> Scheduler:
+    """Add our task to a configured app, and return a scheduler that sends its jobs there.
+
+    The arguments are those of `create_scheduler`. The scheduler is a client: start it wherever
+    you want an engine. Celery's workers need not.
+    """
+    if not isinstance(app, Celery):
+        raise ConfigError(f"register takes a Celery app first, not {type(app).__name__}")
+    chosen: dict[str, Any] = {**arguments, "executor": "celery", "celery_app": None}
+    scheduler = cast(WorkStealingScheduler, create_scheduler(connection, **chosen))
+    driver = cast(CeleryDriver, scheduler._driver)
+    driver.use(app)
+    guest = _Guest(scheduler)
+
+    # Acknowledged early: the store protects the job, and so no broker timeout applies to it.
+    @app.task(  # type: ignore[untyped-decorator]
+        name=driver.task_name, acks_late=False, ignore_result=True, shared=False, lazy=False
+    )
+    def run(*args: object, **_: object) -> None:
+        if len(args) == 1 and is_job_id(args[0]):
+            guest.run(str(args[0]))
+        else:
+            LOG.warning("Dropped a call of %s: it names no job", driver.task_name)
+
+    for signal, receiver in (
+        (signals.worker_process_init, guest.on_own_process),
+        (signals.worker_process_shutdown, guest.on_shutdown),
+        (signals.worker_shutdown, guest.on_shutdown),
+    ):
+        signal.connect(receiver, weak=False, dispatch_uid=id(guest))
+    return scheduler
+
+
+class _Guest(ForkAware):
+    """Our worker in one of Celery's processes. It joins the cluster when its first job comes."""
+
+    def __init__(self, scheduler: WorkStealingScheduler) -> None:
+        self._scheduler = scheduler
+        self._one_job_at_a_time = False
+        self._after_fork_in_child()
+        self._watch_forks()
+
+    def _after_fork_in_child(self) -> None:
+        self._lock = threading.Lock()
+        self._worker: Worker | None = None
+
+    def on_own_process(self, **_: object) -> None:
+        self._one_job_at_a_time = True
+        self._scheduler._invoker.fatal = (SystemExit,)  # how Celery ends a child in mid-task
+
+    def on_shutdown(self, **_: object) -> None:
+        with self._lock:
+            worker, self._worker = self._worker, None
+        if worker:
+            worker.begin_stop()
+            worker.wait_stopped(graceful=False, timeout=None)
+            self._scheduler._driver.close()
+
+    def run(self, job_id: str) -> None:
+        give_up_at = time.monotonic() + self._scheduler._settings.store_timeout
+        while True:
+            try:
+                intake = self._intake()
+                runs = intake.claim([job_id])
+                break
+            except StoreUnavailable as error:
+                if time.monotonic() >= give_up_at:
+                    LOG.warning("Job %s is left for its engine to send again: %s", job_id, error)
+                    return
+                time.sleep(_RETRY)
+        for run in runs:
+            intake.runner.run_here(run)
+
+    def _intake(self) -> Intake:
+        with self._lock:
+            self._worker = self._worker or self._start()
+            return self._worker.intakes[DEFAULT_QUEUE]
+
+    def _start(self) -> Worker:
+        scheduler, settings = self._scheduler, self._scheduler._settings
+        # Prefork children are many, and each would keep three connections just for waiting.
+        frugal = self._one_job_at_a_time
+        if frugal:
+            settings = dataclasses.replace(settings, session_locks=False, backend_url=None)
+        runner = scheduler._new_runner(scheduler._store, settings.in_memory_workers)
+        worker = Worker(scheduler._store, {DEFAULT_QUEUE: runner}, settings, listen=not frugal)
+        worker.start(scheduler._on_error)
+        return worker
