@@ -44,7 +44,7 @@ def run(rig_name: str, directory: Path, args: argparse.Namespace) -> list[str]:
         pids = {member.process.pid for member in producers}
         setting.producing.unlink()
         wait_until(lambda: all(_is_quiet(directory, pid) for pid in pids), PATIENCE, "producers")
-        _drain(rig)
+        _drain(rig, workloads)
         for name in workloads:
             WORKLOADS[name].collect(rig)
     _read_logs(directory)
@@ -92,8 +92,10 @@ def _is_quiet(directory: Path, pid: int) -> bool:
     return b'"quiet"' in (directory / f"{pid}.history").read_bytes()
 
 
-def _drain(rig: Rig) -> None:
+def _drain(rig: Rig, workloads: list[str]) -> None:
     client = create_scheduler(rig.url, **rig.options)
+    for name in workloads:
+        WORKLOADS[name].wind_down(client)
     ended, count = history.Tally(rig.directory, "end"), 0
     give_up_at = time.monotonic() + PATIENCE
     while client.has_scheduled_jobs():  # a backlog may take long, but it must be shrinking
@@ -112,7 +114,7 @@ def _read_logs(directory: Path) -> None:
     """No fault should make a thread raise what it does not expect."""
     for path in directory.glob("*.log"):
         text = path.read_text(errors="replace")
-        for error in re.findall(
-            r"^(?:Exception in thread .*|.* will retry: .*(?=\nTrace))", text, re.M
-        ):
+        # The traceback that begins in _serve is another's: a start that an outage has refused.
+        unexpected = r".* will retry: .*(?=\nTraceback.*\n(?!.* in _serve$))"
+        for error in re.findall(rf"^(?:Exception in thread .*|{unexpected})", text, re.M):
             history.record("defect", what=f"{path.name}: {error}")

@@ -2,7 +2,8 @@
 
 import sqlalchemy as sa
 
-from mistral_sched import SchedulerJob
+from mistral_sched import Retry, SchedulerJob
+from mistral_sched.records import Claimant
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
@@ -16,13 +17,42 @@ def fill(url, clock):
     client.schedule_many(
         SchedulerJob(WEEK + n, func_name="time.time", key=f"key-{n}") for n in range(ROWS)
     )
+    client.schedule_many(
+        SchedulerJob(WEEK, func_name="time.time", key="line", serial=True) for _ in range(100)
+    )
     client.stop()
     with connect(url) as sql:
         sql.exec_driver_sql(f"ANALYZE {'TABLE' if sql.dialect.name == 'mysql' else ''} {TABLE}")
 
 
+def use_the_controls(engine):
+    scheduler = engine.scheduler
+
+    def job(name="time.time", **controls):
+        return SchedulerJob(func_name=name, key="k", **controls)
+
+    for if_waiting in ("skip", "skip", "replace"):
+        scheduler.schedule(job(if_waiting=if_waiting))
+    first, second, _ = scheduler.schedule_many([job(serial=True)] * 3)
+    assert scheduler.reschedule(first.id, 1)
+    assert scheduler.cancel(second.id)
+    failing = scheduler.schedule(job("json.loads", retry=Retry(2, delay=0)))
+    for every in (1, 2):
+        scheduler.add_recurring("n", job(serial=True), every=every)
+    scheduler._store.adopt_urgent(Claimant(engine.membership.node_id), 1)  # only a backlog asks
+    engine.find_work()
+    scheduler.cancel(scheduler.list_jobs("running")[0].id)
+    for _ in range(4):
+        engine.clock.sleep(2)
+        engine.turn()
+    assert scheduler.retry(failing.id)
+    assert scheduler.list_recurring()
+    assert scheduler.remove_recurring("n")
+    assert scheduler.purge()
+
+
 def exercise(url, clock):
-    """Return the statements that a job's life, a poll and a user's questions take."""
+    """Return the statements that a job's life, a poll, the controls and questions take."""
     statements = {}
 
     def note(connection, cursor, statement, parameters, *_):
@@ -45,6 +75,7 @@ def exercise(url, clock):
         scheduler.list_jobs(state)
     scheduler.list_jobs(key="key-7")
     assert [getattr(scheduler.get(job.id), "state", None) for job in jobs] == [None, "failed"]
+    use_the_controls(engine)
     engine.stop()
     return statements
 
@@ -62,7 +93,7 @@ def test_every_statement_uses_an_index(url):
     clock = ManualClock()
     fill(url, clock)
     statements = exercise(url, clock)
-    assert len(statements) > 15
+    assert len(statements) > 35
     with connect(url) as sql:
         assert scans(sql, f"SELECT * FROM {TABLE} WHERE serializers = 'x'", ())
         assert [text for text, values in statements.items() if scans(sql, text, values)] == []

@@ -60,7 +60,9 @@ class Cluster(RuleBasedStateMachine):
         self.due = {}
         self.behaviour = {}
         self.starts = collections.Counter()
+        self.attempts = {}  # of the jobs that may start more than once with no fault
         self.may_repeat = set()
+        self.may_vanish = set()
         self.during_job = None
         running.append(self)
 
@@ -85,9 +87,16 @@ class Cluster(RuleBasedStateMachine):
     def engine(self, pick):
         return self.engines[pick % len(self.engines)]
 
+    def stored(self, state=None, key=None):
+        """The jobs in the store, by number."""
+        jobs = [j for j in self.client.list_jobs(state, key, limit=1000) if j.func_args]
+        numbered = {j.func_args["number"]: j for j in jobs}
+        assert len(numbered) == len(jobs)
+        return numbered
+
     def note_fault(self):
         """Only a job that is captured when a fault strikes may start again."""
-        self.may_repeat |= {j.func_args["number"] for j in self.client.list_jobs("running")}
+        self.may_repeat |= set(self.stored("running"))
 
     def pass_time(self, seconds, engines):
         for _ in range(0, seconds, 5):
@@ -171,15 +180,21 @@ class Cluster(RuleBasedStateMachine):
     @invariant()
     def guarantees_hold(self):
         assert "early or rolled back" not in self.behaviour.values()
-        stored = [j.func_args["number"] for j in self.client.list_jobs(limit=1000)]
-        assert len(stored) == len(set(stored))
-        assert set(self.due) == set(stored) | set(self.starts), "lost, or back from a rollback"
-        assert {n for n, count in self.starts.items() if count > 1} <= self.may_repeat
+        stored = self.stored()
+        known = {*stored, *self.starts, *self.may_vanish}
+        assert set(self.due) == known, "lost, or back from a rollback"
+        repeated = {n for n, count in self.starts.items() if count > self.attempts.get(n, 1)}
+        assert repeated <= self.may_repeat
         with self.db.connect() as connection:
             effects = sorted(connection.scalars(sa.select(EFFECTS)))
-        assert effects == [n for n in self.due if self.behaviour[n] == "writes" and n not in stored]
-        for number in [n for n in self.due if not self.starts.get(n)][:2]:
-            assert self.client.has_scheduled_jobs(key=str(number))
+        gone = [n for n in self.due if self.behaviour[n] == "writes" and n not in stored]
+        assert effects == [n for n in gone if n in effects or n not in self.may_vanish]
+        for number in [n for n in stored if not self.starts.get(n)][:2]:
+            assert self.client.has_scheduled_jobs(key=stored[number].key)
+
+    def settle_down(self):
+        while any([engine.turn() for engine in self.engines * 2]):  # noqa: C419 - all of them
+            pass
 
     def finish(self):
         """Whatever happened, one healthy engine of either kind gets everything done."""
@@ -188,13 +203,13 @@ class Cluster(RuleBasedStateMachine):
         for _ in range(12):
             self.pass_time(30, self.engines)
             self.client._store.legacy.release_hung(OPTIONS["captured_job_timeout"])
-            while any([engine.turn() for engine in self.engines * 2]):  # noqa: C419 - all of them
-                pass
+            self.settle_down()
             if not self.client.has_scheduled_jobs():
                 break
         self.guarantees_hold()
-        left = {j.func_args["number"]: j.state for j in self.client.list_jobs(limit=1000)}
-        assert left == {n: "failed" for n in self.due if self.behaviour[n] == "raises"}
+        left = {number: j.state for number, j in self.stored().items()}
+        raising = [n for n in self.due if self.behaviour[n] == "raises"]
+        assert left == {n: "failed" for n in raising if n in left or n not in self.may_vanish}
 
     def teardown(self):
         try:
@@ -207,9 +222,9 @@ class Cluster(RuleBasedStateMachine):
             running.remove(self)
 
 
-def explore(url, examples):
+def explore(url, examples, machine=Cluster):
     run_state_machine_as_test(
-        lambda: Cluster(url),
+        lambda: machine(url),
         settings=settings(
             max_examples=examples, stateful_step_count=30, suppress_health_check=list(HealthCheck)
         ),

@@ -39,6 +39,9 @@ class Workload(abc.ABC):
     def submit(self, scheduler: Scheduler, rng: random.Random) -> int:
         """Schedule some jobs, and return about how many. It may raise StoreUnavailable."""
 
+    def wind_down(self, client: Scheduler) -> None:  # noqa: B027
+        """Called in the harness after the last fault, to end whatever would go on making jobs."""
+
     def collect(self, rig: Rig) -> None:  # noqa: B027
         """Called in the harness after the last job, to record what only the store knows."""
 

@@ -128,9 +128,11 @@ class SqlKeys(Keys):
             .subquery()
         )
         ahead = ~WAITING | (jobs.c.run_at <= heads.c.run_at)
-        served = sa.exists().where(jobs.c.key == heads.c.key, LIVE, jobs.c.serial, ahead)
+        # Not EXISTS, which PostgreSQL would turn into a join that reads the whole table.
+        turn = sa.select(jobs.c.id).where(jobs.c.key == heads.c.key, LIVE, jobs.c.serial, ahead)
+        unserved = turn.order_by(jobs.c.run_at).limit(1).scalar_subquery().is_(None)
         statement = sa.union(
-            sa.select(jobs.c.key).where(UNSETTLED), sa.select(heads.c.key).where(~served)
+            sa.select(jobs.c.key).where(UNSETTLED), sa.select(heads.c.key).where(unserved)
         ).limit(limit)
         rows = self._db.for_engine(lambda link: link.rows(statement))
         return [key for (key,) in rows if key is not None]
