@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from chaos.rigs.amqp import amqp_workers
 from chaos.rigs.base import Rig
 from chaos.rigs.etcd import etcd_store
 from chaos.rigs.sql import sql_store
@@ -12,4 +13,5 @@ RIGS: dict[str, Callable[[Rig], None]] = {
     "postgresql": partial(sql_store, PostgreSQL),
     "mariadb": partial(sql_store, MariaDB),
     "etcd": etcd_store,
+    "amqp": amqp_workers,
 }

@@ -13,6 +13,8 @@ from mistral_sched.cli.output import hide_passwords, print_json, print_table
 from mistral_sched.cli.parsing import CommandError, Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError, SchemaError
+from mistral_sched.executors import open_driver
+from mistral_sched.executors.remote import RemoteDriver
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.reasons import Scene
 from mistral_sched.inspection.words import duration
@@ -98,6 +100,8 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
         yield "connection", ("ok", f"the store answered in {duration(time.monotonic() - began)}")
         yield "schema", ("ok", "up to date")
         yield "clock", _clock(scene)
+        if target.settings.executor != "local":
+            yield "broker", _broker(scene)
         if node is not None:
             yield "node", _node(scene, node or target.settings.node_name)
 
@@ -113,6 +117,17 @@ def _clock(scene: Scene) -> Verdict:
         f"this machine is {duration(skew)} {'ahead of' if ahead > 0 else 'behind'} the store, "
         "whose clock decides when a run_at has come; check NTP on both"
     )
+
+
+def _broker(scene: Scene) -> Verdict:
+    try:
+        driver = open_driver(scene.store, scene.settings)
+        if not isinstance(driver, RemoteDriver):
+            return "ok", "this executor has none"
+        with contextlib.closing(driver.outlet(next(iter(scene.settings.workers_by_queue)))) as out:
+            return "ok", f"it answers; messages waiting: {out.depth()}"
+    except SchedulerError as error:
+        return "failed", str(error)
 
 
 def _node(scene: Scene, name: str) -> Verdict:

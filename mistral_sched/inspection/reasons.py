@@ -84,6 +84,8 @@ class Scene:
             return Reason("owner_dead", f"{_fate(owner)} Another engine will adopt it.")
         if owner is None or owner.state == "stopping":
             return Reason("unowned", "It is due, and waits for an engine with room to adopt it.")
+        if self.settings.executor == "amqp" and not serving(self.members, job.queue, "worker"):
+            return Reason("workers_busy", f"It is due, and no worker serves the queue {job.queue}.")
         return Reason("workers_busy", f"It is due, and waits on {owner.name} for a free worker.")
 
 

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import sys
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 
 import pytest
 
@@ -29,7 +29,7 @@ def controlled(job, **controls):
     return dataclasses.replace(job, **controls)
 
 
-@pytest.mark.stores("sqlite", "postgresql", "mysql")
+@pytest.mark.stores("sqlite", "postgresql", "mysql", "etcd")
 def test_jobs_run_once_on_a_worker_and_never_early(cluster, journal):
     engine, worker = cluster.start(), cluster.start(role="worker")
     stored = engine.schedule_many(cluster.job(f"j{n}", run_after=n / 400) for n in range(200))
@@ -188,10 +188,10 @@ def test_the_commands(cluster, broker, journal, tmp_path):
             worker.send_signal(signal.SIGTERM)
 
             def listed():
-                table = subprocess.check_output([*command, "nodes"], text=True).splitlines()
-                return [row[1:5] + row[-3:] for row in map(str.split, table[1:])] == [
-                    ["timer", "engine", "live", "default", "0", "0", "0"],
-                    ["pod/2", "worker", "stopping", "default", "1", "1", "0"],
+                nodes = json.loads(subprocess.check_output([*command, "nodes", "--json"]))
+                return list(map(itemgetter("name", "role", "state", "running", "done"), nodes)) == [
+                    ("timer", "engine", "alive", 0, 0),
+                    ("pod/2", "worker", "stopping", 1, 1),
                 ]
 
             wait_until(listed)
@@ -202,3 +202,8 @@ def test_the_commands(cluster, broker, journal, tmp_path):
             worker.kill()
     assert journal.counts("end") == {"running": 1}
     assert [job.id for job in cluster.client.list_jobs()] == [left.id]
+    assert b"no worker serves" in subprocess.check_output([*command, "status"])
+    assert b"messages waiting: 1" in subprocess.check_output([*command, "check"])
+    nowhere = {**os.environ, "OS_DEFAULT__TRANSPORT_URL": f"amqp://127.0.0.1:{_free_port()}"}
+    checked = subprocess.run([*command, "check"], env=nowhere, capture_output=True)
+    assert (checked.returncode, b"trouble with: broker" in checked.stderr) == (1, True)
