@@ -9,6 +9,7 @@ import threading
 import time
 from argparse import Namespace
 
+from mistral_sched.cli import metrics
 from mistral_sched.cli.output import log_to_stderr
 from mistral_sched.cli.parsing import CommandError, Commands, count
 from mistral_sched.cli.target import Target
@@ -28,6 +29,12 @@ def register(commands: Commands) -> None:
             action="append",
             metavar="NAME[:WORKERS]",
             help="a queue to serve, in place of the option `queues`; may be repeated",
+        )
+        parser.add_argument(
+            "--metrics",
+            type=metrics.address,
+            metavar="[HOST:]PORT",
+            help="serve Prometheus metrics there; the host is 127.0.0.1 unless given",
         )
     worker.add_argument(
         "--concurrency",
@@ -51,7 +58,8 @@ def run_worker(args: Namespace, target: Target) -> None:
 def _serve(role: str, args: Namespace, target: Target) -> None:
     log_to_stderr()
     target.override(role=role, queues=args.queue and ",".join(args.queue))
-    scheduler, settings = target.scheduler(create=True), target.settings
+    listeners = [metrics.serve(*args.metrics)] if args.metrics else []
+    scheduler, settings = target.scheduler(create=True, listeners=listeners), target.settings
 
     # The handler takes no lock: it may interrupt the very code that holds it.
     signals: list[int] = []

@@ -16,6 +16,7 @@ from mistral_sched.cli.config_files import load_files
 from mistral_sched.cli.output import complain
 from mistral_sched.errors import ConfigError
 from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.listeners import Listener
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.settings import Settings, load_settings
 from mistral_sched.spelling import misspelt
@@ -53,9 +54,9 @@ class Target:
             )
         return url
 
-    def scheduler(self, *, create: bool = False) -> Scheduler:
+    def scheduler(self, *, create: bool = False, listeners: Sequence[Listener] = ()) -> Scheduler:
         settings = dataclasses.replace(self.settings, connection=self.url(create=create))
-        return create_scheduler(**dataclasses.asdict(settings))
+        return create_scheduler(listeners=listeners, **dataclasses.asdict(settings))
 
     def store(self) -> Store:
         return open_store(self.url(), self.settings)
