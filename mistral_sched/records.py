@@ -148,6 +148,13 @@ class Node(NamedTuple):
     """What it says of its own work, as JSON. Only people read this."""
 
 
+class Standing(NamedTuple):
+    """No peer can have evicted the engine `owner` before the monotonic time `until`."""
+
+    owner: str
+    until: float
+
+
 class Roster(NamedTuple):
     """What an engine learns from one heartbeat."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable
 
 from mistral_sched.records import Node, Roster
@@ -25,6 +26,13 @@ class Coordinator(abc.ABC):
 
     def leave(self) -> None:  # noqa: B027
         """Undo `join`, if it was called. An engine that was evicted then joins under a new id."""
+
+    def safe_for(self, heartbeat_at: float) -> float:
+        """For how long peers will let us be, after a heartbeat sent at that monotonic time.
+
+        Past that, an engine starts no job until its next heartbeat: a peer may be running it.
+        """
+        return math.inf
 
     @abc.abstractmethod
     def dead(self, node_id: str, roster: Roster, in_contact_for: float) -> list[Node]:

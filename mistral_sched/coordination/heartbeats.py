@@ -11,6 +11,9 @@ class HeartbeatCoordinator(Coordinator):
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.engine_timeout
 
+    def safe_for(self, heartbeat_at: float) -> float:
+        return self._timeout
+
     def dead(self, node_id: str, roster: Roster, in_contact_for: float) -> list[Node]:
         if in_contact_for < self._timeout:
             return []

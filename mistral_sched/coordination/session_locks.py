@@ -7,6 +7,7 @@ once, at a cost that does not grow with the cluster.
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -48,6 +49,10 @@ class SessionLockCoordinator(HeartbeatCoordinator):
         for loop in loops:
             loop.join()
 
+    def safe_for(self, heartbeat_at: float) -> float:
+        loops, usual = self._loops, super().safe_for(heartbeat_at)
+        return min(GRACE, usual) if loops and loops[0].held_since > heartbeat_at else usual
+
     def dead(self, node_id: str, roster: Roster, in_contact_for: float) -> list[Node]:
         silent = super().dead(node_id, roster, in_contact_for)
         if self._loops is None:
@@ -70,9 +75,13 @@ class Holder(LineLoop[LockLine]):
         self, open_line: Callable[[], LockLine], node_id: str, on_change: Callable[[], None]
     ) -> None:
         super().__init__(open_line)
-        self.holding = False
+        self.held_since = math.inf
         self._node_id = node_id
         self._on_change = on_change
+
+    @property
+    def holding(self) -> bool:
+        return self.held_since < math.inf
 
     def use(self, line: LockLine) -> float | None:
         if self.holding:
@@ -80,14 +89,14 @@ class Holder(LineLoop[LockLine]):
         elif not line.usable():
             return None
         elif line.take(self._node_id):
-            self.holding = True
+            self.held_since = time.monotonic()
             self._on_change()  # we may have been evicted meanwhile
         else:  # the server has yet to notice that our last session is over
             line.wait_for_release(self._node_id)
         return 0
 
     def line_closed(self, *, lost: bool) -> None:
-        self.holding = False
+        self.held_since = math.inf
         if lost:  # the store may refuse new connections and still serve those that are open
             self._on_change()
 

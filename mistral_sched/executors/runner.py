@@ -17,7 +17,7 @@ from mistral_sched.executors.timeouts import Timeouts
 from mistral_sched.executors.workers import Workers
 from mistral_sched.invocation import Invoker
 from mistral_sched.listeners import Attempt
-from mistral_sched.records import Capture, Failure
+from mistral_sched.records import Capture, Failure, Standing
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import JobTable
 
@@ -67,6 +67,7 @@ class Runner:
         self._held: dict[str, Run] = {}
         self._unfinished: set[Run] = set()
         self._stuck: set[Run] = set()  # timed out, with threads that have not returned
+        self._standing: Standing | None = None  # the legacy scheduler's engines have none
         self._closed = False
         self._room_wanted = False
         self._duration = _MAX_QUEUED  # of a typical job; assume the worst until one has run
@@ -84,6 +85,10 @@ class Runner:
 
     # Taking jobs.
 
+    def stand(self, standing: Standing) -> None:
+        self._standing = standing
+        self._offer_room()
+
     def room(self) -> int:
         if room := self._room():
             return room
@@ -95,6 +100,8 @@ class Runner:
         if self._stuck:  # each has a stand-in, up to as many as there are workers
             workers = min(workers, 2 * workers - len(self._stuck))
         if self._closed or len(self._held) >= workers + 4 * batch:  # outcomes are backing up
+            return 0
+        if self._standing and self._clock.monotonic() > self._standing.until:
             return 0
         quick = self._duration < _MAX_QUEUED
         prefetch = min(int(workers * _PREFETCH / self._duration), 2 * batch) if quick else 0
@@ -167,8 +174,10 @@ class Runner:
         while (early := capture.run_at - self._store_clock.earliest()) > 0 and early < _MAX_QUEUED:
             clock.sleep(early)
         started_at = clock.monotonic()
-        # After a freeze, another engine may have the job by now.
+        # After a freeze or an outage, another engine may have the job by now.
         stale = started_at - run.confirmed_at > self._start_within
+        if standing := self._standing:
+            stale = stale or started_at > standing.until or capture.owner != standing.owner
         if run.cancelled:
             run.outcome = Outcome.DONE
         decided = run.outcome is not Outcome.UNSTARTED

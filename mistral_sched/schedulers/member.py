@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.executors.report import Report
 from mistral_sched.executors.runner import Runner
+from mistral_sched.records import Standing
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.hints import Hints
 from mistral_sched.schedulers.membership import Membership
@@ -44,7 +45,12 @@ class Member(Engine):
         for runner in runners:
             runner.on_recorded.append(self.settler.note)
         member.on_evicted = self._on_evicted
+        member.on_standing = self._on_standing
         member.report = Report(runners, store.clock.local)
+
+    def _on_standing(self, standing: Standing) -> None:
+        for runner in self.runners:
+            runner.stand(standing)
 
     def _on_evicted(self) -> None:
         for runner in self.runners:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from mistral_sched.coordination.base import Coordinator
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
-from mistral_sched.records import Node, Roster, new_ids
+from mistral_sched.records import Node, Roster, Standing, new_ids
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
@@ -28,6 +28,7 @@ class Membership(Loop):
         super().__init__()
         self.on_roster: Callable[[Roster], None] = lambda _: None
         self.on_evicted: Callable[[], None] = lambda: None
+        self.on_standing: Callable[[Standing], None] = lambda _: None
         self.report: Callable[[], Mapping[str, object]] = dict
         self.node_id = new_ids(1)[0]
         self._node = Node("", settings.node_name, queues=(*settings.workers_by_queue,), role=role)
@@ -37,6 +38,8 @@ class Membership(Loop):
         self._settings = settings
         self._beating = threading.Lock()
         self._leaving = False
+        self._publishing = threading.Lock()
+        self._listed = (self.node_id, -math.inf)  # who was last seen in the registry, and when
         self._last_beat = self._joined_at = -math.inf
         self._outage_ended_at = -math.inf
 
@@ -55,7 +58,8 @@ class Membership(Loop):
         self._peers = [node for node in others if node.role == "engine"]
 
     def _register(self, node_id: str) -> None:
-        vouched_by = self._coordinator.join(node_id, self.wake)
+        vouched_by = self._coordinator.join(node_id, self._on_change)
+        asked_at = self._store.clock.local.monotonic()
         try:
             self._see_peers(self._store.registry.nodes())
             self._store.registry.register(self._node._replace(id=node_id, coordinator=vouched_by))
@@ -63,7 +67,18 @@ class Membership(Loop):
             self._coordinator.leave()
             raise
         self.node_id = node_id
+        self._publish((node_id, asked_at))
         self._store.announce(Hint.NODES)
+
+    def _on_change(self) -> None:
+        self._publish()
+        self.wake()
+
+    def _publish(self, listed: tuple[str, float] | None = None) -> None:
+        with self._publishing:
+            node_id, seen_at = self._listed = listed or self._listed
+            safe_for = self._coordinator.safe_for(seen_at) if seen_at > -math.inf else 0
+            self.on_standing(Standing(node_id, seen_at + safe_for))
 
     def in_contact_for(self) -> float:
         """For how long the store has answered without a break; endless if it always has.
@@ -113,6 +128,7 @@ class Membership(Loop):
         with self._beating:  # or a slow beat could overwrite `stopping`
             report = json.dumps(self.report(), separators=(",", ":"))
             node = self._node._replace(id=self.node_id, stopping=self._leaving, report=report)
+            asked_at = self._store.clock.local.monotonic()
             try:
                 roster = self._store.registry.heartbeat(node, 2 * self._settings.heartbeat_interval)
             except SchedulerError:
@@ -122,6 +138,9 @@ class Membership(Loop):
                 self.note_outage()
             self._last_beat = roster.now
             self._see_peers(roster.nodes)
+            if node.id == self.node_id:
+                listed = any(other.id == node.id for other in roster.nodes)
+                self._publish((node.id, asked_at if listed else -math.inf))
             return roster
 
     def _missed_beats(self, now: float) -> bool:

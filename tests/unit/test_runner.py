@@ -42,3 +42,22 @@ def test_room_that_appears_while_it_is_being_asked_for_is_not_missed(url, monkey
     answers = iter([0, 1])  # a job ends between the first look and the request to be woken
     monkeypatch.setattr(runner, "_room", lambda: next(answers))
     assert runner.room() == 1
+
+
+@pytest.mark.stores("sqlite")
+def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
+    clock = ManualClock()
+    engine, peer = ManualEngine(url, clock), ManualEngine(url, clock)
+    for _ in range(5):
+        clock.sleep(4)
+        peer.stay_alive()
+    assert len(peer.scheduler._store.registry.nodes()) == 1
+
+    job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
+    engine.find_work()
+    assert not engine.run_job()
+    assert engine.scheduler.get(job.id).attempt == 0
+
+    engine.stay_alive()
+    assert engine.turn()
+    assert engine.scheduler.get(job.id) is None
