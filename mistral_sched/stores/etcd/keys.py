@@ -49,7 +49,7 @@ class _Plan:
         jobs, arrivals = self._jobs, sorted(self._on(Shelf.UNSETTLED))
         if sum(job.id in self._old for job in arrivals) == _PAGE:  # more may precede our own
             arrivals, self.finished = [job for job in arrivals if job.id in self._old], False
-        waiting = [j for j in self._on(Shelf.WAITING) if not j.cancelled] + self._on(Shelf.BLOCKED)
+        waiting = [j for j in self._on(Shelf.WAITING) + self._on(Shelf.BLOCKED) if not j.cancelled]
         newcomers = [Newcomer(job.id, job.controls or "") for job in arrivals]
         verdict = merge(newcomers, waiting[0].id if waiting else None)
         if verdict.replaces and waiting:

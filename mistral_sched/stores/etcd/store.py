@@ -121,7 +121,7 @@ class EtcdStore(Store):
                 attempt=job.attempt - (not failure.started),
                 failures=job.failures + failure.started,
             )
-            if failure.retry_at is not None:
+            if failure.retry_at is not None and not job.cancelled:
                 return job._replace(run_at=failure.retry_at)
             shelf = Shelf.UNLOADABLE if failure.unloadable else Shelf.FAILED
             return job._replace(shelf=shelf, owner=None, failed_at=self.clock.earliest())
