@@ -95,7 +95,7 @@ class EtcdKeys(Keys):
         settled, todo = Settled(set(), {}), list(dict.fromkeys(keys))
         arriving: dict[str | None, list[Edit]] = defaultdict(list)
         for job in new:
-            arriving[job.key if job.keyed else None].append(layout.addition(job))
+            arriving[job.key if job.key in keys else None].append(layout.addition(job))
         while todo or arriving:
             some = todo[:_KEYS_PER_STEP]
             plans = self._step(some, arriving)
