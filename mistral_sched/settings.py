@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import reprlib
 import socket
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.spelling import nearest
 
 _MAX_QUEUES = 50
+_COMMENT = re.compile(r"\s[#;]\s")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,11 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
     chosen = {}
     for name, (opt, group) in options.items():
         value = host.read(opt, group) if host and name not in overrides else overrides.get(name)
+        if name not in overrides and isinstance(value, str) and _COMMENT.search(value):
+            raise ConfigError(
+                f"the value of {name} seems to end in a comment, which oslo.config would take for "
+                "part of it; put the comment on a line of its own"
+            )
         if value is not None and value != "":
             chosen[name] = _convert(opt, value)
 

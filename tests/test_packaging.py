@@ -50,6 +50,7 @@ def test_the_installed_wheel_runs_the_demo_and_leaves_nothing_behind(tmp_path):
     origin = run(python, "-c", "import mistral_sched.migrations as m; print(m.__file__)", **outside)
     assert Path(origin.strip()).is_relative_to(packages)
     assert (packages / "mistral_sched" / "py.typed").exists()
+    assert (packages / "mistral_sched" / "web" / "static" / "index.html").exists()
 
     output = run(home / "bin" / "mistral-sched", "demo", **outside)
     assert output.count("ms late") == 8

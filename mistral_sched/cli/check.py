@@ -120,14 +120,20 @@ def _clock(scene: Scene) -> Verdict:
 
 
 def _broker(scene: Scene) -> Verdict:
+    """This declares the queues, as an engine does, and sends nothing."""
+    settings, depths = scene.settings, []
+    if settings.executor == "celery" and not settings.celery_app:
+        return "warning", "not tried, because celery_app is not set"
     try:
-        driver = open_driver(scene.store, scene.settings)
-        if not isinstance(driver, RemoteDriver):
-            return "ok", "this executor has none"
-        with contextlib.closing(driver.outlet(next(iter(scene.settings.workers_by_queue)))) as out:
-            return "ok", f"it answers; messages waiting: {out.depth()}"
+        with contextlib.closing(open_driver(scene.store, settings)) as driver:
+            if not isinstance(driver, RemoteDriver):
+                return "ok", f"executor = {settings.executor} has none"
+            for queue in settings.workers_by_queue:
+                with contextlib.closing(driver.outlet(queue)) as outlet:
+                    depths.append(f"{outlet.depth():,} in {queue}")
     except SchedulerError as error:
         return "failed", str(error)
+    return "ok", f"messages waiting: {', '.join(depths)}"
 
 
 def _node(scene: Scene, name: str) -> Verdict:

@@ -67,6 +67,8 @@ def read_jobs(path: str, defaults: SchedulerJob) -> dict[str, SchedulerJob]:
 
 
 def _job_from_line(text: str, defaults: SchedulerJob) -> SchedulerJob:
+    if text.startswith("["):
+        raise ArgumentTypeError("should be a JSON object, not an array; put one job on each line")
     given = _known(_json_object(text, '{"func_name": "app.greet"}'), SchedulerJob)
     if "run_after" in given or "run_at" in given:
         given = {"run_after": 0, "run_at": None} | given

@@ -18,6 +18,6 @@ def list_nodes(args: Namespace, target: Target) -> None:
     """List the engines and workers, with the work that each has done since it started."""
     members = target.inspector().scene().members
     if args.json:
-        print_json(members)
+        print_json({"nodes": members})
     else:
         print_members(members)

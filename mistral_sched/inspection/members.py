@@ -23,7 +23,7 @@ class Member:
     id: str
     name: str
     role: str
-    state: Literal["alive", "stopping", "silent"]
+    state: Literal["live", "stopping", "silent"]
     queues: tuple[str, ...]
     uptime: float
     heartbeat_age: float
@@ -46,7 +46,7 @@ def read_member(node: Node, now: float, timeout: float) -> Member:
         id=node.id,
         name=node.name,
         role=node.role,
-        state="silent" if age > timeout else "stopping" if node.stopping else "alive",
+        state="silent" if age > timeout else "stopping" if node.stopping else "live",
         queues=node.queues,
         uptime=round(max(now - node.started_at, 0), 3),
         heartbeat_age=round(age, 3),
@@ -59,7 +59,7 @@ def read_member(node: Node, now: float, timeout: float) -> Member:
 
 
 def serving(members: list[Member], queue: str, role: str = "engine") -> list[Member]:
-    return [m for m in members if m.role == role and m.state == "alive" and queue in m.queues]
+    return [m for m in members if m.role == role and m.state == "live" and queue in m.queues]
 
 
 def _number(value: Any, *path: str) -> float | None:

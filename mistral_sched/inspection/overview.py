@@ -52,11 +52,14 @@ def assemble(scene: Scene, census: Census) -> Overview:
     queues = [_queue(name, members, census) for name in sorted(names)]
     late = [member.lateness for member in members if member.lateness]
     recurring = sorted(scene.store.schedules.all(), key=lambda schedule: schedule.name)
+    jobs = _by_stage(census.tallies)
+    if "running" in census.capped:  # they may all lie past a backlog that nobody serves
+        jobs["running"] = max(jobs["running"], int(sum(m.running or 0 for m in members)))
     return Overview(
         now=datetime.fromtimestamp(census.now, timezone.utc),
         scheduler_type=scene.settings.scheduler_type,
         problems=list(_problems(scene, queues, recurring)),
-        jobs=_by_stage(census.tallies),
+        jobs=jobs,
         capped=[stage for stage in STAGES if stage in census.capped],
         rate=round(sum(member.rate or 0 for member in members), 2),
         lateness=Lateness(max(x.median for x in late), max(x.max for x in late)) if late else None,

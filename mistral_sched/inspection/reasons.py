@@ -46,9 +46,12 @@ class Scene:
         return unserved or self._due(job, owner)
 
     def unserved(self, queue: str) -> Reason | None:
-        if self._legacy_serves(queue) or serving(self.members, queue):
-            return None
-        return Reason("no_engine", f"No live engine serves the queue {queue}.")
+        if not (self._legacy_serves(queue) or serving(self.members, queue)):
+            return Reason("no_engine", f"No live engine serves the queue {queue}.")
+        # Only our own workers are sure to register before their first job.
+        if self.settings.executor == "amqp" and not serving(self.members, queue, "worker"):
+            return Reason("no_worker", f"No live worker serves the queue {queue}.")
+        return None
 
     def _legacy_serves(self, queue: str) -> bool:
         """Legacy engines do not register, so one can only be assumed."""
@@ -84,8 +87,8 @@ class Scene:
             return Reason("owner_dead", f"{_fate(owner)} Another engine will adopt it.")
         if owner is None or owner.state == "stopping":
             return Reason("unowned", "It is due, and waits for an engine with room to adopt it.")
-        if self.settings.executor == "amqp" and not serving(self.members, job.queue, "worker"):
-            return Reason("workers_busy", f"It is due, and no worker serves the queue {job.queue}.")
+        if self.settings.executor != "local":
+            return Reason("workers_busy", "It is due, and waits for the broker or a free worker.")
         return Reason("workers_busy", f"It is due, and waits on {owner.name} for a free worker.")
 
 

@@ -28,7 +28,8 @@ class Api:
         self._scheduler = scheduler
         self._allow_actions = allow_actions
         self._inspector = Inspector(scheduler._store, scheduler._settings)
-        self._activity = Activity(self._inspector, scheduler._store.clock.local)
+        self._clock = scheduler._store.clock
+        self._activity = Activity(self._inspector, self._clock.local)
         self.routes = {
             ("GET", "activity"): self.activity,
             ("GET", "jobs"): self.jobs,
@@ -42,7 +43,8 @@ class Api:
             since = float(query.get("since", 0))
         except ValueError:
             raise Refusal(HTTPStatus.BAD_REQUEST, "since must be a number.") from None
-        return {**self._activity.read(since), "actions": self._allow_actions}
+        reading = self._activity.read(since)  # which may be some seconds old
+        return {**reading, "now": self._clock.earliest(), "actions": self._allow_actions}
 
     def jobs(self, query: Query) -> object:
         state: Any = query.get("state")

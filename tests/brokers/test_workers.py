@@ -188,9 +188,9 @@ def test_the_commands(cluster, broker, journal, tmp_path):
             worker.send_signal(signal.SIGTERM)
 
             def listed():
-                nodes = json.loads(subprocess.check_output([*command, "nodes", "--json"]))
+                nodes = json.loads(subprocess.check_output([*command, "nodes", "--json"]))["nodes"]
                 return list(map(itemgetter("name", "role", "state", "running", "done"), nodes)) == [
-                    ("timer", "engine", "alive", 0, 0),
+                    ("timer", "engine", "live", 0, 0),
                     ("pod/2", "worker", "stopping", 1, 1),
                 ]
 
@@ -202,7 +202,7 @@ def test_the_commands(cluster, broker, journal, tmp_path):
             worker.kill()
     assert journal.counts("end") == {"running": 1}
     assert [job.id for job in cluster.client.list_jobs()] == [left.id]
-    assert b"no worker serves" in subprocess.check_output([*command, "status"])
+    assert b"No live worker serves" in subprocess.check_output([*command, "status"])
     assert b"messages waiting: 1" in subprocess.check_output([*command, "check"])
     nowhere = {**os.environ, "OS_DEFAULT__TRANSPORT_URL": f"amqp://127.0.0.1:{_free_port()}"}
     checked = subprocess.run([*command, "check"], env=nowhere, capture_output=True)

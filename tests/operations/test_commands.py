@@ -30,6 +30,7 @@ def results(output):
     return {found["check"]: found["result"] for found in json.loads(output)["checks"]}
 
 
+@pytest.mark.any_store
 def test_status_says_what_is_wrong(run, client, start_engine, fail_a_job):
     fail_a_job()
     start_engine("alpha")
@@ -86,13 +87,19 @@ def test_show_explains_and_its_json_cannot_drive_a_terminal(run, client):
 @sqlite_only
 @pytest.mark.parametrize(
     ("command", "field"),
-    [("db current", "revision"), ("legacy list", "jobs"), ("recurring list", "recurring")],
+    [
+        ("db current", "revision"),
+        ("legacy list", "jobs"),
+        ("recurring list", "recurring"),
+        ("nodes", "nodes"),
+    ],
 )
 def test_the_other_read_commands_have_json(run, client, command, field):
     client.add_recurring("tick", job(), every=5)
     assert field in json.loads(run(*command.split(), "--json")[1])
 
 
+@pytest.mark.any_store
 def test_check_passes_on_a_sound_store(run):
     status, output, _ = run("check", "--json", "--strict")
     assert status == 0
@@ -114,6 +121,18 @@ def test_check_names_a_refused_connection_and_hides_the_password(cli):
         status, output, complaint = cli("check", "--json", "--connection", url)
     assert (status, results(output)["connection"]) == (1, "failed")
     assert "hunter2" not in output + complaint
+
+
+@sqlite_only
+def test_check_names_a_broker_that_is_down(run, monkeypatch):
+    monkeypatch.setenv("OS_SCHEDULER__EXECUTOR", "amqp")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"amqp://me:hunter2@127.0.0.1:{silent.getsockname()[1]}/"
+        monkeypatch.setenv("OS_DEFAULT__TRANSPORT_URL", url)
+        status, output, complaint = run("check")
+    assert (status, complaint) == (1, "mistral-sched: there is trouble with: broker\n")
+    assert "hunter2" not in output
 
 
 @sqlite_only

@@ -5,7 +5,7 @@ import json
 import pytest
 from oslo_config import cfg
 
-from mistral_sched import create_scheduler
+from mistral_sched import ConfigError, create_scheduler
 from mistral_sched.cli.target import Target
 from mistral_sched.spelling import misspelt
 
@@ -65,6 +65,11 @@ def test_a_config_file_as_typed(clean, typed, cli, tmp_path):
     assert settings_from(CONFIG.encode().replace(clean, typed), tmp_path) == EXPECTED
 
 
+def test_a_comment_is_not_taken_for_part_of_a_value(cli, tmp_path):
+    with pytest.raises(ConfigError, match="connection seems to end in a comment"):
+        settings_from(CONFIG.replace("jobs.db", "jobs.db  # for now").encode(), tmp_path)
+
+
 @each_way
 def test_jobs_read_the_same(save, cli, tmp_path):
     (tmp_path / "jobs.jsonl").write_bytes(save(JOBS))
@@ -77,6 +82,7 @@ def test_jobs_read_the_same(save, cli, tmp_path):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
+        (b"[", "one job on each line"),
         (b'{"func_name": }', "is not JSON"),
         (b'{"func_name": "a.b", "key": "caf\xe9"}', "is not UTF-8"),
         (b'{"func_name": "a.b", "run_aftre": 1}', "did you mean run_after?"),

@@ -10,6 +10,7 @@ from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.words import duration, to_json
 from mistral_sched.records import Node
+from mistral_sched.settings import load_settings
 from mistral_sched.stores.survey import Search
 from tests.operations import jobs
 from tests.operations.jobs import job
@@ -51,6 +52,15 @@ def test_a_job_in_a_queue_that_nobody_serves(client, start_engine, why):
     assert why(stored) == "no_engine: No live engine serves the queue mail."
     start_engine("mailer", queues="mail")
     assert why(stored).startswith("unowned")
+
+
+def test_a_job_with_an_engine_to_send_it_and_no_worker(client, start_engine):
+    start_engine()
+    inspector = Inspector(client._store, load_settings(executor="amqp"))
+    stored = client.schedule(job())
+    assert inspector.job(stored.id)["reason"].code == "no_worker"
+    client._store.registry.register(Node("id", "pod", role="worker"))
+    assert inspector.overview().problems == []
 
 
 def test_a_job_whose_key_is_busy(start_engine, why):
@@ -138,6 +148,18 @@ def test_the_overview_names_the_oldest_overdue_job(client, clock, start_engine, 
     ]
 
 
+def test_running_jobs_are_counted_behind_a_backlog(
+    client, clock, start_engine, inspector, monkeypatch
+):
+    monkeypatch.setattr(inspector_module, "COUNT_EFFORT", 3)
+    client.schedule_many([job(queue="unserved")] * 5)
+    clock.sleep(1)
+    engine = start_engine()
+    engine.scheduler.schedule(job())
+    engine.stay_alive()
+    assert inspector.overview().jobs["running"] == 1
+
+
 def test_a_search_goes_on_until_its_patience_ends(client, inspector, monkeypatch):
     monkeypatch.setattr(inspector_module, "SEARCH_EFFORT", 3)
     stored = client.schedule_many(job(n, key=f"key-{n}") for n in range(20))
@@ -154,7 +176,7 @@ def test_a_search_goes_on_until_its_patience_ends(client, inspector, monkeypatch
 )
 def test_a_report_from_another_version_is_passed_over(report):
     member = read_member(Node("id", "name", report=report), now=1, timeout=15)
-    assert (member.state, member.rate, member.lateness) == ("alive", None, None)
+    assert (member.state, member.rate, member.lateness) == ("live", None, None)
     assert json.loads(to_json(member))["name"] == "name"
 
 

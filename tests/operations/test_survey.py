@@ -25,6 +25,7 @@ def pages(store, search, limit, effort=None):
     return [[job.id for job in page.jobs] for page in found]
 
 
+@pytest.mark.any_store
 def test_census_tells_the_stages_and_queues_apart(url, clock, client):
     engine = ManualEngine(url, clock)
     engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail))
@@ -78,13 +79,17 @@ def test_pages_cover_both_tables_once_despite_ties(url, clock, client, reverse):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.any_store
 def test_a_search_gives_up_and_can_be_resumed(client, reverse):
-    stored = client.schedule_many(job(n // 3, queue="rare" if n % 19 else "x") for n in range(40))
-    found = pages(client._store, Search(queue="x", reverse=reverse), 10, effort=5)
+    stored = client.schedule_many(
+        job(n // 3, key="common" if n % 19 else "rare") for n in range(40)
+    )
+    found = pages(client._store, Search(text="rare", reverse=reverse), 10, effort=5)
     assert [] in found
     assert [id for page in found for id in page] == [j.id for j in stored[::19]][:: 1 - 2 * reverse]
 
 
+@pytest.mark.any_store
 def test_text_is_sought_as_it_stands(url, clock, client):
     engine = ManualEngine(url, clock)
     failed = engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail))

@@ -181,7 +181,8 @@ def test_pages_share_one_reading_and_write_nothing(client, clock):
     stored, app = client.schedule(job()), create_app(client)
     (first,) = ask(app, "/api/activity").json["history"]
     with statements(client) as seen:
-        ask(app, "/api/activity")
+        clock.sleep(0.5)
+        assert ask(app, "/api/activity").json["now"] == first["at"] + 0.5
         assert seen == []
         clock.sleep(2)
         assert len(ask(app, "/api/activity").json["history"]) == 2

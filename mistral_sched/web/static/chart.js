@@ -68,8 +68,8 @@ export class Chart {
         svg("line", { x1: MARGIN.left, x2: width, y1: y(value), y2: y(value) }),
         svg("text", { x: MARGIN.left - 6, y: y(value) + 4, class: "end" }, value && this.tick(value)),
       ]),
-      svg("text", { x: MARGIN.left, y: HEIGHT - 2 }, `${duration(seconds)} ago`),
-      svg("text", { x: width, y: HEIGHT - 2, class: "end" }, "now"),
+      svg("text", { x: MARGIN.left, y: HEIGHT - 3 }, `${duration(seconds)} ago`),
+      svg("text", { x: width, y: HEIGHT - 3, class: "end" }, "now"),
       layers.map((layer) => shape(layer, x, y)).reverse(),
       picked && svg("line", { x1: x(picked.at), x2: x(picked.at), y1: 0, y2: y(0), class: "pick" }),
     );

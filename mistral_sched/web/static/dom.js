@@ -50,7 +50,7 @@ export function table(columns, rows, empty) {
   );
 }
 
-const TONES = { alive: "good", running: "good", failed: "bad", silent: "bad", stopped: "bad" };
+const TONES = { live: "good", running: "good", failed: "bad", silent: "bad", stopped: "bad" };
 
 export const badge = (state) => span(`badge ${TONES[state] ?? ""}`, state);
 

@@ -10,8 +10,6 @@ export function setStoreTime(seconds) {
   storeLead = seconds - Date.now() / 1000;
 }
 
-export const epoch = (iso) => Date.parse(iso) / 1000;
-
 export const number = (value) =>
   value?.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 
@@ -33,7 +31,7 @@ export const fullTime = (iso) =>
 export const ago = (seconds) => (seconds < 1 ? "now" : `${duration(Math.round(seconds))} ago`);
 
 export function relativeTime(iso) {
-  const ahead = epoch(iso) - Date.now() / 1000 - storeLead;
+  const ahead = (Date.parse(iso) - Date.now()) / 1000 - storeLead;
   const text = ahead >= 1 ? `in ${duration(Math.round(ahead))}` : ago(-ahead);
   return html("time", { datetime: iso, title: fullTime(iso) }, text);
 }

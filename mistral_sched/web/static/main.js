@@ -2,7 +2,7 @@
 
 import { call, hasToken, setToken } from "./api.js";
 import { byId, show } from "./dom.js";
-import { clockTime, epoch, setStoreTime } from "./format.js";
+import { clockTime, setStoreTime } from "./format.js";
 import { refreshJob } from "./job.js";
 import { refreshJobs } from "./jobs.js";
 import { showOverview } from "./overview.js";
@@ -27,8 +27,8 @@ async function refresh(force = false) {
 
 async function update(force) {
   const since = () => samples.at(-1)?.at ?? 0;
-  const { overview, history, actions } = await call("activity", { since: since() });
-  if (history.length) setStoreTime(epoch(overview.now));
+  const { overview, history, now, actions } = await call("activity", { since: since() });
+  setStoreTime(now);
   samples = [...samples, ...history.filter(({ at }) => at > since())].slice(-SAMPLES);
   main.hidden = false;
   main.className = "";
