@@ -10,8 +10,12 @@ from stevedore import driver
 from mistral_sched.errors import ConfigError
 
 
+def _namespace(kind: str) -> str:
+    return f"mistral_sched.{kind}s"
+
+
 def names(kind: str) -> list[str]:
-    return sorted(metadata.entry_points(group=f"mistral_sched.{kind}s").names)
+    return sorted(metadata.entry_points(group=_namespace(kind)).names)
 
 
 def load(kind: str, name: str) -> Any:
@@ -21,12 +25,13 @@ def load(kind: str, name: str) -> Any:
 
     def refuse(_manager: object, entry: metadata.EntryPoint, error: BaseException) -> NoReturn:
         remedy = ""
-        if isinstance(error, ImportError) and entry.extras:
-            package = entry.module.partition(".")[0].replace("_", "-")
-            remedy = f"; install {package}[{','.join(entry.extras)}]"
+        # Not `entry`, which stevedore has rebuilt from its cache without its package.
+        (found, *_) = metadata.entry_points(group=_namespace(kind), name=name)
+        if isinstance(error, ImportError) and found.extras and found.dist:
+            remedy = f"; install {found.dist.name}[{','.join(found.extras)}]"
         raise ConfigError(f"cannot load the {name} {kind}: {error}{remedy}") from error
 
     manager: Any = driver.DriverManager(
-        f"mistral_sched.{kind}s", name, on_load_failure_callback=refuse
+        _namespace(kind), name, on_load_failure_callback=refuse
     )
     return manager.driver
