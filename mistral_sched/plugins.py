@@ -31,7 +31,5 @@ def load(kind: str, name: str) -> Any:
             remedy = f"; install {found.dist.name}[{','.join(found.extras)}]"
         raise ConfigError(f"cannot load the {name} {kind}: {error}{remedy}") from error
 
-    manager: Any = driver.DriverManager(
-        _namespace(kind), name, on_load_failure_callback=refuse
-    )
+    manager: Any = driver.DriverManager(_namespace(kind), name, on_load_failure_callback=refuse)
     return manager.driver

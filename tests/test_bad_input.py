@@ -12,10 +12,17 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from mistral_sched import ConfigError, InvalidJob, StoreUnavailable, create_scheduler
-from tests.behaviour import jobs
-from tests.behaviour.bad_jobs import BAD_JOBS, DAY, MAX_SIZE, nested
-from tests.behaviour.databases import host_engine, read_notes, reused_url, url, write_note
-from tests.behaviour.harness import ids, note, scheduler_type
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import ids, note
+from tests.behaviour.bad_jobs import ALLOWED_MODULES, BAD_JOBS, DAY, MAX_SIZE, nested
+from tests.behaviour.databases import (
+    host_engine,
+    read_notes,
+    reused_url,
+    scheduler_type,
+    url,
+    write_note,
+)
 
 __all__ = ["host_engine", "reused_url", "scheduler_type", "url"]
 
@@ -23,7 +30,7 @@ PASSWORD = "hunter2-s3cret"
 
 
 def strict_client(url, **options):
-    return create_scheduler(url, allowed_modules=["tests"], max_job_size=MAX_SIZE, **options)
+    return create_scheduler(url, allowed_modules=ALLOWED_MODULES, max_job_size=MAX_SIZE, **options)
 
 
 @pytest.fixture(scope="module")

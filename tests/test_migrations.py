@@ -10,7 +10,7 @@ from alembic.script import ScriptDirectory
 
 from mistral_sched import SchemaError, create_scheduler, migrations
 from mistral_sched.stores.sql import migrate, schema
-from tests.behaviour.harness import finish, ids, note
+from mistral_sched.testing.conformance.harness import finish, ids, note
 from tests.support.servers import connect
 
 UPGRADERS = 3

@@ -1,6 +1,6 @@
 """Jobs that must be refused, each with a pattern for the cause that the error must name.
 
-They assume `max_job_size = MAX_SIZE` and `allowed_modules = ["tests"]`.
+They assume `max_job_size = MAX_SIZE` and `allowed_modules = ALLOWED_MODULES`.
 """
 
 import collections
@@ -12,10 +12,10 @@ from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 
 from mistral_sched import SchedulerJob
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import call, note
 
-from . import jobs
-from .harness import call, note
-
+ALLOWED_MODULES = ["tests", jobs.__name__]
 MAX_SIZE = 10_000
 DAY = date(2030, 1, 1)
 

@@ -1,6 +1,7 @@
-from .controls import manual
-from .databases import host_engine, reused_url, url
-from .harness import client, journal, make, scheduler, scheduler_type
+from mistral_sched.testing.conformance.controls import manual
+from mistral_sched.testing.conformance.harness import client, journal, make, scheduler
+
+from .databases import host_engine, reused_url, scheduler_type, url
 
 __all__ = [
     "client",

@@ -39,8 +39,13 @@ def reused_url(shared_server_url, tmp_path_factory):
 
 
 @pytest.fixture
-def url(store_name, reused_url, request):
-    return request.getfixturevalue("empty_url") if store_name == "etcd" else reused_url(store_name)
+def url(store_name, reused_url):
+    return reused_url(store_name)
+
+
+@pytest.fixture(params=["default", "legacy"])
+def scheduler_type(request):
+    return request.param
 
 
 @pytest.fixture

@@ -8,10 +8,18 @@ from datetime import date
 import pytest
 
 from mistral_sched import SchedulerError, SchedulerJob, current_job
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import (
+    begin,
+    call,
+    failure_of,
+    finish,
+    note,
+    run,
+    run_to_failure,
+    started,
+)
 from tests.support.waiting import wait_until
-
-from . import jobs
-from .harness import begin, call, failure_of, finish, note, run, run_to_failure, started
 
 pytestmark = pytest.mark.stores("sqlite")
 

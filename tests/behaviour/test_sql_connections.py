@@ -4,10 +4,19 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import current_job
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import (
+    HOUR,
+    call,
+    finish,
+    ids,
+    note,
+    run,
+    run_to_failure,
+    started,
+)
 
-from . import jobs
 from .databases import engine_for, read_notes, write_note
-from .harness import HOUR, call, finish, ids, note, run, run_to_failure, started
 
 
 def test_the_hosts_engine_lends_its_settings_and_keeps_its_pool(url, make, journal):

@@ -3,12 +3,18 @@
 import pytest
 
 from mistral_sched import CaptureLost, current_job
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.controls import (
+    START,
+    controlled,
+    default_only,
+    noting,
+    waiting,
+)
+from mistral_sched.testing.conformance.harness import HOUR, begin, finish, note, run, started
 from tests.support.waiting import wait_until
 
-from . import jobs
-from .controls import START, controlled, default_only, noting, waiting
 from .databases import read_notes, write_note
-from .harness import HOUR, begin, finish, note, run, started
 
 
 @pytest.fixture

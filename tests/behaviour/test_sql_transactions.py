@@ -6,11 +6,20 @@ from sqlalchemy import orm
 
 from mistral_sched import CaptureLost, current_job
 from mistral_sched.stores.sql import schema
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import (
+    HOUR,
+    call,
+    finish,
+    ids,
+    note,
+    run,
+    run_to_failure,
+    started,
+)
 from tests.support.waiting import wait_until
 
-from . import jobs
 from .databases import read_notes, write_note
-from .harness import HOUR, call, finish, ids, note, run, run_to_failure, started
 
 
 @pytest.fixture(params=[orm.Session, sa.Connection])

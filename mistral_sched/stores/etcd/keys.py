@@ -49,9 +49,9 @@ class _Plan:
         jobs, arrivals = self._jobs, sorted(self._on(Shelf.UNSETTLED))
         if sum(job.id in self._old for job in arrivals) == _PAGE:  # more may precede our own
             arrivals, self.finished = [job for job in arrivals if job.id in self._old], False
-        waiting = [j for j in self._on(Shelf.WAITING) + self._on(Shelf.BLOCKED) if not j.cancelled]
+        waiting = self._on(Shelf.WAITING) + self._on(Shelf.BLOCKED)
         newcomers = [Newcomer(job.id, job.controls or "") for job in arrivals]
-        verdict = merge(newcomers, waiting[0].id if waiting else None)
+        verdict = merge(newcomers, next((job.id for job in waiting if not job.cancelled), None))
         if verdict.replaces and waiting:
             for job in waiting:
                 del jobs[job.id]
@@ -95,7 +95,7 @@ class EtcdKeys(Keys):
         settled, todo = Settled(set(), {}), list(dict.fromkeys(keys))
         arriving: dict[str | None, list[Edit]] = defaultdict(list)
         for job in new:
-            arriving[job.key if job.key in keys else None].append(layout.addition(job))
+            arriving[job.key].append(layout.addition(job))
         while todo or arriving:
             some = todo[:_KEYS_PER_STEP]
             plans = self._step(some, arriving)

@@ -6,6 +6,7 @@
     key/<shelf>/<key>/<entry>                     jobs with a key, and schedules
     urgent/<shelf>/<queue>/<owner>/<rank>/<entry> live jobs with a priority
     turn/<key>/<entry>                            the serial job that is let through
+    cancelled/<key>/<entry>                       cancelled as they ran, and waiting to be dropped
     failed/<entry>                                failed jobs, by when they failed
     node/<id>   hint/<name>   lock/<number>   version
 
@@ -159,9 +160,9 @@ def between(run: str, since: float, until: float) -> Span:
     return Span(run + entry(since), run + entry(until, END))
 
 
-def segment(text: str) -> str:
+def segment(text: str | None) -> str:
     """Any text, as one part of a key."""
-    return f"={quote(text, safe='')}/"
+    return f"{NOBODY}/" if text is None else f"={quote(text, safe='')}/"
 
 
 class Layout:
@@ -170,6 +171,7 @@ class Layout:
         self.jobs = f"{root}job/"
         self.calls = f"{root}call/"
         self.turns = f"{root}turn/"
+        self.cancelled = f"{root}cancelled/"
         self.failed = f"{root}failed/"
         self.nodes = f"{root}node/"
         self.hints = f"{root}hint/"
@@ -194,6 +196,8 @@ class Layout:
             keys.append(self.keyed[shelf] + segment(job.key) + name)
             if job.serial and shelf in LIVE:
                 keys.append(self.turns + segment(job.key) + name)
+        if job.cancelled and shelf in PENDING:
+            keys.append(self.cancelled + segment(job.key) + name)
         if job.priority and shelf in LIVE:
             rank = MAX_PRIORITY - job.priority
             keys.append(f"{self.urgent[shelf]}{job.queue}/{holder}{rank:03}/{name}")

@@ -42,6 +42,8 @@ class Queries:
         else:
             plus = [due[shelf] for shelf in shelves]
             minus = [keyed[shelf] + ("" if "key" in filters else SCHEDULES) for shelf in shelves]
+        if processing is False:
+            minus.append(self._keys.cancelled + (layout.segment(key) if "key" in filters else ""))
         replies = self._table.snapshot().read([ops.count(Span.under(p)) for p in (*plus, *minus)])
         counts = [ops.counted(reply) for reply in replies]
         return sum(counts[: len(plus)]) > sum(counts[len(plus) :])

@@ -7,7 +7,7 @@ import pytest
 from mistral_sched import current_job
 
 from . import jobs
-from .harness import HOUR, begin, call, finish, ids, note, run, run_to_failure
+from .harness import HOUR, begin, but_for_renewals, call, finish, ids, note, run, run_to_failure
 
 LOOKALIKE_KEYS = [
     *("key", "Key", "key ", " key", "kéy", "ke\u0301y", "k_y", "k%", "", " "),
@@ -85,13 +85,18 @@ def test_get_and_list_jobs_show_each_state(scheduler):
         ("running", 1, True, False, False),
         ("waiting", 0, False, False, False),
     ]
-    assert scheduler.list_jobs() == [failed, running, waiting]
+
+    def listed(**filters):
+        return but_for_renewals(scheduler.list_jobs(**filters))
+
+    [running] = but_for_renewals([running])
+    assert listed() == [failed, running, waiting]
     for job in (failed, running, waiting):
-        assert scheduler.list_jobs(state=job.state) == [job]
-    assert scheduler.list_jobs(key="a") == [failed, waiting]
-    assert scheduler.list_jobs(state="waiting", key="a") == [waiting]
-    assert scheduler.list_jobs(state="running", key="a") == []
-    assert scheduler.list_jobs(limit=2) == [failed, running]
+        assert listed(state=job.state) == [job]
+    assert listed(key="a") == [failed, waiting]
+    assert listed(state="waiting", key="a") == [waiting]
+    assert listed(state="running", key="a") == []
+    assert listed(limit=2) == [failed, running]
 
 
 def test_list_jobs_gives_the_first_in_due_order(client):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .controls import controlled, default_only, noting

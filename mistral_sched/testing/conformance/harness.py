@@ -1,9 +1,11 @@
 """Fixtures and shorthands that work with any store."""
 
+from dataclasses import replace
+
 import pytest
 
 from mistral_sched import JobFailed, SchedulerJob, create_scheduler
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 
@@ -21,9 +23,10 @@ _OPTIONS = {
 _POLL = {"default": HOUR, "legacy": 0.03}
 
 
-@pytest.fixture(params=list(_POLL))
-def scheduler_type(request):
-    return request.param
+@pytest.fixture
+def scheduler_type():
+    """A store with a legacy table overrides this, to give "legacy" too."""
+    return "default"
 
 
 @pytest.fixture
@@ -101,6 +104,11 @@ def begin(scheduler, function=jobs.hold, **options):
     stored = scheduler.schedule(call(function, **options))
     wait_until(lambda: stored.id in jobs.journal.values, message="the job to start")
     return stored
+
+
+def but_for_renewals(stored):
+    """To compare running jobs by, since a capture may be renewed at any time."""
+    return [replace(job, captured_at=None) for job in stored]
 
 
 def ids(stored):

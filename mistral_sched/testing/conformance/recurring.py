@@ -7,7 +7,7 @@ import pytest
 
 from mistral_sched import Retry
 from mistral_sched.testing import ManualScheduler
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .controls import START, controlled, default_only, noting, pass_time

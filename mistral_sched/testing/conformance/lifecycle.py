@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from mistral_sched import current_job
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .harness import HOUR, begin, call, finish, ids, note, run, started

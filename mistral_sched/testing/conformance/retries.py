@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from mistral_sched import Retry, current_job
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .controls import controlled, default_only, due_in, noting, pass_time

@@ -1,17 +1,14 @@
-"""The etcd store gives the SQL store's answers, call for call, in seeded random histories."""
+"""The store gives SQLite's answers, call for call, in a seeded random history."""
 
+import collections
 import random
-
-import pytest
 
 from mistral_sched.controls import Controls
 from mistral_sched.records import Call, Claimant, Failure, NewJob, Node, Secret, Timer
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.survey import Search
-from tests.support.manual import ManualClock
-
-pytestmark = pytest.mark.stores("etcd")
+from mistral_sched.testing.manual import ManualClock
 
 QUEUES = ("default", "mail")
 KEYS = ("a", "a/b", "é %")
@@ -20,18 +17,18 @@ FUNCTIONS = ("app.one", "app.two")
 
 class History:
     def __init__(self, urls, seed):
-        self.clock, self.random = ManualClock(), random.Random(seed)
+        self.clock, self.random = ManualClock(1_800_000_000.0), random.Random(seed)
         self.stores = [open_store(url, load_settings(), self.clock) for url in urls]
         self.engines, self.ids, self.captures = [], [], []
         self.answered = set()
         self.register()
 
     def both(self, name, call):
-        sql, etcd = map(call, self.stores)
-        assert etcd == sql, name
-        if sql:
+        expected, answer = map(call, self.stores)
+        assert answer == expected, name
+        if expected:
             self.answered.add(name)
-        return sql
+        return expected
 
     def pick(self, *choices):
         return self.random.choice(choices)
@@ -55,16 +52,28 @@ class History:
 
     def lose_engine(self):
         node = self.pick(*self.engines[-2:])
-        if self.pick(True, False):
-            self.both("unregister", lambda store: store.registry.unregister(node.id))
-        else:
-            self.heartbeat(node._replace(stopping=True))
+        self.pick(self.unregister, self.evict, self.stop)(node)
         self.register()
         self.register()
 
+    def unregister(self, node):
+        self.both("unregister", lambda store: store.registry.unregister(node.id))
+
+    def evict(self, node):
+        """First as it was before its last heartbeat, which must fail."""
+        self.heartbeat(node)
+        for seen in (node, node._replace(heartbeat_at=self.clock.now)):
+            self.both("evict", lambda store: store.registry.evict(seen))  # noqa: B023
+
+    def stop(self, node):
+        self.heartbeat(node._replace(stopping=True, report="{}"))
+        self.both("nodes", lambda store: store.registry.nodes())
+
     def heartbeat(self, node=None):
         node = node or self.engines[-1]
-        self.both("heartbeat", lambda store: store.registry.heartbeat(node, 3))
+        for store in self.stores:  # a roster may show things as they were before its own beat
+            store.registry.heartbeat(node, 3)
+        self.both("heartbeat", lambda store: _without_reports(store.registry.heartbeat(node, 3)))
 
     def insert(self):
         jobs = []
@@ -112,7 +121,7 @@ class History:
         self.both(name, lambda store: getattr(store, name)(me, *arguments))
 
     def steal(self):
-        for queue in QUEUES:  # etcd disowns the jobs of the dead as it steals, and SQL does not
+        for queue in QUEUES:  # a store is free to disown the jobs of the dead as it steals
             heir = Claimant(self.engines[-1].id, queue)
             self.both("adopt", lambda store: store.adopt(heir, 0, 1e18, 1000))  # noqa: B023
         me, limit = self.me(), self.pick(2, 50)
@@ -139,14 +148,33 @@ class History:
         self.clock.sleep(self.random.uniform(0.01, 0.5))
         usual = (self.insert, self.settle, self.capture, self.finish, self.take, self.edit)
         self.pick(*usual * 3, self.take, self.lose_engine, self.heartbeat, self.steal)()
-        self.ask()
+        if self.pick(True, False):
+            self.ask()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_both_stores_answer_alike(url, tmp_path, seed):
-    history = History([f"sqlite:///{tmp_path}/jobs.db", url], seed)
-    for _ in range(150):
-        history.step()
-    history.both("everything", lambda store: store.find(Search(), 1000))
-    history.both("dump", lambda store: store.archive.dump("", 1000))
-    assert {"adopt", "claim", "fail", "steal", "neglected", "cancel"} <= history.answered
+def _without_reports(roster):
+    return roster._replace(nodes=[node._replace(report=None) for node in roster.nodes])
+
+
+def _census(store):
+    due_times = collections.defaultdict(list)
+    for tally in store.census(1000).tallies:
+        due_times[tally.queue, tally.stage] += [tally.first_run_at] * tally.jobs
+    return {group: (len(times), min(times)) for group, times in due_times.items()}
+
+
+def test_the_store_answers_as_sqlite_does(url, tmp_path):
+    history = History([f"sqlite:///{tmp_path}/reference.db", url], seed=1)
+    try:
+        for _ in range(200):
+            history.step()
+        history.both("find", lambda store: store.find(Search(), 1000))
+        history.both("census", _census)
+        last = history.both("dump", lambda store: store.archive.dump("", 1000))[-1]
+        copies = [last, last._replace(id="restored")]
+        history.both("restore", lambda store: store.archive.restore(copies))
+        history.both("dump", lambda store: store.archive.dump(last.id, 1000))
+    finally:
+        for store in history.stores:
+            store.close()
+    assert {"adopt", "claim", "fail", "steal", "neglected", "evict"} <= history.answered

@@ -7,7 +7,7 @@ from datetime import date, datetime, timedelta, timezone
 import pytest
 
 from mistral_sched import InvalidJob, SchedulerJob, current_job
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .harness import HOUR, begin, call, finish, ids, note, run, started

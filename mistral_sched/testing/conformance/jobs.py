@@ -7,7 +7,7 @@ import time
 from datetime import date
 
 from mistral_sched import current_job
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 PATIENCE = 30
 

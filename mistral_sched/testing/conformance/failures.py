@@ -5,10 +5,22 @@ import time
 import pytest
 
 from mistral_sched import JobFailed
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
-from .harness import HOUR, begin, call, failure_of, finish, ids, note, run, run_to_failure, started
+from .harness import (
+    HOUR,
+    begin,
+    but_for_renewals,
+    call,
+    failure_of,
+    finish,
+    ids,
+    note,
+    run,
+    run_to_failure,
+    started,
+)
 
 
 def test_a_job_that_raises_is_kept_with_its_traceback_and_not_run_again(scheduler, journal):
@@ -55,7 +67,7 @@ def test_retry_leaves_waiting_and_running_jobs_alone(scheduler):
     before = scheduler.list_jobs()
 
     assert [scheduler.retry(job.id) for job in stored] == [False, False]
-    assert scheduler.list_jobs() == before
+    assert but_for_renewals(scheduler.list_jobs()) == but_for_renewals(before)
 
 
 def test_only_failed_jobs_are_purged_and_only_after_their_retention(make):

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from mistral_sched import Retry, current_job
-from tests.support.waiting import wait_until
+from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
 from .controls import START, controlled, default_only, due_in, pass_time

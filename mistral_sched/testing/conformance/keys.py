@@ -47,7 +47,7 @@ def test_a_batch_is_judged_in_order_after_its_plain_jobs(manual, batch, left):
 @pytest.mark.parametrize(
     "controls", [{"if_waiting": "skip"}, {"if_waiting": "replace"}, {"serial": True}], ids=str
 )
-def test_keys_are_compared_exactly(manual, controls):
+def test_controls_compare_keys_exactly(manual, controls):
     for key in ("a", "A", "a ", "á", ""):
         manual.schedule(noting(key, key=key, **controls))
     assert [job.blocked for job in manual.list_jobs()] == [False] * 5

@@ -1,0 +1,36 @@
+"""The tests that every store must pass. See docs/write-a-backend.md.
+
+`from mistral_sched.testing.conformance import *` brings them, and their fixtures, into a test
+module. That module defines the fixture `url`, which names an empty store.
+"""
+
+import importlib
+
+import pytest
+
+_SUITES = (
+    "changing",
+    "failures",
+    "interface",
+    "keys",
+    "lifecycle",
+    "queries",
+    "queues",
+    "recurring",
+    "retries",
+    "scheduling",
+)
+_FIXTURES = {
+    "harness": ("client", "journal", "make", "scheduler", "scheduler_type"),
+    "controls": ("manual",),
+}
+
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in (*_SUITES, *_FIXTURES)))
+
+__all__ = []
+for _name in (*_SUITES, *_FIXTURES):
+    _contents = vars(importlib.import_module(f"{__name__}.{_name}"))
+    for _export in _FIXTURES.get(_name) or [n for n in _contents if n.startswith("test_")]:
+        assert _export not in __all__, f"{_export} would hide a test of the same name"
+        globals()[_export] = _contents[_export]
+        __all__.append(_export)

@@ -1,0 +1,5 @@
+"""The SQL stores pass the conformance kit, under both schedulers."""
+
+from mistral_sched.testing.conformance import *  # noqa: F403
+
+from .databases import scheduler_type  # noqa: F401
