@@ -5,10 +5,11 @@ import collections
 import pytest
 
 from mistral_sched import SchedulerJob
-from mistral_sched.stores.survey import Search
+from mistral_sched.stores.survey import Position, Search
 from tests.operations import jobs
 from tests.operations.jobs import job
 from tests.support.manual import ManualEngine, manual_client
+from tests.support.servers import connect
 
 
 def counts(census):
@@ -106,3 +107,22 @@ def test_text_is_sought_as_it_stands(url, clock, client):
     assert find("ada@") == [named.id]
     assert find("succeed") == [keyed.id, named.id]
     assert find("a_a@") == find("\\'") == find("succeed", state="failed") == []
+
+
+@pytest.mark.stores("mysql")
+def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, client):
+    client.schedule_many(job(n) for n in range(10_000))
+    clock.sleep(5000)
+    with connect(url) as sql:
+        sql.exec_driver_sql("ANALYZE TABLE scheduled_jobs")
+    store, middle = client._store, Position(clock.now, "")
+
+    def entries_read():
+        status = "SHOW SESSION STATUS WHERE variable_name RLIKE 'Handler_(read_(next|prev)|icp_at)'"
+        return sum(int(n) for _, n in store._db.for_caller(lambda link: link.execute(status).all()))
+
+    before = entries_read()
+    store.census(50)
+    for reverse in (False, True):
+        store.find(Search(text="absent", after=middle, reverse=reverse), 10, 50)
+    assert 200 < entries_read() - before < 2000

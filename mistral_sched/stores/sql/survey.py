@@ -49,6 +49,13 @@ class _Part(NamedTuple):
     def where(self, *conditions: Expression) -> _Part:
         return self._replace(rows=self.rows.where(*conditions))
 
+    def by_due_index(self) -> _Part:
+        """Or MariaDB uses only the index's first column, and reads all that lies before a span."""
+        rows = self.rows
+        for dialect in ("mysql", "mariadb") if self.due is jobs.c.run_at else ():
+            rows = rows.with_hint(jobs, "FORCE INDEX (scheduled_jobs_due)", dialect)
+        return self._replace(rows=rows)
+
     def until(self, moment: float) -> _Part:
         return self.where(self.due <= self._stored(moment))
 
@@ -120,7 +127,9 @@ class Survey:
         if search.state == "running":
             soon = self._now() + CAPTURE_MARGIN
             parts = [part.until(soon) for part in parts]
-        if search.key is not None:
+        if search.key is None:
+            parts = [part.by_due_index() for part in parts]
+        else:
             key = sa.literal(search.key, sa.String)
             parts = [p.where(self._db.dialect.same_text(p.column("key"), key)) for p in parts]
         if search.after is not None:
@@ -150,8 +159,8 @@ def _only(part: _Part, *names: str) -> Query:
 
 def _count(number: int, part: _Part, effort: int) -> Query:
     captured = sa.case((part.captured, 1), else_=0).label("captured")
-    first = _only(part, "queue", "run_at").add_columns(captured).order_by(part.due).limit(effort)
-    queue, run_at, running = first.subquery().c
+    rows = _only(part.by_due_index(), "queue", "run_at").add_columns(captured)
+    queue, run_at, running = rows.order_by(part.due).limit(effort).subquery().c
     span = sa.literal_column(str(number), sa.Integer)
     return sa.select(span, queue, running, sa.func.count(), sa.func.min(run_at)).group_by(
         queue, running
