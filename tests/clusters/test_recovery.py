@@ -102,6 +102,7 @@ def test_of_two_engines_with_one_name_only_the_dead_ones_jobs_move(cluster, jour
     assert journal.runs("of b") == [(b.pid, 1)]
 
 
+@pytest.mark.any_store
 def test_two_peers_recover_a_hundred_jobs_and_restart_each_once(cluster, journal):
     cluster.options |= {"captured_job_timeout": NEVER, "engine_timeout": 2 * LEASE}
     a = cluster.start(in_memory_workers=100)

@@ -103,6 +103,7 @@ def test_notification_alone_brings_a_clients_job(cluster, journal, url, host, dr
     assert list(journal.counts("start").values()) == [1] * 5
 
 
+@pytest.mark.any_store
 def test_busy_engine_gives_its_backlog_to_idle_peers(cluster, journal, store_name):
     cluster.options |= NO_HEARTBEATS if store_name == "postgresql" else NO_RESCUE
     engines = [cluster.start(in_memory_workers=2) for _ in range(3)]

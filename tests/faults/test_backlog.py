@@ -38,6 +38,7 @@ def test_million_distant_jobs_fill_no_memory_and_hold_up_no_job_or_stop(cluster,
     assert counts == (1_001_000, 1000)
 
 
+@pytest.mark.any_store
 def test_jobs_beyond_max_in_memory_jobs_run_without_a_poll(cluster, journal):
     a = cluster.start(max_in_memory_jobs=8, **NO_RESCUE)
     # Latest first, and five to each instant, so that the limit falls among equals.

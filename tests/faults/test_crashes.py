@@ -70,6 +70,7 @@ def freeze_between_writes(engine, sql):
         sql.exec_driver_sql("COMMIT")
 
 
+@pytest.mark.any_store
 def test_peer_finishes_jobs_of_engines_killed_after_insert_capture_or_body(cluster, journal):
     def victim(moment):  # It must not take the job of an earlier one.
         return cluster.start(context=DyingContext(moment), session_locks=False, **NO_RESCUE)

@@ -44,6 +44,7 @@ def report_owner(**reporting):
         journal.record("owner", reporting["name"], owner=job.scheduler.get(job.id).owner)
 
 
+@pytest.mark.any_store
 def test_forked_children_schedule_safely_and_leave_the_parent_unharmed(cluster, journal):
     parent = cluster.start(**NO_RESCUE)
     cluster.hold(parent, "parent's", obedient=True)

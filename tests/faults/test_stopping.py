@@ -16,6 +16,7 @@ def busy(cluster):
     return engine
 
 
+@pytest.mark.any_store
 def test_peer_takes_waiting_jobs_while_the_stopping_engine_still_drains(cluster, journal, busy):
     peer = cluster.start()
 
