@@ -25,6 +25,7 @@ _SHELVES: dict[State | None, Sequence[Shelf]] = {
 _STATES = {shelf: state for state, shelves in _SHELVES.items() if state for shelf in shelves}
 _MAX_ID_LENGTH = 36
 _MAX_EFFORT = 1000  # a job takes far longer to read here than in SQL
+_MAX_STEP = 100  # their calls are in memory together
 
 
 class Queries:
@@ -64,7 +65,7 @@ class Queries:
         while len(found) <= limit:
             if passed_over >= effort:
                 return Page([_stored(*pair) for pair in found], after)
-            step = limit + 1 - len(found) + int(min(passed_over, effort - passed_over, _MAX_EFFORT))
+            step = limit + 1 - len(found) + int(min(passed_over, effort - passed_over, _MAX_STEP))
             keys = _next_entries(snapshot, runs, after, step, reverse=search.reverse)
             jobs = [j for j in snapshot.records(list(map(layout.id_of, keys))) if not j.is_schedule]
             matches = [pair for pair in snapshot.with_calls(jobs) if _matches(search, *pair)]

@@ -85,7 +85,7 @@ class Watch(HintLine):
         self._interrupted = True
         if sock := self._socket:
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)  # beneath TLS, which is being read
+                sock.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         response, self._response, self._socket = self._response, None, None
