@@ -54,7 +54,7 @@ class Intake(Loop):
         for run in runs:
             outcome = run.outcome
             for_good = isinstance(outcome, Failure) and outcome.retry_at is None
-            if outcome is not Outcome.DONE and not for_good:
+            if outcome not in (Outcome.DONE, Outcome.TICKED) and not for_good:
                 self._waiting.append(run.capture)
                 self.wake()
 

@@ -82,6 +82,7 @@ class Recorder(Loop):
         written = table.complete(ending(Outcome.DONE))
         if len(written) == len(runs):
             return set()
+        written |= {capture.id for capture in ending(Outcome.TICKED)}
         written |= table.release(ending(Outcome.UNSTARTED), started=False)
         written |= table.release(ending(Outcome.INTERRUPTED), started=True)
         for run in runs:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 class Outcome(enum.Enum):
     DONE = enum.auto()
+    TICKED = enum.auto()
+    """A schedule has moved itself on, and there is nothing left to write."""
     UNSTARTED = enum.auto()
     INTERRUPTED = enum.auto()
     """It was told to stop, and so may have left its work unfinished."""

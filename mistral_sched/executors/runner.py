@@ -276,7 +276,7 @@ class Runner:
 
     def _recorded(self, runs: Sequence[Run]) -> None:
         self.forget(runs)
-        outcomes = [run.outcome for run in runs if not run.controls.recurrence]
+        outcomes = [run.outcome for run in runs]
         done = outcomes.count(Outcome.DONE)
         failed = sum(isinstance(o, Failure) for o in outcomes) if done < len(outcomes) else 0
         self.tally.update(done=done, failed=failed)

@@ -75,7 +75,7 @@ class Lane:
         waiting = []
         for run in runs:
             capture, outcome = run.capture, run.outcome
-            if outcome is Outcome.DONE:
+            if outcome is Outcome.DONE or outcome is Outcome.TICKED:
                 continue
             run_at = outcome.retry_at if isinstance(outcome, Failure) else capture.run_at
             if run_at is not None:

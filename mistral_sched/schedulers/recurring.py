@@ -78,7 +78,7 @@ class Recurring:
         self._left_unowned(queues)
         if not ticked:
             self._store.clock.local.sleep(_RETRY)
-        return Outcome.DONE if ticked else Outcome.UNSTARTED
+        return Outcome.TICKED if ticked else Outcome.UNSTARTED
 
     def _plan(self, capture: Capture, controls: Controls) -> tuple[float, NewJob | None]:
         recurrence, due = controls.recurrence, capture.run_at

@@ -61,3 +61,23 @@ def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
     engine.stay_alive()
     assert engine.turn()
     assert engine.scheduler.get(job.id) is None
+
+
+@pytest.mark.stores("sqlite")
+def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_lanes(url):
+    """Each tick is a first attempt, so the two captures share a token."""
+    clock = ManualClock()
+    engine = ManualEngine(url, clock, queues="default,other")
+    scheduler, other = engine.scheduler, engine.engine.lanes["other"]
+    scheduler.add_recurring("n", SchedulerJob(func_name="time.time"), every=1)
+    clock.sleep(1)
+    engine.find_work()
+    assert engine.run_job()
+    scheduler.add_recurring("n", SchedulerJob(func_name="time.time", queue="other"), every=1)
+    clock.sleep(1)
+    other.poller.run_once()
+    other.dispatcher.run_once()
+    assert other.runner.busy
+
+    engine.record()
+    assert [schedule.name for schedule in scheduler.list_recurring()] == ["n"]
