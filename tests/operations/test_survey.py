@@ -5,6 +5,7 @@ import collections
 import pytest
 
 from mistral_sched import SchedulerJob
+from mistral_sched.records import Claimant, Timer
 from mistral_sched.stores.survey import Position, Search
 from tests.operations import jobs
 from tests.operations.jobs import job
@@ -116,6 +117,8 @@ def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, clien
     with connect(url) as sql:
         sql.exec_driver_sql("ANALYZE TABLE scheduled_jobs")
     store, middle = client._store, Position(clock.now, "")
+    me = Claimant("me")
+    store.adopt(me, clock.now, clock.now + 9000, 100)
 
     def entries_read():
         status = "SHOW SESSION STATUS WHERE variable_name RLIKE 'Handler_(read_(next|prev)|icp_at)'"
@@ -123,6 +126,7 @@ def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, clien
 
     before = entries_read()
     store.census(50)
+    assert len(store.read_ahead(me, Timer(clock.now, ""), clock.now + 9000, 50)) == 50
     for reverse in (False, True):
         store.find(Search(text="absent", after=middle, reverse=reverse), 10, 50)
     assert 200 < entries_read() - before < 2000

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlalchemy as sa
 
 from mistral_sched.records import SCHEDULE_PREFIX, Status
-from mistral_sched.stores.sql.dialects.base import Expression
+from mistral_sched.stores.sql.dialects.base import Expression, Query
 from mistral_sched.stores.sql.schema import jobs, nodes
 
 # A job is captured a moment before it is due, and a clock may step back. Searches for captures
@@ -55,3 +55,10 @@ def abandoned(alive: Expression | None = None) -> Expression:
 def _owner_not_in(condition: Expression) -> Expression:
     owners = sa.select(nodes.c.id).where(condition).correlate(None)
     return sa.or_(jobs.c.owner.is_(None), jobs.c.owner.not_in(owners))
+
+
+def by_due_index(query: Query) -> Query:
+    """Or MariaDB may use only the index's first column, and read all that lies before a span."""
+    for dialect in ("mysql", "mariadb"):
+        query = query.with_hint(jobs, "FORCE INDEX (scheduled_jobs_due)", dialect)
+    return query

@@ -177,7 +177,7 @@ class SqlStore(SqlTable, Store):
         too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
         self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
         self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), MINE)
-        self._read_ahead = (
+        self._read_ahead = when.by_due_index(
             sa.select(*_TIMER)
             .where(LIVE, in_span, MINE, _MY_QUEUE)
             .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > sa.bindparam("after_id")))

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from mistral_sched.job import State
 from mistral_sched.records import Status
-from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED
+from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED, by_due_index
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, Query
 from mistral_sched.stores.sql.queries import naive_utc, read_job, select_calls, select_jobs
@@ -50,11 +50,7 @@ class _Part(NamedTuple):
         return self._replace(rows=self.rows.where(*conditions))
 
     def by_due_index(self) -> _Part:
-        """Or MariaDB uses only the index's first column, and reads all that lies before a span."""
-        rows = self.rows
-        for dialect in ("mysql", "mariadb") if self.due is jobs.c.run_at else ():
-            rows = rows.with_hint(jobs, "FORCE INDEX (scheduled_jobs_due)", dialect)
-        return self._replace(rows=rows)
+        return self._replace(rows=by_due_index(self.rows)) if self.due is jobs.c.run_at else self
 
     def until(self, moment: float) -> _Part:
         return self.where(self.due <= self._stored(moment))
