@@ -50,12 +50,13 @@ class ManualEngine:
             loop.run_once()
 
     def run_job(self):
-        return self.runner.workers.run_once()
+        return any(runner.workers.run_once() for runner in self.engine.runners)
 
     def record(self):
         self.clock.sleep(2 * LINGER)
-        while self.runner.recorder.run_once() == 0:
-            pass
+        for runner in self.engine.runners:
+            while runner.recorder.run_once() == 0:
+                pass
 
     def turn(self):
         """Do everything that there is to do. Return whether a job was taken up."""

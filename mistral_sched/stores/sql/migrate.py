@@ -26,11 +26,13 @@ def upgrade(
     connection: str | sa.Engine,
     legacy_table: str = schema.DEFAULT_LEGACY_TABLE,
     timeout: float = 10,
+    *,
+    to: str = schema.REVISION,
 ) -> str:
     """Bring the schema up to date, and return its revision. Safe to run from many processes."""
     calls = schema.legacy_table(legacy_table)
-    _once(connection, timeout, lambda link, dialect: _upgrade(link, dialect, calls))
-    return schema.REVISION
+    _once(connection, timeout, lambda link, dialect: _upgrade(link, dialect, calls, to))
+    return to
 
 
 def current(connection: str | sa.Engine, timeout: float = 10) -> str | None:
@@ -69,7 +71,7 @@ def _once(connection: str | sa.Engine, timeout: float, work: Callable[[Link, Dia
         db.close()
 
 
-def _upgrade(link: Link, dialect: Dialect, calls: sa.Table) -> None:
+def _upgrade(link: Link, dialect: Dialect, calls: sa.Table, to: str = schema.REVISION) -> None:
     from alembic import command, config  # slow to import, and seldom needed
 
     options = config.Config(attributes={"connection": link.connection})
@@ -79,7 +81,7 @@ def _upgrade(link: Link, dialect: Dialect, calls: sa.Table) -> None:
     timeout, link.timeout = link.timeout, math.inf
     with _alembic_lock, dialect.migration_lock(link):
         _refuse_newer(_revision(link), dialect)
-        command.upgrade(options, "head")
+        command.upgrade(options, to)
         if calls.name != MISTRAL_LEGACY_TABLE:  # Mistral's migrations would trip over ours
             calls.create(link.connection, checkfirst=True)
     link.timeout = timeout
