@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,10 +10,9 @@ from mistral_sched.clock import StoreClock
 from mistral_sched.records import Node, Roster
 from mistral_sched.stores.base import Registry
 from mistral_sched.stores.etcd import layout, ops
-from mistral_sched.stores.etcd.client import Compacted
 from mistral_sched.stores.etcd.layout import LIVE, NOBODY, PARKED, Record, Shelf
 from mistral_sched.stores.etcd.ops import Item, Span
-from mistral_sched.stores.etcd.snapshot import Snapshot
+from mistral_sched.stores.etcd.snapshot import Snapshot, gaps_in
 from mistral_sched.stores.etcd.table import Table
 
 
@@ -22,9 +20,10 @@ class Vacancies(NamedTuple):
     """The owners whose jobs may be adopted.
 
     An engine registers before it owns a job, and never comes back under the same id. So an owner
-    that has jobs in a snapshot, and no entry there, is dead for good.
+    that was seen in or before a snapshot, and has no entry there, is dead for good.
     """
 
+    nodes: list[Node]
     dead: set[str]
     stopping: set[str]
 
@@ -44,7 +43,7 @@ class EtcdRegistry(Registry):
         self._client = table.client
         self._keys = table.keys
         self._clock = clock
-        self._last_listed: list[Item] = []  # saves a heartbeat the reading of its own entry
+        self._last_listed: list[Item] = []  # as of the last heartbeat; it only saves reads
 
     def register(self, node: Node) -> None:
         now, key = self._clock.earliest(), self._keys.nodes + node.id
@@ -52,7 +51,7 @@ class EtcdRegistry(Registry):
         self._client.write([ops.put(key, value)], [ops.unchanged(key, 0)])
 
     def heartbeat(self, node: Node, soon: float) -> Roster:
-        everyone = ops.scan(Span.under(self._keys.nodes))
+        everyone = self._everyone()
         key, listed = self._keys.nodes + node.id, self._last_listed
         for _ in self._client.attempts():
             if mine := [item for item in listed if item.key == key]:
@@ -69,36 +68,35 @@ class EtcdRegistry(Registry):
             if all(item.key != key for item in listed):
                 break
         self._last_listed = listed
-        with contextlib.suppress(Compacted):
-            snapshot = Snapshot(self._client, self._keys, reply.revision)
-            return self._roster(snapshot, node.queues, soon, list(map(_node, listed)))
-        return self._table.view(lambda new: self._roster(new, node.queues, soon, self._nodes(new)))
+        return self._table.view(lambda snapshot: self._roster(snapshot, node.queues, soon))
 
-    def _roster(
-        self, snapshot: Snapshot, queues: Sequence[str], soon: float, nodes: list[Node]
-    ) -> Roster:
+    def _roster(self, snapshot: Snapshot, queues: Sequence[str], soon: float) -> Roster:
         now, due = self._clock.earliest(), self._keys.due
-        runs = self.vacancies(snapshot, queues, nodes).prefixes(due, queues)
+        vacant = self.vacancies(snapshot, queues)
+        runs = vacant.prefixes(due, queues)
         spans = [layout.between(run, 0, now + soon) for run in runs]
         found = snapshot.scan([*spans, *(Span.under(due[shelf]) for shelf in PARKED)], 1)
-        return Roster(now, nodes, any(found[: len(spans)]), False, any(found[len(spans) :]))
+        unowned, parked = any(found[: len(spans)]), any(found[len(spans) :])
+        return Roster(now, vacant.nodes, unowned, False, parked)
 
-    def vacancies(
-        self, snapshot: Snapshot, queues: Sequence[str], nodes: list[Node] | None = None
-    ) -> Vacancies:
-        """The dead are found in the gaps between the runs of the living."""
-        nodes = self._nodes(snapshot) if nodes is None else nodes
+    def vacancies(self, snapshot: Snapshot, queues: Sequence[str]) -> Vacancies:
+        """The dead are found in the gaps between the runs of those who were alive of late."""
+        # Before the first read, so that nobody in `alive` is newer than the snapshot.
+        alive = {item.key.removeprefix(self._keys.nodes) for item in self._last_listed}
         roots = [f"{self._keys.due[shelf]}{queue}/" for shelf in LIVE for queue in queues]
-        known = [f"{root}{name}/" for root in roots for name in (NOBODY, *(n.id for n in nodes))]
-        dead = {run.split("/")[-2] for run in snapshot.runs(roots, known)}
-        return Vacancies(dead, {node.id for node in nodes if node.stopping})
+        known = [f"{root}{owner}/" for root in roots for owner in (NOBODY, *alive)]
+        gaps = [gap for root in roots for gap in gaps_in(root, known)]
+        listed, *sizes = snapshot.read([self._everyone(), *map(ops.count, gaps)])
+        runs = snapshot.runs_in([gap for gap, n in zip(gaps, sizes, strict=True) if ops.counted(n)])
+        nodes = [_node(item) for item in ops.items(listed)]
+        owners = alive | {run.split("/")[-2] for run in runs}
+        return Vacancies(nodes, owners - {n.id for n in nodes}, {n.id for n in nodes if n.stopping})
 
     def nodes(self) -> list[Node]:
-        return self._nodes(self._table.snapshot())
+        return [_node(item) for item in ops.items(self._client.read([self._everyone()]).parts[0])]
 
-    def _nodes(self, snapshot: Snapshot) -> list[Node]:
-        (reply,) = snapshot.read([ops.scan(Span.under(self._keys.nodes))])
-        return [_node(item) for item in ops.items(reply)]
+    def _everyone(self) -> ops.Op:
+        return ops.scan(Span.under(self._keys.nodes))
 
     def evict(self, node: Node) -> bool:
         item = self._table.snapshot().item(self._keys.nodes + node.id)

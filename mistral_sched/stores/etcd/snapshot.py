@@ -18,12 +18,12 @@ _CALLS_PER_READ = 16  # each may be as long as a request
 
 
 class Snapshot:
-    """The first read fixes the revision, unless one is given."""
+    """The first read fixes the revision."""
 
-    def __init__(self, client: Client, keys: Layout, revision: int = 0) -> None:
+    def __init__(self, client: Client, keys: Layout) -> None:
         self._client = client
         self._keys = keys
-        self._revision = revision
+        self._revision = 0
 
     def read(self, reads: Sequence[Op], per_request: int | None = None) -> list[Op]:
         step = per_request or self._client.address.max_txn_ops
@@ -52,11 +52,12 @@ class Snapshot:
         return [layout.id_of(key) for key in keys[:limit]]
 
     def runs(self, roots: Iterable[str], known: Collection[str] = ()) -> list[str]:
-        """The runs under these prefixes, leaving out what lies under the `known` ones.
+        """The runs under these prefixes, leaving out what lies under the `known` ones."""
+        return self.runs_in([gap for root in roots for gap in gaps_in(root, known)])
 
-        Each step reads a few entries and leaps past the last run seen, so no run is read through.
-        """
-        gaps, found = [gap for root in roots for gap in _gaps(root, known)], set()
+    def runs_in(self, gaps: list[Span]) -> list[str]:
+        """Each step reads a few entries and leaps past the last run seen, reading none through."""
+        found = set()
         while gaps:
             pages, ahead = self.scan(gaps, _PROBE), []
             for gap, keys in zip(gaps, pages, strict=True):
@@ -102,7 +103,7 @@ def _call(func_name: str, *rest: str | None) -> Call:
     return Call(func_name, factory_name, arguments, serializers, secret)
 
 
-def _gaps(root: str, known: Collection[str]) -> list[Span]:
+def gaps_in(root: str, known: Collection[str]) -> list[Span]:
     skipped = sorted(prefix for prefix in known if prefix.startswith(root))
     starts = [root, *(prefix + END for prefix in skipped)]
     return list(map(Span, starts, [*skipped, root + END]))

@@ -13,6 +13,8 @@ from mistral_sched.stores.etcd.registry import EtcdRegistry
 from mistral_sched.stores.etcd.snapshot import Snapshot
 from mistral_sched.stores.etcd.table import Decision, Table
 
+_SPARES = 32  # peers go for the same jobs, and another search costs more than these do
+
 Candidates = tuple[list[str], Callable[[Record], Decision]]
 """Ids from the indexes, the best first, and what to do with each if it is still eligible."""
 
@@ -105,15 +107,17 @@ class Takeovers:
         """Go on past the jobs that a peer took first: a short answer means that none is left."""
         taken: list[Timer] = []
         passed_over: set[str] = set()
-        while room := limit - len(taken):
-            count = room + len(passed_over)
+        while len(taken) < limit:
+            count = limit - len(taken) + len(passed_over) + _SPARES
             ids, decide = self._table.view(lambda snapshot: look(snapshot, count))  # noqa: B023
-            fresh = [job_id for job_id in ids if job_id not in passed_over][:room]
-            won = self._table.change(fresh, decide)
-            taken += [job.timer for job in won]
-            if len(fresh) < room:
+            passed_over &= set(ids)
+            fresh = [job_id for job_id in ids if job_id not in passed_over]
+            while fresh and (room := limit - len(taken)):
+                tried, fresh = fresh[:room], fresh[room:]
+                taken += [job.timer for job in self._table.change(tried, decide)]
+                passed_over.update(tried)
+            if len(ids) < count:
                 break
-            passed_over = (passed_over & {*ids}) | ({*fresh} - {job.id for job in won})
         return sorted(set(taken))
 
 
