@@ -27,6 +27,8 @@ LOG = logging.getLogger(__name__)
 _AHEAD = 0.5
 """The queue is kept this many seconds of work deep. The rest stays here, in order of priority."""
 _FIRST_LOOK, _LAST_LOOK = 0.004, 0.25
+_LINGER = 0.008
+"""The pause after a send, so that a stream of jobs shares confirms and claims."""
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
 
 
@@ -59,13 +61,13 @@ class RemoteExecutor(Executor, Loop):
         self._window = Window(settings.resend_after, settings.pickup_job_after)
         self._least = settings.workers_by_queue[queue]
         self._pace = Pace()
-        self._room_wanted = False
+        self._room_wanted = self._news = False
         self._on_trial: set[str] = set()
         self._looked_at = -math.inf
         self._pause = _FIRST_LOOK
 
         self._depth: int | None = None
-        self._measure_at = self._retry_at = -math.inf
+        self._measure_at = self._next_use_at = -math.inf
         self._backoff = 0.0
         self._outage: tuple[float, BrokerUnavailable] | None = None
         self._workers: set[str] = set()
@@ -91,7 +93,9 @@ class RemoteExecutor(Executor, Loop):
         if not self._window:
             self._looked_at, self._pause = self._now(), _FIRST_LOOK
         missed += self._window.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
-        self.wake()
+        if not self._news:
+            self._news = True
+            self.wake()
         return missed
 
     def holds(self, job_id: str) -> bool:
@@ -121,7 +125,7 @@ class RemoteExecutor(Executor, Loop):
     # On the sender's thread.
 
     def run_once(self) -> float:
-        if self._now() >= self._retry_at:
+        if self._now() >= self._next_use_at:
             self._use_broker()
         if self._now() >= self._look_at():
             self._fail_unsendable()
@@ -129,7 +133,8 @@ class RemoteExecutor(Executor, Loop):
         if self._room_wanted and self._room():
             self._room_wanted = False
             self.on_room()
-        return min(self._look_at(), max(self._measure_at, self._retry_at)) - self._now()
+        wanted_at = -math.inf if self._news else self._measure_at
+        return min(self._look_at(), max(wanted_at, self._next_use_at)) - self._now()
 
     def finish(self) -> None:
         self._outlet.close()
@@ -145,19 +150,21 @@ class RemoteExecutor(Executor, Loop):
             self._outage = (self._outage[0] if self._outage else self._now(), error)
             self._backoff = min(max(2 * self._backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
             self._depth, self._measure_at = None, -math.inf
-            self._retry_at = self._now() + self._backoff
+            self._next_use_at = self._now() + self._backoff
             return
         if self._outage is not None:
             LOG.info("Jobs can be sent again")
             self._outage, self._backoff = None, 0
 
     def _send(self) -> None:
+        self._news = False
         unsent = [parcel for parcel in self._window.parcels() if parcel.to_send]
         # A send that fails may have arrived all the same, so in an outage each try risks one.
         for parcels in (unsent[:1], unsent[1:]) if self._outage else (unsent,):
             if parcels:
                 self._outlet.send([parcel.timer.id for parcel in parcels])
                 self._window.note_sent(parcels, self._now())
+                self._next_use_at = self._now() + _LINGER
 
     def _measure(self) -> None:
         """This also keeps the connection alive."""
@@ -178,10 +185,10 @@ class RemoteExecutor(Executor, Loop):
     def _look(self) -> None:
         """Learn from the store which jobs have been claimed, or cancelled."""
         parcels = self._window.parcels()
-        waiting: set[Timer] = set()
+        ours: dict[str, Timer] = {}
         for batch in self._batches(parcels):
-            waiting.update(self._store.owned(self._owner, batch))
-        gone = [parcel for parcel in parcels if parcel.timer not in waiting]
+            ours |= {timer.id: timer for timer in self._store.owned(self._owner, batch)}
+        gone = [parcel for parcel in parcels if not parcel.is_for(ours.get(parcel.timer.id))]
         self._follow_suspects(gone)
         self._looked_at = now = self._now()
         self._window.remove(gone, now)

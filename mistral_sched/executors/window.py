@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from mistral_sched.records import Timer
 
 _MAX_DOUBLINGS = 10
+_ROUNDING = 1e-5
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +25,12 @@ class Parcel:
     to_send: bool = True
     missed_at: float = math.inf
     """Since when its message has seemed to be out of the queue."""
+
+    def is_for(self, timer: Timer | None) -> bool:
+        """False for a job that has been away and come back. A store may round its times."""
+        if timer is None or timer.crashes != self.timer.crashes:
+            return False
+        return abs(timer.run_at - self.timer.run_at) < _ROUNDING
 
     def patience(self, seconds: float) -> float:
         """Doubles with each message, so that a wrong verdict costs few of them."""
@@ -57,7 +64,7 @@ class Window:
         known = []
         with self._lock:
             for timer in timers:
-                if (parcel := self._parcels.get(timer.id)) and parcel.timer == timer:
+                if (parcel := self._parcels.get(timer.id)) and parcel.is_for(timer):
                     known.append(timer)
                 else:
                     self._parcels[timer.id] = Parcel(timer)

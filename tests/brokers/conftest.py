@@ -70,9 +70,11 @@ class Broker:
     def purge(self):
         return self.use(lambda channel: channel.queue_purge(self.queue))
 
-    def publish(self, body, content_type="application/json"):
+    def publish(self, body, content_type="application/json", **properties):
         def publish(channel):
-            message = channel.prepare_message(body, content_type=content_type)
+            message = channel.prepare_message(
+                body, content_type=content_type, properties=properties
+            )
             channel.basic_publish(message, "", self.queue)
 
         self.use(publish)

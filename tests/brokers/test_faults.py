@@ -24,6 +24,7 @@ def each_once(count):
     return {f"j{n}": 1 for n in range(count)}
 
 
+@pytest.mark.stores("postgresql", "etcd")
 def test_a_purged_or_deleted_queue_is_filled_again(cluster, broker, journal):
     cluster.options |= NO_RESCUE
     cluster.start().schedule_many(many(cluster, 5))
@@ -61,10 +62,11 @@ def test_doubled_and_foreign_messages_do_nothing(cluster, broker, journal):
     for body in [*junk, b'{"job": 7}', b'{"task": "add"}']:
         broker.publish(body)
     broker.publish(pickle.dumps({"job": running.id}), "application/x-python-serialize")
+    broker.publish(b"{}", correlation_id=b"\xff\xfe")
     for job_id in 4 * [running.id, early.id]:
         broker.publish(json.dumps({"job": job_id}).encode())
 
-    wait_until(lambda: sum(worker.log().count("Dropped a message") for worker in workers) == 11)
+    wait_until(lambda: sum(worker.log().count("Dropped a message") for worker in workers) == 12)
     cluster.client.wait(engine.schedule(cluster.job("after")).id, PATIENCE)
     journal.open_gate("running")
     cluster.client.wait(running.id, PATIENCE)

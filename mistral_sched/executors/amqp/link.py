@@ -16,6 +16,7 @@ Host = Callable[..., Any]
 """Makes a `kombu.Connection`, given further arguments for it."""
 
 _REST_OF_MESSAGE = 0.02
+_HEADER_FRAME, _BEFORE_PROPERTIES = 2, 12
 
 
 def speaks_amqp(connection: Any) -> bool:
@@ -62,6 +63,7 @@ class Link:
             if speaks_amqp(connection):
                 self._amqp = connection.connection
                 self._amqp.sock.settimeout(timeout)
+                self._amqp.on_inbound_frame = _forgiving(self._amqp.on_inbound_frame)
             self.channel = connection.channel()
 
     @contextlib.contextmanager
@@ -138,6 +140,21 @@ class Link:
                 while decrypted() or selector.select(0):
                     amqp.drain_events(timeout=_REST_OF_MESSAGE)
         self.keep_alive()
+
+
+def _forgiving(on_frame: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Strip the properties that py-amqp cannot decode, or their message would return for ever."""
+
+    def handle(frame: tuple[int, int, bytes]) -> bool:
+        try:
+            return on_frame(frame)
+        except Exception:
+            kind, channel, payload = frame
+            if kind != _HEADER_FRAME:
+                raise
+            return on_frame((kind, channel, payload[:_BEFORE_PROPERTIES] + bytes(2)))
+
+    return handle
 
 
 class Bell:
