@@ -30,6 +30,7 @@ pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in (*_SUITES, *_F
 __all__ = []
 for _name in (*_SUITES, *_FIXTURES):
     _contents = vars(importlib.import_module(f"{__name__}.{_name}"))
+    assert "pytestmark" not in _contents, "a module's marks are not imported; mark each test"
     for _export in _FIXTURES.get(_name) or [n for n in _contents if n.startswith("test_")]:
         assert _export not in __all__, f"{_export} would hide a test of the same name"
         globals()[_export] = _contents[_export]
