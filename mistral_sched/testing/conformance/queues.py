@@ -8,7 +8,6 @@ from . import jobs
 from .controls import controlled, default_only, noting
 from .harness import HOUR, begin, finish, run, started
 
-
 PRIORITIES = [0, 5, 100, 0, 5]
 IN_ORDER = [2, 1, 4, 0, 3]
 
