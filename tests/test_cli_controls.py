@@ -77,7 +77,7 @@ def test_a_file_may_be_untidy_and_takes_its_defaults_from_flags(cli, client, mon
     [
         (b"{", "not JSON"),
         (b"[]", "JSON object"),
-        (b"[" * 100_000, "nested"),
+        (b'{"func_args": ' + b"[" * 100_000, "nested"),
         (b"\xff", "UTF-8"),
         (b"{}", "func_name"),
         (b'{"func": "app.f"}', "did you mean func_name?"),

@@ -10,6 +10,7 @@ from mistral_sched.executors.run import Outcome, Run
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture, Failure
+from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
@@ -19,13 +20,15 @@ _AHEAD = 0.25
 
 class Intake(Loop):
     def __init__(
-        self, store: Store, runner: Runner, worker_id: Callable[[], str], batch_size: int
+        self, store: Store, runner: Runner, worker_id: Callable[[], str], settings: Settings
     ) -> None:
         super().__init__()
         self.runner = runner
         self._store = store
         self._worker_id = worker_id
-        self._batch_size = batch_size
+        self._batch_size = settings.batch_size
+        self._suspect_from = settings.suspect_after_crashes
+        self._on_trial = ""
         self._lock = threading.Lock()
         self._claiming: set[str] = set()
         self._waiting: deque[Capture] = deque()
@@ -45,10 +48,25 @@ class Intake(Loop):
             place = {job_id: index for index, job_id in enumerate(new)}
             asked_at = self._store.clock.local.monotonic()
             captures = self._store.claim(self._worker_id(), list(place), _AHEAD) if new else []
+            if extra := self._extra_suspects(captures):
+                self._store.release(extra, started=False)  # now, before a job can kill us
+                self._waiting.extend(extra)
+                self.wake()
+                captures = [capture for capture in captures if capture not in extra]
             return self.runner.hold(sorted(captures, key=lambda c: place[c.id]), asked_at)
         finally:
             with self._lock:
                 self._claiming.difference_update(new)
+
+    def _extra_suspects(self, captures: Sequence[Capture]) -> list[Capture]:
+        """Engines send one at a time, but a dead worker's messages come back all together."""
+        suspects = {c.id: c for c in captures if c.crashes >= self._suspect_from}
+        with self._lock:
+            last = self._on_trial
+            if suspects and not (last in self._claiming or self.runner.holds(last)):
+                self._on_trial = next(iter(suspects))
+            suspects.pop(self._on_trial, None)
+        return list(suspects.values())
 
     def _note(self, runs: Sequence[Run]) -> None:
         for run in runs:

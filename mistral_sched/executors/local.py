@@ -47,7 +47,8 @@ class LocalExecutor(Executor):
     def reserve(self, captures: Sequence[Capture]) -> Reservation:
         with self._reserving:
             now = self._store.clock.local.monotonic()
-            return _Places(self._runner, self._runner.hold(captures[: self.room()], now))
+            runs = self._runner.hold(captures[: self.room()], now, stored=False)
+            return _Places(self._runner, runs)
 
 
 class _Places(Reservation):
@@ -57,6 +58,8 @@ class _Places(Reservation):
         self.size = len(runs)
 
     def start(self) -> None:
+        for run in self._runs:
+            run.stored = True
         self._runner.submit(self._runs)
 
     def cancel(self) -> None:

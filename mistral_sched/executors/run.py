@@ -40,12 +40,15 @@ class Run:
         "lost",
         "outcome",
         "should_stop",
+        "stored",
         "timed_out",
         "told_to_stop",
     )
 
-    def __init__(self, capture: Capture, confirmed_at: float) -> None:
+    def __init__(self, capture: Capture, confirmed_at: float, stored: bool) -> None:
         self.capture = capture
+        self.stored = stored
+        """False until a job that is inserted already captured has been committed."""
         self.arrived_at = confirmed_at
         self.confirmed_at = confirmed_at
         """A monotonic time at which the capture was fresh."""

@@ -112,9 +112,11 @@ class Runner:
     def holds(self, job_id: str) -> bool:
         return job_id in self._held
 
-    def hold(self, captures: Sequence[Capture], asked_at: float) -> list[Run]:
+    def hold(
+        self, captures: Sequence[Capture], asked_at: float, *, stored: bool = True
+    ) -> list[Run]:
         """Take charge of captures that were asked for at the monotonic time `asked_at`."""
-        runs = [Run(capture, asked_at) for capture in captures]
+        runs = [Run(capture, asked_at, stored) for capture in captures]
         with self._changed:
             self._held.update({run.capture.id: run for run in runs})
             self._unfinished.update(runs)
@@ -128,7 +130,7 @@ class Runner:
     def held(self) -> list[Run]:
         """The captures that are still ours, as far as we know."""
         with self._changed:
-            return [run for run in self._held.values() if not run.lost]
+            return [run for run in self._held.values() if run.stored and not run.lost]
 
     def forget(self, runs: Sequence[Run]) -> None:
         with self._changed:

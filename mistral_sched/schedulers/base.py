@@ -28,7 +28,7 @@ from mistral_sched.loading import Loader
 from mistral_sched.records import NewJob
 from mistral_sched.schedulers.engine import Engine
 from mistral_sched.schedulers.group_commit import GroupCommit
-from mistral_sched.schedulers.intake import Intake
+from mistral_sched.schedulers.preparer import Preparer
 from mistral_sched.schedulers.recurring import Recurring, schedule_id
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import NO_SESSIONS, Filters, JobTable, Session, Store
@@ -63,7 +63,7 @@ class Scheduler(ForkAware, abc.ABC):
         self._session_provider = session_provider or (lambda: None)
         loader = Loader(settings.allowed_modules)
         self._encoder = Encoder(loader, settings.max_job_size, context)
-        self._intake = Intake(store.clock, self._encoder, self._check_controls)
+        self._preparer = Preparer(store.clock, self._encoder, self._check_controls)
         self._invoker = Invoker(loader, context)
         self._recurring = Recurring(store, self._encoder, self._left_unowned)
         self._after_fork_in_child()
@@ -171,7 +171,7 @@ class Scheduler(ForkAware, abc.ABC):
         """Store all of the jobs or none, as `schedule` does one."""
         kept = (engine := self._engine) is not None and engine.keeps_clock
         try:
-            new = self._intake.prepare(list(jobs), self._audience, clock_is_kept=kept)
+            new = self._preparer.prepare(list(jobs), self._audience, clock_is_kept=kept)
             return self._store_jobs(new, session)
         except StoreUnavailable as error:
             self._on_error(error)
@@ -251,7 +251,7 @@ class Scheduler(ForkAware, abc.ABC):
         session: Session | None = None,
     ) -> bool:
         """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
-        due, session = self._intake.due_time(run_after, run_at), self._session(session)
+        due, session = self._preparer.due_time(run_after, run_at), self._session(session)
         job = self._store.get(_check_id(id), session)
         if not (job and job.state == "waiting" and self._store.reschedule(job.id, due, session)):
             return False

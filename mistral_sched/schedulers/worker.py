@@ -27,7 +27,7 @@ class Worker(Member):
     ) -> None:
         super().__init__(store, list(runners.values()), settings, "worker", listen=listen)
         self.intakes = {
-            queue: Intake(store, runner, lambda: self.membership.node_id, settings.batch_size)
+            queue: Intake(store, runner, lambda: self.membership.node_id, settings)
             for queue, runner in runners.items()
         }
         self.presence += self.intakes.values()

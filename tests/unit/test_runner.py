@@ -5,8 +5,10 @@ import queue
 import pytest
 
 from mistral_sched import SchedulerJob
+from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.workers import Workers
-from tests.support.manual import ManualClock, ManualEngine
+from mistral_sched.records import Claimant
+from tests.support.manual import ManualClock, ManualEngine, manual_client
 
 
 @pytest.mark.stores("sqlite")
@@ -81,3 +83,34 @@ def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_lanes(url
 
     engine.record()
     assert [schedule.name for schedule in scheduler.list_recurring()] == ["n"]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypatch):
+    engine = ManualEngine(url, ManualClock())
+    store, renewer = engine.scheduler._store, engine.runner.renewer
+    insert = store.insert
+
+    def slow_insert(jobs):
+        renewer.hurry()
+        renewer.run_once()
+        insert(jobs)
+
+    monkeypatch.setattr(store, "insert", slow_insert)
+    job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
+    assert [run.capture.id for run in engine.runner.held()] == [job.id]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_worker_starts_one_suspect_however_many_old_messages_come(url):
+    clock = ManualClock()
+    engine = ManualEngine(url, clock)
+    client, store = manual_client(url, clock), engine.scheduler._store
+    ids = [job.id for job in client.schedule_many([SchedulerJob(func_name="time.time")] * 3)]
+    for _ in range(2):
+        store.claim("a dead worker", ids, 0)
+        store.adopt(Claimant("a dead engine"), 0, clock.now, 3)
+
+    intake = Intake(store, engine.runner, lambda: "worker", engine.scheduler._settings)
+    assert (len(intake.claim(ids[:2])), intake.claim(ids[2:])) == (1, [])
+    assert len(client.list_jobs("running")) == 1

@@ -17,7 +17,7 @@ from mistral_sched.records import NewJob, new_ids
 _CLOCK_SYNC_AGE = 5.0
 
 
-class Intake:
+class Preparer:
     def __init__(
         self, clock: StoreClock, encoder: Encoder, check_controls: Callable[[Controls], None]
     ) -> None:
