@@ -7,6 +7,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from benchmarks.report import Rounds, pooled
 from benchmarks.scenarios import LATENESS, RATE, SCENARIOS
@@ -44,6 +45,7 @@ def _bars(axes: Axes, results: dict[str, Rounds]) -> None:
         axes.barh(name, median, xerr=[[median - low], [high - median]], color=colour)
         axes.text(high, name, f" {median:,.0f}", va="center")
     axes.margins(x=0.15)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _distribution(axes: Axes, results: dict[str, Rounds]) -> None:
@@ -51,4 +53,6 @@ def _distribution(axes: Axes, results: dict[str, Rounds]) -> None:
         axes.ecdf(pooled(rounds), label=name, linewidth=2.5 if name == "default" else 1.2)
     axes.set_xscale("symlog", linthresh=1)
     axes.set_ylabel("share of jobs")
-    axes.legend(fontsize="small", frameon=False, loc="upper left")
+    axes.legend(
+        fontsize="small", frameon=False, ncols=4, loc="upper center", bbox_to_anchor=(0.5, -0.2)
+    )
