@@ -195,11 +195,16 @@ def test_complete_raises_capture_lost_once_the_job_is_stolen(scheduler, make, ho
     journal.action = body
     job = scheduler.schedule(call(jobs.act))
     wait_until(lambda: journal.values)
-    with host_engine.begin() as connection:  # as if its engine had been frozen for a day
-        connection.execute(
-            schema.jobs.update().values(captured_at=schema.jobs.c.captured_at - 24 * HOUR)
-        )
-    finish(started(make(fixed_delay=0.05, heartbeat_interval=HOUR / 2)), job)
+    thief = started(make(fixed_delay=0.05, heartbeat_interval=HOUR / 2))
+    first = schema.jobs.update().where(schema.jobs.c.attempt == 1)
+
+    def stolen():  # as if its engine had been frozen for a day; again, if a renewal undoes that
+        with host_engine.begin() as connection:
+            connection.execute(first.values(captured_at=schema.jobs.c.captured_at - 24 * HOUR))
+        return "began 2" in journal.values
+
+    wait_until(stolen)
+    finish(thief, job)
 
     assert journal.values == ["began 1", "began 2", "lost 1"]
     assert read_notes(host_engine) == ["effect 2"]

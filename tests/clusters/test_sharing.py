@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob, current_job
-from mistral_sched.schedulers import intake
+from mistral_sched.schedulers import preparer
 from tests.clusters.common import NO_HEARTBEATS, column, on_servers
 from tests.support import jobs
 from tests.support.engines import NO_RESCUE
@@ -29,7 +29,7 @@ def sibling(func, name, directory, **arguments):
 
 
 def distrust_old_clock_readings(_scheduler):
-    intake._CLOCK_SYNC_AGE = 0
+    preparer._CLOCK_SYNC_AGE = 0
 
 
 def link(url, left, directory, name, gate=None):
