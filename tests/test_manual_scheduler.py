@@ -104,3 +104,14 @@ def test_time_has_a_zone_and_never_runs_backwards(manual_scheduler):
         ManualScheduler(now=datetime.fromisoformat("2030-01-01"))
     with pytest.raises(SchedulerError, match="seconds"):
         manual_scheduler.advance(-1)
+
+
+@pytest.mark.any_store
+@pytest.mark.parametrize("priority", [0, 5])
+def test_jobs_that_are_due_together_run_in_order_wherever_the_store_put_them(url, priority):
+    job = SchedulerJob(func_name=note_later, priority=priority)
+    with ManualScheduler(url) as manual:
+        new = manual._preparer.prepare([job] * 3, manual._audience)
+        manual._store.insert(new[::-1])  # as when PostgreSQL fills the gaps that a vacuum left
+        manual.run_due()
+    assert seen == [job.id for job in new]

@@ -262,7 +262,10 @@ class Store(JobTable):
 
     @abc.abstractmethod
     def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
-        """Take the first jobs due in a span that have no live owner. A capture counts a crash."""
+        """Take the first jobs due in a span that have no live owner. A capture counts a crash.
+
+        Of the jobs that are due at the same time, any may count as the first.
+        """
 
     @abc.abstractmethod
     def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _OWNER = "manual"  # never registered, so whatever it owns can be adopted again
 _MAX_KEYS = 1000
+_TIES = 20
+"""A store may pick any of the jobs that are due together, so we take several and choose."""
 
 
 class ManualClock(Clock):
@@ -114,8 +116,8 @@ class ManualScheduler(WorkStealingScheduler):
         self._settle(store.keys.neglected(_MAX_KEYS))
         for queue in sorted(self._queues):
             me = Claimant(_OWNER, queue)
-            due += store.adopt_urgent(me, 1) or store.adopt(me, 0, self._clock.now, 1)
-        return min(due, default=None)
+            due += store.adopt_urgent(me, _TIES) or store.adopt(me, 0, self._clock.now, _TIES)
+        return min(due, key=lambda timer: (-timer.priority, timer), default=None)
 
     def _check_controls(self, controls: Controls) -> None:
         self._queues.add(controls.queue)
