@@ -6,10 +6,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from mistral_sched.executors.run import Outcome, Run
+from mistral_sched.executors.run import Run
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
-from mistral_sched.records import Capture, Failure
+from mistral_sched.records import Capture
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
@@ -69,12 +69,9 @@ class Intake(Loop):
         return list(suspects.values())
 
     def _note(self, runs: Sequence[Run]) -> None:
-        for run in runs:
-            outcome = run.outcome
-            for_good = isinstance(outcome, Failure) and outcome.retry_at is None
-            if outcome not in (Outcome.DONE, Outcome.TICKED) and not for_good:
-                self._waiting.append(run.capture)
-                self.wake()
+        if waiting := [run.capture for run in runs if run.due_again_at is not None]:
+            self._waiting.extend(waiting)
+            self.wake()
 
     def run_once(self) -> float | None:
         """A worker keeps no timers, so it leaves waiting jobs to the engines."""

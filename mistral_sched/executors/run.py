@@ -67,6 +67,14 @@ class Run:
             except InvalidJob as error:
                 self.outcome = Failure(str(error), started=False, unloadable=True)
 
+    @property
+    def due_again_at(self) -> float | None:
+        """When the job is to run once this outcome is stored; None if it is gone or has failed."""
+        outcome = self.outcome
+        if isinstance(outcome, Failure):
+            return outcome.retry_at
+        return None if outcome in (Outcome.DONE, Outcome.TICKED) else self.capture.run_at
+
     def ending(self, outcome: Outcome | Failure) -> Ending:
         if isinstance(outcome, Failure):
             return "failed" if outcome.retry_at is None else "retry"

@@ -88,9 +88,7 @@ class Engine(abc.ABC):
                 limit = left if limit is None else min(limit, left)
             return event.wait(limit)
 
-        if any(
-            runner.owns_this_thread() for runner in self.runners
-        ):  # a job cannot wait for itself
+        if any(r.owns_this_thread() for r in self.runners):  # a job cannot wait for itself
             if not graceful:
                 self._interrupt()
             return False

@@ -43,12 +43,12 @@ class Lane:
     def adopt_soon(self) -> bool:
         """Look for jobs with no owner. Return whether there is room for one."""
         self.poller.want_adoption()
-        return not self.poller.backlog and self._executor.room() > 0
+        return not self.poller.backlog.waits and self._executor.room() > 0
 
     def reserve(self, owner: str, jobs: Sequence[NewJob]) -> Reservation:
         """Mark as captured the plain jobs that are due and have a worker: one write, not two."""
         now = self._store.clock.earliest()
-        behind = self.poller.backlog or self.timers.next_at <= now  # older jobs go first
+        behind = self.poller.backlog.waits or self.timers.next_at <= now  # older jobs go first
         plain = not behind and not any(job.controls for job in jobs)
         due = [job for job in jobs if job.run_at <= now] if plain else []
         reservation = self._executor.reserve(
@@ -73,12 +73,9 @@ class Lane:
 
     def _on_recorded(self, runs: Sequence[Run]) -> None:
         waiting = []
-        for run in runs:
+        for run in [run for run in runs if run.outcome is not Outcome.DONE]:
             capture, outcome = run.capture, run.outcome
-            if outcome is Outcome.DONE or outcome is Outcome.TICKED:
-                continue
-            run_at = outcome.retry_at if isinstance(outcome, Failure) else capture.run_at
-            if run_at is not None:
+            if (run_at := run.due_again_at) is not None:
                 waiting.append(Timer(run_at, capture.id, capture.crashes, run.controls.priority))
             elif isinstance(outcome, Failure) and outcome.unloadable:
                 self.poller.note_unloadable(capture.call.func_name)

@@ -12,17 +12,16 @@ from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.listeners import Event
 from mistral_sched.loop import Loop
 from mistral_sched.records import Claimant, Roster, Timer
+from mistral_sched.schedulers.backlog import Backlog
 from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.membership import Membership
-from mistral_sched.schedulers.timers import TimerQueue
+from mistral_sched.schedulers.timers import FIRST, TimerQueue
 from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger(__name__)
 
-_LONG_AGO = -1e18  # not every database has an infinity
-_NEVER = 1e18
-_FIRST = Timer(_LONG_AGO, "")
+_NEVER = 1e18  # not every database has an infinity
 _MAX_UNLOADABLE = 1000
 
 
@@ -62,10 +61,7 @@ class Poller(Loop):
             self._reread,
         )
         self._unloadable: set[str] = set()
-        self.backlog = False
-        """Due jobs with no owner may be waiting in the store."""
-        self._urgent_backlog = False
-        self._hungry_after = _FIRST
+        self.backlog = Backlog(store, timers, dispatcher, settings.batch_size)
 
     def want_adoption(self) -> None:
         self._want(self._adopt)
@@ -83,7 +79,7 @@ class Poller(Loop):
         """Timers have fired."""
         if self._needs_refill():
             self._want(self._refill)
-        if self.backlog and self._appetite():
+        if self.backlog.waits and self.backlog.appetite():
             self._want(self._adopt_backlog)
 
     def note_unloadable(self, func_name: str) -> None:
@@ -129,10 +125,6 @@ class Poller(Loop):
                 break
         return total
 
-    def _appetite(self) -> int:
-        # Only what was adopted counts, lest an engine's own new jobs starve the older backlog.
-        return self._dispatcher.appetite() if self._timers.is_past(self._hungry_after) else 0
-
     def _adopt(self) -> None:
         """Take the jobs that have no owner, but leave to any peers those that would wait here."""
         since = self._store.clock.earliest()
@@ -145,7 +137,7 @@ class Poller(Loop):
             return timers
 
         if self._membership.alone_in(self._queue):
-            since, self.backlog = _LONG_AGO, False
+            since, self.backlog.waits = FIRST.run_at, False
         elif self._adopt_first(until):
             return
         self.on_count("adopted", self._take_all(take))
@@ -155,22 +147,11 @@ class Poller(Loop):
 
     def _adopt_first(self, until: float) -> bool:
         """Take what the appetite allows. Return whether that was all there was."""
-        batch = self._settings.batch_size
-        limit = 0 if self._urgent_backlog else min(self._appetite(), batch)
-        timers = self._store.adopt(self._me, _LONG_AGO, until, limit) if limit else []
-        now = self._store.clock.earliest()
-        due = [timer for timer in timers if timer.run_at <= now]
-        self.backlog = len(due) == limit
-        urgent = []
-        if self.backlog and (most := min(self._dispatcher.appetite(), batch)):
-            urgent = self._store.adopt_urgent(self._me, most)
-            self._urgent_backlog = len(urgent) == most
-        if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
-            self._hungry_after = taken[(len(taken) - 1) // 2]  # ask again before running out
-        self._dispatcher.arm(timers + urgent)
-        self.on_count("adopted", len(timers) + len(urgent))
+        timers, all_taken = self.backlog.adopt(self._me, until)
+        self._dispatcher.arm(timers)
+        self.on_count("adopted", len(timers))
         self.top_up()
-        return len(timers) < limit
+        return all_taken
 
     def _take_legacy(self) -> None:
         legacy = self._store.legacy
@@ -197,7 +178,7 @@ class Poller(Loop):
             skip = self._unloadable.copy()
             self._take_all(lambda me, limit: self._store.revive(me, skip, limit))
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
-        ours = self._read(_FIRST, overdue, self._settings.batch_size)
+        ours = self._read(FIRST, overdue, self._settings.batch_size)
         self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
 
     def _needs_refill(self) -> bool:
@@ -210,7 +191,7 @@ class Poller(Loop):
             self._dispatcher.wake()
 
     def _reread(self) -> None:
-        after, until = _FIRST, self._store.clock.earliest() + self._horizon
+        after, until = FIRST, self._store.clock.earliest() + self._horizon
 
         def take(_me: Claimant, limit: int) -> list[Timer]:
             nonlocal after

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 
 from mistral_sched.records import Timer
 
+FIRST = Timer(-1e18, "")
+"""Sorts before every timer. Not every database has an infinity."""
 _EVERYTHING = Timer(math.inf, "")
 _AFTER_ANY_ID = "\x7f"
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from tests.support.proxy import Proxy
-from tests.support.servers import PATIENCE, Scratch, _find, _flags, _free_port
+from tests.support.servers import PATIENCE, Scratch, Throwaway, _find, _flags, _free_port
 from tests.support.waiting import wait_until
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -56,8 +56,8 @@ class Etcd(Scratch):
         return [_find("etcd"), *_flags(settings)]
 
 
-class EtcdCluster:
-    """Members that are started on entry and removed on exit. `url` names them all."""
+class EtcdCluster(Throwaway):
+    """`url` names all the members."""
 
     package = Etcd.package
 
@@ -68,17 +68,6 @@ class EtcdCluster:
             member.settings["initial-cluster"] = peers
         endpoints = ",".join(f"127.0.0.1:{member.port}" for member in self.members)
         self.url = f"etcd3://{endpoints}/mistral_sched"
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info):
-        self.close()
 
     def start(self):
         """Start those that are not running. Together, since none is ready without a quorum."""

@@ -25,12 +25,26 @@ class ServerMissingError(Exception):
     """The server's binaries are not installed."""
 
 
-class Server:
+class Throwaway:
+    """As a context manager, it is started on entry and removed on exit."""
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        self.close()
+
+
+class Server(Throwaway):
     """A server on a loopback port, with its data in a temporary directory.
 
-    As a context manager it is started on entry and removed on exit. `durable` makes commits wait
-    for the disk; without it they survive `kill()`, though not a power cut. `settings` are passed
-    to the server under its own names.
+    `durable` makes commits wait for the disk; without it they survive `kill()`, though not a power
+    cut. `settings` are passed to the server under its own names.
     """
 
     package: str
@@ -46,17 +60,6 @@ class Server:
         self.url = self.url_template.format(port=self.port)
         self.directory = None
         self._guard = None
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.close()
-            raise
-        return self
-
-    def __exit__(self, *exc_info):
-        self.close()
 
     @property
     def running(self):

@@ -92,17 +92,17 @@ class EtcdKeys(Keys):
         self._keys = table.keys
 
     def settle(self, keys: Collection[str], new: Sequence[NewJob] = ()) -> Settled:
-        settled, todo = Settled(set(), {}), list(dict.fromkeys(keys))
+        settled, left = Settled(set(), {}), list(dict.fromkeys(keys))
         arriving: dict[str | None, list[Edit]] = defaultdict(list)
         for job in new:
             arriving[job.key].append(layout.addition(job))
-        while todo or arriving:
-            some = todo[:_KEYS_PER_STEP]
+        while left or arriving:
+            some = left[:_KEYS_PER_STEP]
             plans = self._step(some, arriving)
             for plan in plans.values():
                 settled.queues.update(plan.settled.queues)
                 settled.skipped.update(plan.settled.skipped)
-            todo[: len(some)] = [key for key in some if not (key in plans and plans[key].finished)]
+            left[: len(some)] = [key for key in some if not (key in plans and plans[key].finished)]
             arriving = {}
         return settled
 
