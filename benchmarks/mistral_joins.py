@@ -64,19 +64,26 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"stages": 10, "width": 4, "runs": 5}.items():
+    for name, default in {"stages": 10, "width": 4, "runs": 3, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
-    if min(args.stages, args.width, args.runs) < 1:
-        parser.error("--stages, --width and --runs must each be at least 1")
+    if min(args.stages, args.width, args.runs, args.rounds) < 1:
+        parser.error("--stages, --width, --runs and --rounds must each be at least 1")
 
-    print(f"{args.stages} joins of {args.width} tasks; the median and range of {args.runs} runs\n")
-    print("| Scheduler | Wall time, s | Statements |\n|---|---|---|", flush=True)
+    runs: dict[str, list[tuple[float, int]]] = {scheduler: [] for scheduler in SCHEDULERS}
     with Databases([]) as databases, RabbitMQ() as broker:
-        for scheduler in SCHEDULERS:
-            with databases.fresh("mysql") as database:
-                seconds, counts = zip(*measure(scheduler, database, broker, args), strict=True)
-            print(f"| `{scheduler}` | {_spread(seconds, 2)} | {_spread(counts, 0)} |", flush=True)
+        for number in range(args.rounds):  # interleaved, because the machine's speed drifts
+            for scheduler in SCHEDULERS[::-1] if number % 2 else SCHEDULERS:
+                print(f"[round {number + 1}/{args.rounds}] {scheduler}", file=sys.stderr)
+                with databases.fresh("mysql") as database:
+                    runs[scheduler] += measure(scheduler, database, broker, args)
+
+    total = args.runs * args.rounds
+    print(f"{args.stages} joins of {args.width} tasks; the median and range of {total} runs\n")
+    print("| Scheduler | Wall time, s | Statements |\n|---|---|---|")
+    for scheduler, figures in runs.items():
+        seconds, counts = zip(*figures, strict=True)
+        print(f"| `{scheduler}` | {_spread(seconds, 2)} | {_spread(counts, 0)} |")
 
 
 def _spread(values: tuple[float, ...], digits: int) -> str:
