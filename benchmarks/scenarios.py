@@ -66,8 +66,9 @@ def many(trial: Trial) -> Figures:
     return {RATE: rate}
 
 
-def lateness(trial: Trial, delay: tuple[float, float]) -> Figures:
+def lateness(trial: Trial, delay: tuple[float, float], age: float = 0) -> Figures:
     trial.start()
+    time.sleep(0 if trial.quick else age)
     return {LATENESS: trial.run(_steady(trial, delay)).lateness}
 
 
@@ -134,6 +135,12 @@ SCENARIOS = {
     ),
     "delayed": Scenario(
         "Lateness of jobs delayed 1-4 s, 50 a second", _partial(lateness, delay=(1, 4)), _SCHEDULERS
+    ),
+    "delayed-aged": Scenario(
+        "Likewise, once what the engine learnt of the store's clock at its start is a minute old",
+        _partial(lateness, delay=(1, 4), age=60),
+        _ON_SERVERS,
+        repeated=False,
     ),
     "due-now": Scenario(
         "From the call to the start of a job due now", _partial(lateness, delay=(0, 0)), _SCHEDULERS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
 from mistral_sched.executors.base import Executor
@@ -19,6 +20,8 @@ The capture's commit then costs them no lateness; the worker waits out the rest.
 _RETRY = 0.2
 _MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
 _SOON = 0.5
+_CLOCK_AGE = 5.0
+"""Doubt about the store's time grows with the age of a reading, and makes jobs that much later."""
 
 
 class Dispatcher(Loop):
@@ -38,6 +41,7 @@ class Dispatcher(Loop):
         self._membership = membership
         self._missed: list[Timer] = []
         self._retry_at = 0.0
+        self._clock_read_at = -math.inf
         self._pace = Pace()
         # A job that kills its process takes its neighbours with it. Those that were in more than
         # one crash run one at a time, so that only the culprit reaches max_deliveries.
@@ -70,8 +74,19 @@ class Dispatcher(Loop):
         self.on_progress()
         if due:
             return 0
-        delay = self._timers.next_at - LEAD - now if room else _MAX_SLEEP
+        delay = self._timers.next_at - LEAD - now if room else math.inf
+        if delay <= _MAX_SLEEP and self._read_clock(_CLOCK_AGE):  # an idle engine does not pay
+            return 0
         return min(delay, _RETRY if self._missed else _MAX_SLEEP)
+
+    def _read_clock(self, max_age: float) -> bool:
+        """Return whether the last reading was so old that another was taken."""
+        now = self._store.clock.local.monotonic()
+        if now - self._clock_read_at < max_age:
+            return False
+        self._clock_read_at = now
+        self._store.read_clock()
+        return True
 
     def recheck(self) -> None:
         """Outcomes were stored, which may have ended a suspect's trial."""
@@ -104,7 +119,7 @@ class Dispatcher(Loop):
         ids = [timer.id for timer in self._missed if not self.executor.holds(timer.id)]
         ours = self._store.owned(self._membership.node_id, ids) if ids else []
         if ours:
-            self._store.clock.sync(_MAX_SLEEP)
+            self._read_clock(_MAX_SLEEP)
         asked = set(ids)
         self._timers.add([*ours, *(timer for timer in self._missed if timer.id not in asked)])
         self._missed = []

@@ -236,6 +236,10 @@ class Store(JobTable):
 
     # For engines.
 
+    def read_clock(self) -> None:
+        """Ask the time and nothing else, which tells it more closely than a heartbeat does."""
+        self.clock.sync(0)
+
     @abc.abstractmethod
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
         """Capture those of the owner's jobs that are due within `ahead` seconds.

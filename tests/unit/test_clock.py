@@ -1,7 +1,14 @@
+import contextlib
+import math
+
 import pytest
 
+from mistral_sched import SchedulerJob
 from mistral_sched.clock import RemoteClock
-from tests.support.manual import ManualClock
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
+from mistral_sched.stores.sql.database import POOL_SIZE
+from tests.support.manual import ManualClock, ManualEngine
 
 
 class Server:
@@ -52,3 +59,28 @@ def test_the_server_is_asked_again_only_when_due_or_after_a_suspend():
     server.clock.sync(10)
     assert server.reads == 2
     assert server.clock.latest() >= server.now
+
+
+@pytest.mark.stores("sqlite")
+def test_an_engine_reads_the_clock_before_a_timer_fires_but_not_when_idle_or_often(url):
+    clock = ManualClock()
+    engine = ManualEngine(url, clock)
+    engine.scheduler.schedule_many(SchedulerJob(n, func_name="time.time") for n in (60, 61, 70))
+    began, readings = clock.now, []
+    engine.scheduler._store.read_clock = lambda: readings.append(clock.now - began)
+    for second in range(80):
+        clock.now = began + second
+        engine.turn()
+    assert (readings, engine.scheduler.list_jobs()) == ([59, 69], [])
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_an_engine_reads_the_clock_while_callers_hold_all_their_connections(url):
+    store = open_store(url, load_settings())
+    with contextlib.closing(store), contextlib.ExitStack() as held:
+        pool = store._db._for_callers
+        for _ in range(POOL_SIZE):
+            held.callback(pool.release, pool.acquire(), reusable=False)
+        assert store.clock.earliest() == -math.inf
+        store.read_clock()
+        assert -math.inf < store.clock.earliest() < store.clock.latest() < math.inf

@@ -35,7 +35,7 @@ class Database:
         if clock is None and server_time is not None:
             self.now = server_time
             self._select_now = str(sa.select(server_time).compile(self.dialect.engine))
-            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_caller(self._read_clock))
+            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_caller(self.read_clock))
         else:
             self.clock = StoreClock(clock or Clock())
             self.now = sa.bindparam("now", callable_=self.clock.earliest, type_=sa.Double)
@@ -73,11 +73,9 @@ class Database:
         self._for_callers.close()
         self._for_engine.close()
 
-    def _read_clock(self, link: Link) -> None:
+    def read_clock(self, link: Link) -> None:
         """The shorter the round trip, the better we know the time, and the less late jobs are."""
-        link.connection  # noqa: B018 - connecting is no part of it
-        asked_at = self.clock.local.monotonic()
-        self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], asked_at)
+        self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], link.asked_at)
 
     def translate(self, error: Exception, link: Link | None) -> SchedulerError:
         cause = getattr(error, "orig", error)

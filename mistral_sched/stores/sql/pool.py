@@ -44,6 +44,8 @@ class Link:
         self.deadline = math.inf
         self.timed_out = False
         self.used_at = time.monotonic()
+        self.asked_at = -math.inf
+        """When the last statement was begun."""
         self._dialect = dialect
         self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
@@ -79,7 +81,8 @@ class Link:
         blocks_for: float = 0,
     ) -> sa.CursorResult[Any]:
         connection = self.connection
-        self.deadline = time.monotonic() + self.timeout + blocks_for
+        self.asked_at = time.monotonic()
+        self.deadline = self.asked_at + self.timeout + blocks_for
         try:
             if isinstance(statement, str):
                 return connection.exec_driver_sql(statement)
@@ -90,7 +93,8 @@ class Link:
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
         """Run the driver's own SQL for each row of values, and return the driver's cursor."""
         cursor = self.connection.connection.cursor()
-        self.deadline = time.monotonic() + self.timeout
+        self.asked_at = time.monotonic()
+        self.deadline = self.asked_at + self.timeout
         try:
             if len(rows) == 1:
                 cursor.execute(sql, rows[0])

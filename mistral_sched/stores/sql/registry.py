@@ -11,7 +11,7 @@ from mistral_sched.records import Node, Roster
 from mistral_sched.stores.base import Registry
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.pool import Link
+from mistral_sched.stores.sql.pool import Link, Rows
 from mistral_sched.stores.sql.queries import any_row, naive_utc
 from mistral_sched.stores.sql.schema import jobs, nodes
 
@@ -70,10 +70,14 @@ class SqlRegistry(Registry):
             "soon": soon,
             "soon_at": soon_at,
         }
-        asked_at = clock.local.monotonic()
-        rows = self._db.for_engine(lambda link: self._heartbeat(link, params))
+
+        def beat(link: Link) -> Rows:
+            rows = self._heartbeat(link, params)
+            clock.observe(rows[0][0], link.asked_at)
+            return rows
+
+        rows = self._db.for_engine(beat)
         now, unowned, legacy, parked = rows[0][:4]
-        clock.observe(now, asked_at)
         members = sorted(read_node(row[4:]) for row in rows if row[4] is not None)
         return Roster(now, members, bool(unowned), bool(legacy), bool(parked))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.clock import Clock
+from mistral_sched.clock import Clock, RemoteClock
 from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import StoredJob
@@ -214,6 +214,10 @@ class SqlStore(SqlTable, Store):
             return bool(self._mark_failed(link, params))
         # Its engine may not have heard yet that the job was cancelled.
         return bool(self._postpone(link, params) or self._fail_cancelled(link, params))
+
+    def read_clock(self) -> None:
+        if isinstance(self.clock, RemoteClock):
+            self._db.for_engine(self._db.read_clock)
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
         return self._captures(self._capture, owner, ids, ahead)
