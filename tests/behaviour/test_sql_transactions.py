@@ -1,5 +1,7 @@
 """Jobs that are scheduled and completed in the host's own SQL transactions."""
 
+from datetime import datetime, timezone
+
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
@@ -222,3 +224,20 @@ def test_completing_twice_raises_capture_lost(scheduler, host_engine, journal):
     job = run(scheduler, call(jobs.act))
 
     assert job.id in wait_until(lambda: journal.values)[0]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
+    client, host_engine, scheduler_type
+):
+    """A planner would rather scan such a table, and a scan meets the uncommitted row."""
+    store, due = client._store, [note(run_at=datetime(2000, 1, 1, tzinfo=timezone.utc))] * 3
+    with host_engine.begin() as connection:
+        client.schedule(note(after=60), session=connection)
+        stored = {job.id for job in client.schedule_many(due)}
+        if scheduler_type == "legacy":
+            table, captures = store.legacy, store.legacy.capture_due(3)
+        else:
+            table, captures = store, store.claim("me", list(stored), 0)
+        assert table.renew(captures).keys() == stored
+        assert table.complete(captures) == stored

@@ -125,8 +125,13 @@ class MySQL(Dialect):
         """Without the hint a small table is scanned, and the scan waits for others' locks."""
         if change.values is not None:
             return change.write().with_hint(_BY_PRIMARY_KEY).where(self.in_ids(change.table))
-        name = self.engine.dialect.identifier_preparer.format_table(change.table)
-        delete = f"DELETE {name} FROM {name} {_BY_PRIMARY_KEY} WHERE id IN :ids"
+        quote = self.engine.dialect.identifier_preparer.quote
+        name = quote(change.table.name)
+        # A statement that reads only the key may scan it, hint or no hint. So read another column.
+        other = quote(next(c.name for c in change.table.c if not c.primary_key))
+        delete = (
+            f"DELETE {name} FROM {name} {_BY_PRIMARY_KEY} WHERE id IN :ids AND {other} <=> {other}"
+        )
         return sa.text(delete).bindparams(sa.bindparam("ids", expanding=True))
 
 
