@@ -13,7 +13,8 @@ from mistral_sched.records import NewJob
 class _Batch:
     def __init__(self) -> None:
         self.jobs: list[NewJob] = []
-        self.done = threading.Event()
+        self.unfinished = threading.Lock()  # an Event costs many times more to make
+        self.unfinished.acquire()
         self.error: BaseException | None = None
 
 
@@ -37,7 +38,8 @@ class GroupCommit:
         if leads:
             self._lead(batch)
         else:
-            batch.done.wait()
+            with batch.unfinished:
+                pass
 
         if batch.error is None:
             return
@@ -61,7 +63,7 @@ class GroupCommit:
                 self._close(batch)
                 raise
         finally:
-            batch.done.set()
+            batch.unfinished.release()
 
     def _close(self, batch: _Batch) -> None:
         with self._lock:

@@ -36,7 +36,7 @@ class TimerQueue:
     @property
     def next_at(self) -> float:
         with self._lock:
-            return self._first().run_at
+            return self._first().run_at if self._heaps else math.inf
 
     def _first(self) -> Timer:
         return min([heap[0] for heap in self._heaps.values()], default=_EVERYTHING)

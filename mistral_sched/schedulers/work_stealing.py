@@ -74,15 +74,15 @@ class WorkStealingScheduler(Scheduler):
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         me, ours, others = self._claim(jobs)
-        reservations = [lane.reserve(me, own) for lane, own in ours.items()]
+        reserved = [(lane, own, lane.reserve(me, own)) for lane, own in ours.items()]
         try:
             self._store.insert(jobs)
         except BaseException:
-            for reservation, (lane, own) in zip(reservations, ours.items(), strict=True):
+            for lane, own, reservation in reserved:
                 reservation.cancel()
                 lane.arm(me, own)  # they may have been stored all the same
             raise
-        for reservation, (lane, own) in zip(reservations, ours.items(), strict=True):
+        for lane, own, reservation in reserved:
             reservation.start()
             if reservation.size < len(own):
                 lane.arm(me, [job for job in own if job.captured_at is None])

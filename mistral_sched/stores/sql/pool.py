@@ -49,6 +49,7 @@ class Link:
         self._dialect = dialect
         self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
+        self._cursor: Any = None
         self._driver_fd = -1
         self._socket: socket.socket | None = None
         self._selector = _Selector()
@@ -92,7 +93,7 @@ class Link:
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
         """Run the driver's own SQL for each row of values, and return the driver's cursor."""
-        cursor = self.connection.connection.cursor()
+        cursor = self._cursor = self._cursor or self.raw.cursor()
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout
         try:

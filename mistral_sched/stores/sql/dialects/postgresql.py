@@ -122,7 +122,7 @@ class PostgreSQL(Dialect):
             fields, shared = [], []
             varying: list[tuple[Any, ...]] = []
             for kind, values in zip(types, zip(*rows, strict=True), strict=True):
-                if values.count(values[0]) == len(values):
+                if values[0] == values[-1] and values.count(values[0]) == len(values):
                     fields.append(f"%s::{kind}")
                     shared.append(values[0])
                 else:
