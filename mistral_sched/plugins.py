@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import metadata
 from typing import Any, NoReturn
 
-from stevedore import driver
+from stevedore import driver, named
 
 from mistral_sched.errors import ConfigError
 
@@ -15,7 +15,9 @@ def _namespace(kind: str) -> str:
 
 
 def names(kind: str) -> list[str]:
-    return sorted(metadata.entry_points(group=_namespace(kind)).names)
+    """From stevedore's cache: reading every package's entry points takes tens of milliseconds."""
+    manager: Any = named.NamedExtensionManager(_namespace(kind), [])
+    return sorted(set(manager.entry_points_names()))
 
 
 def load(kind: str, name: str) -> Any:

@@ -24,6 +24,11 @@ settings.register_profile("repeatable", derandomize=True, deadline=None, databas
 settings.load_profile("repeatable")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests are in this directory. Begin with them, or one worker ends alone."""
+    items.sort(key=lambda item: item.path.parent.name != "tests")
+
+
 def pytest_generate_tests(metafunc):
     """Give `store_name` each SQL store; with `any_store` each store; or those in `stores`."""
     if "store_name" not in metafunc.fixturenames:

@@ -7,6 +7,7 @@ of each part. Both tables are read in one statement, so a job that moves is seen
 from __future__ import annotations
 
 import collections
+import functools
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -82,6 +83,8 @@ class Survey:
             )
             for status in Status
         }
+        # Building a page's statement costs several times as much as running it.
+        self._page = functools.lru_cache(32)(self._build_page)
 
     def census(self, effort: int) -> Census:
         now = self._now()
@@ -99,29 +102,40 @@ class Survey:
         return Census(now, tallies, capped)
 
     def find(self, search: Search, limit: int, effort: int | None) -> Page:
-        parts = self._parts(search)
-        horizon = None
-        if effort is not None and self._filters(parts[0], search):
-            places = [p._replace(rows=_only(p, "id", "run_at")) for p in parts]
-            last = _merge(places, search.reverse, effort).offset(effort - 1).limit(1)
-            for job_id, run_at in self._db.for_caller(lambda link: link.rows(last)):
-                horizon = Position(run_at, job_id)
-                parts = [p.beyond(horizon, later=search.reverse, inclusive=True) for p in parts]
-        parts = [part.where(*self._filters(part, search)) for part in parts]
-        statement = _merge(parts, search.reverse, limit + 1).limit(limit + 1)
+        soon = self._now() + CAPTURE_MARGIN if search.state == "running" else None
+        horizon = None if effort is None else self._horizon(search, soon, effort)
+        statement = self._page(search, soon, horizon, limit + 1)
         rows = self._db.for_caller(lambda link: link.rows(statement))
         if len(rows) > limit:
             job_id, run_at, *_ = rows[limit - 1]
             horizon = Position(run_at, job_id)
         return Page([read_job(row) for row in rows[:limit]], horizon)
 
-    def _parts(self, search: Search) -> list[_Part]:
-        """Narrowed by all that an index can answer."""
+    def _horizon(self, search: Search, soon: float | None, effort: int) -> Position | None:
+        """How far `effort` reaches, if the search may pass over jobs and there are more."""
+        parts = self._parts(search, soon)
+        if not self._filters(parts[0], search):
+            return None
+        places = [p._replace(rows=_only(p, "id", "run_at")) for p in parts]
+        last = _merge(places, search.reverse, effort).offset(effort - 1).limit(1)
+        rows = self._db.for_caller(lambda link: link.rows(last))
+        return next((Position(run_at, job_id) for job_id, run_at in rows), None)
+
+    def _build_page(
+        self, search: Search, soon: float | None, horizon: Position | None, size: int
+    ) -> Query:
+        parts = self._parts(search, soon)
+        if horizon is not None:
+            parts = [p.beyond(horizon, later=search.reverse, inclusive=True) for p in parts]
+        parts = [part.where(*self._filters(part, search)) for part in parts]
+        return _merge(parts, search.reverse, size).limit(size)
+
+    def _parts(self, search: Search, soon: float | None) -> list[_Part]:
+        """Narrowed by all that an index can answer. No running job is due after `soon`."""
         parts = [self._ours[status] for status in _STATUSES[search.state]]
         if search.state != "failed":
             parts.append(self._legacy)
-        if search.state == "running":
-            soon = self._now() + CAPTURE_MARGIN
+        if soon is not None:
             parts = [part.until(soon) for part in parts]
         if search.key is None:
             parts = [part.by_due_index() for part in parts]
