@@ -15,17 +15,21 @@ from mistral_sched.web import create_app
 
 NAMES = {
     "": mistral_sched.__all__,
+    ".clock": ["RemoteClock", "StoreClock"],
     ".coordination.base": ["Coordinator"],
     ".coordination.heartbeats": ["HeartbeatCoordinator"],
     ".executors.base": ["Driver", "Executor", "Reservation"],
+    ".executors.broker": ["BrokerUnavailable", "Outlet"],
     ".executors.local": ["LocalExecutor"],
+    ".executors.remote": ["RemoteDriver"],
     ".integrations.celery": ["register"],
     ".integrations.opentelemetry": ["TracingListener"],
     ".integrations.oslo.context": ["OsloContext"],
     ".integrations.oslo.db": ["FacadeSessions"],
     ".integrations.oslo.service": ["SchedulerService"],
     ".integrations.prometheus": ["PrometheusListener"],
-    ".stores.base": ["JobTable", "Keys", "Registry", "Schedules", "Store"],
+    ".loop": ["Loop"],
+    ".stores.base": ["Archive", "JobTable", "Keys", "Registry", "Schedules", "Store"],
     ".testing": ["ManualScheduler"],
     ".web": ["create_app"],
 }

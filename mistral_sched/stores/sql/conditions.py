@@ -18,7 +18,8 @@ CAPTURED = jobs.c.captured_at.is_not(None)
 FAILED = jobs.c.status.in_([Status.FAILED.value, Status.UNLOADABLE.value])
 UNSETTLED = jobs.c.status == Status.UNSETTLED.value
 BLOCKED = jobs.c.status == Status.BLOCKED.value
-SCHEDULE = jobs.c.id.between(SCHEDULE_PREFIX, f"{SCHEDULE_PREFIX}g")  # what follows is hex
+# What follows the prefix is hex. Not BETWEEN, where an early SQLAlchemy 2.0 misplaces a COLLATE.
+SCHEDULE = sa.and_(jobs.c.id >= SCHEDULE_PREFIX, jobs.c.id <= f"{SCHEDULE_PREFIX}g")
 ME = sa.bindparam("me", type_=sa.String)
 MINE = jobs.c.owner == ME  # implies a live job: no other has an owner
 HELD = sa.and_(MINE, jobs.c.attempt == sa.bindparam("token"), CAPTURED)
