@@ -161,7 +161,7 @@ class Roster(NamedTuple):
     now: float
     nodes: list[Node]
     unowned_jobs: bool
-    """A job with no live owner is due soon, in a queue that the engine serves."""
+    """A job with no live owner is due soon in a queue that the engine serves, or it may be."""
     legacy_jobs: bool
     """A job in the legacy table is due soon."""
     parked_jobs: bool = False

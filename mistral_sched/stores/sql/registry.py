@@ -15,17 +15,23 @@ from mistral_sched.stores.sql.pool import Link, Rows
 from mistral_sched.stores.sql.queries import any_row, naive_utc
 from mistral_sched.stores.sql.schema import jobs, nodes
 
+EFFORT = 5000
+"""A heartbeat reads no more jobs than this, lest a backlog time it out and halt its engine."""
+
 
 class SqlRegistry(Registry):
     def __init__(self, db: Database, calls: sa.Table) -> None:
         self._db = db
-        unowned = any_row(
-            jobs.c.run_at,
-            when.LIVE,
-            jobs.c.run_at <= db.now + when.seconds("soon"),
-            jobs.c.queue.in_(sa.bindparam("served", expanding=True)),
-            when.unowned(db.now),
-        )
+        served = jobs.c.queue.in_(sa.bindparam("served", expanding=True))
+        first = when.by_due_index(
+            sa.select(sa.case((served & when.unowned(db.now), 1)).label("free"))
+            .select_from(jobs)
+            .where(when.LIVE, jobs.c.run_at <= db.now + when.seconds("soon"))
+            .order_by(jobs.c.run_at)
+            .limit(EFFORT)
+        ).subquery()
+        maybe = (sa.func.count(first.c.free) > 0) | (sa.func.count() == EFFORT)
+        unowned = sa.select(maybe).scalar_subquery()
         due = calls.c.execution_time
         legacy = any_row(due, due <= sa.bindparam("soon_at"), ~calls.c.processing)
         parked = any_row(jobs.c.run_at, when.UNSETTLED) | any_row(jobs.c.run_at, when.BLOCKED)
