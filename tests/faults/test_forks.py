@@ -1,7 +1,7 @@
 """The host forks after `start()`, as a pre-forking web server does."""
 
+import faulthandler
 import multiprocessing
-import signal
 
 import pytest
 
@@ -22,7 +22,7 @@ def in_children(scheduler, function, arguments):
 
 
 def _bounded(function, *args):
-    signal.alarm(PATIENCE // 2)  # a child that hangs must not outlive the test
+    faulthandler.dump_traceback_later(PATIENCE // 2, exit=True)  # says where a child hangs
     function(*args)
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import faulthandler
+import io
 import logging
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 from operator import methodcaller
 from pathlib import Path
@@ -200,6 +202,8 @@ def _serve(pipe, log_path, factory, connection, options):
     with log_path.open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    # A buffer has a lock, which stays taken in a child forked while another thread is logging.
+    sys.stderr = io.TextIOWrapper(io.FileIO(2, "w"), errors="backslashreplace", write_through=True)
     faulthandler.enable()
     logging.basicConfig(level=logging.DEBUG, format="%(created).3f %(levelname)s %(message)s")
     for chatty in ("stevedore", "amqp", "kombu"):
