@@ -12,6 +12,8 @@ import pytest
 # isort: split
 import mistral.db.v2.api  # noqa: F401 - settles an import cycle
 import requests
+import sqlalchemy as sa
+from mistral.db.v2.sqlalchemy import models
 from mistral.scheduler import base
 from oslo_config import cfg
 
@@ -46,6 +48,20 @@ def database(server_url, pytestconfig):
             "connection", connection.engine.url.render_as_string(False), "database"
         )
         yield connection
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _oldest_first():
+    """The tests take `executions[1]` for the second one made. Only SQLite, their home, obliges."""
+    executions = (models.ActionExecution, models.TaskExecution, models.WorkflowExecution)
+    for model in executions:
+        add_column = sa.DDL("ALTER TABLE %(table)s ADD COLUMN made bigserial")
+        sa.event.listen(model.__table__, "after_create", add_column)
+
+    @sa.event.listens_for(sa.orm.Session, "do_orm_execute")
+    def order(query):
+        if query.is_relationship_load and query.bind_mapper.class_ in executions:
+            query.statement = query.statement.order_by(sa.text("made"))
 
 
 @pytest.fixture(autouse=True)
