@@ -1,12 +1,14 @@
 """What an engine asks of its database server."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.sql import pool
 from tests.clusters.common import NO_HEARTBEATS, on_servers
+from tests.support.engines import NEVER
 from tests.support.waiting import wait_until
 
 pytestmark = on_servers
@@ -26,6 +28,9 @@ CONNECTIONS = {
 
 
 def connections(sql, store_name):
+    if store_name == "mysql":
+        # innodb_trx is a copy, made anew only once nobody has read it for 0.1 s.
+        time.sleep(0.15)
     return sql.exec_driver_sql(CONNECTIONS[store_name]).scalars().all()
 
 
@@ -42,10 +47,19 @@ def recycle_soon(_scheduler):
     pool.MAX_IDLE = 0.5
 
 
+def test_transaction_is_seen_to_begin_and_to_end(host, sql, store_name):
+    assert not any(connections(sql, store_name))
+    with host.begin() as transaction:
+        transaction.exec_driver_sql("INSERT INTO effects VALUES (1)")
+        wait_until(lambda: any(connections(sql, store_name)))
+    wait_until(lambda: not any(connections(sql, store_name)))
+
+
 def test_connections_are_few_never_idle_in_a_transaction_and_recycled(
     cluster, journal, sql, store_name
 ):
-    cluster.options |= NO_HEARTBEATS | {"store_timeout": 5}
+    # With a shorter store_timeout the server would end a forgotten transaction, and so hide it.
+    cluster.options |= NO_HEARTBEATS | {"store_timeout": NEVER}
     peer = cluster.start()
     # On MariaDB the older engine has yet to hear of the newer, and so watches nobody.
     lines = 2 * LINES[store_name] - (store_name == "mysql")
@@ -56,7 +70,7 @@ def test_connections_are_few_never_idle_in_a_transaction_and_recycled(
     a.call(crowd, cluster.job("quick", run_after=0.01))
     journal.wait_for("end", count=150)
     wait_until(lambda: lines < len(connections(sql, store_name)) <= lines + POOLED)
-    wait_until(lambda: not any(connections(sql, store_name)), timeout=4)  # within store_timeout
+    wait_until(lambda: not any(connections(sql, store_name)))
 
     a.call(recycle_soon)
     wait_until(lambda: len(connections(sql, store_name)) == lines)
