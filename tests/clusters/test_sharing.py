@@ -6,10 +6,10 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob, current_job
-from mistral_sched.schedulers import preparer
+from mistral_sched.schedulers import balancer, preparer
 from tests.clusters.common import NO_HEARTBEATS, column, on_servers
 from tests.support import jobs
-from tests.support.engines import NO_RESCUE
+from tests.support.engines import NEVER, NO_RESCUE
 from tests.support.servers import host_engine
 from tests.support.waiting import wait_until
 
@@ -30,6 +30,10 @@ def sibling(func, name, directory, **arguments):
 
 def distrust_old_clock_readings(_scheduler):
     preparer._CLOCK_SYNC_AGE = 0
+
+
+def keep_late_jobs(_scheduler):
+    balancer.TICK = NEVER
 
 
 def link(url, left, directory, name, gate=None):
@@ -139,6 +143,7 @@ def test_successor_commits_with_the_completion_and_follows_on_the_same_engine(
     cluster.options |= NO_HEARTBEATS
     cluster.start()
     a = cluster.start(in_memory_workers=1)  # a successor must not wait for a worker to be stored
+    a.call(keep_late_jobs)  # or one stall of this machine would send a successor to the peer
 
     a.schedule(cluster.job("link-20", link, url=url, left=20))
     journal.wait_for("end", "link-0")
@@ -158,6 +163,7 @@ def test_successor_needs_no_connection_but_the_jobs_own(cluster, journal, url, p
     journal.open_gate("link-1")
     journal.wait_for("end", "link-1")
     proxy.resume()
+    journal.wait_for("end", "link-0")  # which comes after its row has gone
     cluster.drain()
 
     assert journal.counts("end") == {"link-1": 1, "link-0": 1}
