@@ -28,6 +28,8 @@ class Recorder(Loop):
         on_recorded: Callable[[Sequence[Run]], None],
     ) -> None:
         super().__init__()
+        self.before_unloadable: Callable[[str], None] = lambda _func_name: None
+        """Called before a job is written as unloadable."""
         self._table = table
         self._clock = clock
         self._batch_size = batch_size
@@ -86,6 +88,11 @@ class Recorder(Loop):
         written |= table.release(ending(Outcome.UNSTARTED), started=False)
         written |= table.release(ending(Outcome.INTERRUPTED), started=True)
         for run in runs:
-            if isinstance(run.outcome, Failure) and table.fail(run.capture, run.outcome):
+            if isinstance(run.outcome, Failure) and self._fail(run.capture, run.outcome):
                 written.add(run.capture.id)
         return table.still_held([run.capture for run in runs if run.capture.id not in written])
+
+    def _fail(self, capture: Capture, failure: Failure) -> bool:
+        if failure.unloadable:
+            self.before_unloadable(capture.call.func_name)
+        return self._table.fail(capture, failure)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from mistral_sched.executors.base import Driver, Reservation
 from mistral_sched.executors.run import Outcome, Run
 from mistral_sched.executors.runner import Runner
-from mistral_sched.records import Capture, Failure, NewJob, Roster, Timer
+from mistral_sched.records import Capture, NewJob, Roster, Timer
 from mistral_sched.schedulers.balancer import Balancer
 from mistral_sched.schedulers.dispatcher import Dispatcher
 from mistral_sched.schedulers.membership import Membership
@@ -31,6 +31,7 @@ class Lane:
 
         runner.on_room = self._executor.on_room = self.dispatcher.wake
         runner.on_recorded.append(self._on_recorded)
+        runner.recorder.before_unloadable = self.poller.note_unloadable
         self.dispatcher.on_progress = self.poller.top_up
         self.poller.on_count = runner.audience.count
         self.balancer.on_given_up = self._on_given_up
@@ -74,11 +75,9 @@ class Lane:
     def _on_recorded(self, runs: Sequence[Run]) -> None:
         waiting = []
         for run in [run for run in runs if run.outcome is not Outcome.DONE]:
-            capture, outcome = run.capture, run.outcome
+            capture = run.capture
             if (run_at := run.due_again_at) is not None:
                 waiting.append(Timer(run_at, capture.id, capture.crashes, run.controls.priority))
-            elif isinstance(outcome, Failure) and outcome.unloadable:
-                self.poller.note_unloadable(capture.call.func_name)
         if waiting and self.dispatcher.stopping:
             self._store.announce(Hint.JOBS)
         self.dispatcher.arm(waiting)

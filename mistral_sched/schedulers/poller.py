@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import random
+import threading
 from collections.abc import Callable
 
 from mistral_sched.errors import SchedulerError
@@ -61,6 +62,7 @@ class Poller(Loop):
             self._reread,
         )
         self._unloadable: set[str] = set()
+        self._reviving = threading.Lock()
         self.backlog = Backlog(store, timers, dispatcher, settings.batch_size)
 
     def want_adoption(self) -> None:
@@ -83,8 +85,10 @@ class Poller(Loop):
             self._want(self._adopt_backlog)
 
     def note_unloadable(self, func_name: str) -> None:
-        if len(self._unloadable) < _MAX_UNLOADABLE:
-            self._unloadable.add(func_name)
+        """Once this returns, no call of that function is revived, even by a poll under way."""
+        if func_name not in self._unloadable and len(self._unloadable) < _MAX_UNLOADABLE:
+            with self._reviving:
+                self._unloadable.add(func_name)
 
     def run_once(self) -> float:
         settings, clock = self._settings, self._store.clock.local
@@ -174,12 +178,17 @@ class Poller(Loop):
     def _recover(self) -> None:
         """Take the jobs whose code another engine lacked, and ours that have no timer."""
         executor = self._dispatcher.executor
-        if len(self._unloadable) < _MAX_UNLOADABLE and executor.wants_unloadable():
-            skip = self._unloadable.copy()
-            self._take_all(lambda me, limit: self._store.revive(me, skip, limit))
+        if executor.wants_unloadable():
+            self._take_all(self._revive)
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
         ours = self._read(FIRST, overdue, self._settings.batch_size)
         self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
+
+    def _revive(self, me: Claimant, limit: int) -> list[Timer]:
+        with self._reviving:
+            if len(self._unloadable) >= _MAX_UNLOADABLE:
+                return []
+            return self._store.revive(me, self._unloadable, limit)
 
     def _needs_refill(self) -> bool:
         return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2

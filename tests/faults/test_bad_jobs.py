@@ -60,11 +60,8 @@ def with_modules_from(connection, directory, **options):
 
 
 def assert_failed_with_reasons(cluster, cases):
-    def all_failed():  # a poll that was under way may give an unloadable job one more try
-        failed = {job.key: job.error for job in cluster.client.list_jobs("failed")}
-        return failed if failed.keys() == cases.keys() else None
-
-    failed = wait_until(all_failed)
+    failed = {job.key: job.error for job in cluster.client.list_jobs("failed")}
+    assert failed.keys() == cases.keys()
     for name, (_, reason) in cases.items():
         assert reason in failed[name]
         assert len(failed[name]) < 20_000
