@@ -20,6 +20,10 @@ def fork_a_sleeper(_scheduler):
     os._exit(0)
 
 
+def identity(scheduler):
+    return scheduler._engine.membership.node_id
+
+
 @on_servers
 def test_lock_alone_tells_a_peer_to_restart_running_jobs_and_adopt_waiting_ones(
     cluster, journal, url
@@ -133,8 +137,8 @@ def test_evicted_engine_drops_its_jobs_and_rejoins_with_a_lock_of_its_own(cluste
     a.thaw()
 
     assert journal.wait_for("told to stop").pid == a.pid
-    wait_until(lambda: len(members(url)) == 2)
-    assert old not in members(url)
+    wait_until(lambda: a.call(identity) != old)  # its new row is there a moment sooner
+    assert members(url) == [peer, a.call(identity)]
     cluster.hold(a, "afterwards")
     assert journal.runs("afterwards") == [(a.pid, 1)]
 
