@@ -21,6 +21,11 @@ _NICKNAMES = {
 }
 
 
+def is_ambiguous(cron: str) -> bool:
+    """Whether `cron` has six fields. Programs disagree on which is the extra one."""
+    return len(cron.split()) == 6
+
+
 class Recurrence(NamedTuple):
     name: str
     cron: str | None
