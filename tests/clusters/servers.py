@@ -1,4 +1,4 @@
-"""Deployments on which a session's locks mean nothing."""
+"""A pooler, behind which a session's locks mean nothing."""
 
 import signal
 import tempfile
@@ -6,15 +6,13 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from tests.support.servers import MariaDB, Server, ServerMissingError, _find, _free_port
-from tests.support.waiting import wait_until
-
-GALERA = Path("/usr/lib/galera/libgalera_smm.so")
+from tests.support.servers import Server, _find
 
 
 class PgBouncer(Server):
     """In transaction mode, with fewer connections to the database at `url` than an engine opens."""
 
+    package = "pgbouncer"
     url_template = ""
     ready_message = "process up"
     stop_signal = kill_signal = signal.SIGKILL
@@ -44,27 +42,3 @@ class PgBouncer(Server):
 
     def _serve_command(self):
         return [_find("pgbouncer", ["/usr/sbin"]), "pgbouncer.ini"]
-
-
-class Galera(MariaDB):
-    """A cluster of one node."""
-
-    ready_message = "Synchronized with group"
-
-    def __init__(self):
-        if not GALERA.exists():
-            raise ServerMissingError(f"{GALERA} is not installed")
-        address = f"127.0.0.1:{_free_port()}"
-        settings = {
-            "wsrep_on": "ON",
-            "wsrep_provider": GALERA,
-            "wsrep_provider_options": f"gmcast.listen_addr=tcp://{address};gcache.size=8M",
-            "wsrep_cluster_address": "gcomm://",
-            "wsrep_node_address": address,
-            "binlog_format": "ROW",
-        }
-        super().__init__(settings=settings)
-
-    def start(self):
-        super().start()
-        wait_until(lambda: MariaDB.ready_message + "." in self.log(), message=self.log)

@@ -1,32 +1,21 @@
 """Behind a pooler and on Galera, heartbeats alone serve."""
 
-import contextlib
-import os
-
 import pytest
 
 from mistral_sched.stores.sql.migrate import upgrade
 from tests.clusters.common import column, members, outlast_the_grace
-from tests.clusters.servers import Galera, PgBouncer
+from tests.clusters.servers import PgBouncer
 from tests.clusters.test_sharing import link
 from tests.support.engines import NEVER, NO_RESCUE, Cluster
-from tests.support.servers import ServerMissingError
+from tests.support.galera import GaleraCluster, with_fresh_reads
+from tests.support.servers import started
 
 VOUCHED_FOR = "SELECT coordinator IS NOT NULL FROM scheduler_nodes ORDER BY started_at"
 
 
-@contextlib.contextmanager
-def installed(package):
-    try:
-        yield
-    except ServerMissingError as error:
-        outcome = pytest.fail if os.environ.get("CI") else pytest.skip
-        outcome(f"NOT TESTED: {error} (Debian package: {package})")
-
-
 @pytest.fixture
 def pooled_url(empty_url):
-    with installed("pgbouncer"), PgBouncer(empty_url) as pooler:
+    with started(PgBouncer(empty_url)) as pooler:
         upgrade(pooler.url)
         yield pooler.url
 
@@ -75,7 +64,8 @@ def test_engine_behind_pgbouncer_is_not_judged_by_a_lock(pooled_url, empty_url, 
         assert column(empty_url, VOUCHED_FOR) == [False, True]
 
 
+@pytest.mark.slow
 def test_everything_works_on_galera(tmp_path):
-    with installed("galera-4"), Galera() as server, server.database() as url:
+    with started(GaleraCluster()) as galera, galera.database() as url:
         upgrade(url)
-        go_through_everything(url, url, tmp_path)
+        go_through_everything(url, with_fresh_reads(url), tmp_path)

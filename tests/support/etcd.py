@@ -7,7 +7,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from tests.support.proxy import Proxy
+from tests.support.proxy import ProxyGroup
 from tests.support.servers import PATIENCE, Scratch, Throwaway, _find, _flags, _free_port
 from tests.support.waiting import wait_until
 
@@ -97,14 +97,10 @@ def fresh_prefix(server_url):
     yield f"{url.rstrip('/')}/test_{secrets.token_hex(6)}{mark}{query}"
 
 
-class EtcdProxy(contextlib.ExitStack):
-    """A `Proxy` for each endpoint in a URL. Its faults strike all of them at once."""
+class EtcdProxy(ProxyGroup):
+    """Stands before each endpoint in a URL."""
 
     def __init__(self, url):
-        super().__init__()
         endpoints = urlsplit(url).netloc
-        self._proxies = [self.enter_context(Proxy(f"etcd3://{e}")) for e in endpoints.split(",")]
-        self.url = url.replace(endpoints, ",".join(urlsplit(p.url).netloc for p in self._proxies))
-
-    def __getattr__(self, fault):
-        return lambda *args: [getattr(proxy, fault)(*args) for proxy in self._proxies]
+        super().__init__(f"etcd3://{endpoint}" for endpoint in endpoints.split(","))
+        self.url = url.replace(endpoints, ",".join(urlsplit(p.url).netloc for p in self.proxies))

@@ -11,12 +11,15 @@ DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "mariadb": 3306}
 
 
 class Proxy:
-    """Forwards connections made to `self.url` to the database at `url`, until closed."""
+    """Forwards connections made to `self.url` to the database at `url`, until closed.
 
-    def __init__(self, url):
+    `route`, if given, returns the address for each new connection in place of the URL's.
+    """
+
+    def __init__(self, url, route=None):
         target = sa.make_url(url)
         backend = target.get_backend_name()
-        self._target = (target.host, target.port or DEFAULT_PORTS[backend])
+        self._route = route or (lambda: (target.host, target.port or DEFAULT_PORTS[backend]))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(0.05)  # Closing a listener does not wake accept() everywhere.
 
@@ -26,7 +29,7 @@ class Proxy:
         self.url = proxied.update_query_dict(no_tls).render_as_string(hide_password=False)
 
         self._lock = threading.Lock()
-        self._sockets = set()
+        self._sockets = {}  # each with its connection's destination
         self._trap = None
         self._refusing = False
         self._closed = False
@@ -41,11 +44,12 @@ class Proxy:
     def __exit__(self, *exc_info):
         self.close()
 
-    def cut(self):
-        """Drop the open connections. New ones are served."""
+    def cut(self, address=None):
+        """Drop the open connections, or those to one address. New ones are served."""
         with self._lock:
-            for sock in self._sockets:
-                _hang_up(sock)
+            for sock, destination in self._sockets.items():
+                if address in (None, destination):
+                    _hang_up(sock)
 
     def stall(self):
         """Hold all bytes, on new connections too, until `resume()`."""
@@ -88,19 +92,20 @@ class Proxy:
     def _serve(self, client):
         with contextlib.suppress(OSError), self._tracking(client):
             if not self._refusing:
-                with self._tracking(socket.create_connection(self._target)) as server:
+                address = self._route()
+                with self._tracking(socket.create_connection(address), address) as server:
                     self._relay(client, server)
 
     @contextlib.contextmanager
-    def _tracking(self, sock):
+    def _tracking(self, sock, destination=None):
         with self._lock:
-            self._sockets.add(sock)
+            self._sockets[sock] = destination
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             yield sock
         finally:
             with self._lock:
-                self._sockets.remove(sock)
+                del self._sockets[sock]
             _hang_up(sock)
             sock.close()
 
@@ -133,6 +138,17 @@ class Proxy:
                 return None
             (_, dropped), self._trap = self._trap, None
             return dropped
+
+
+class ProxyGroup(contextlib.ExitStack):
+    """A `Proxy` for each of several URLs. Its faults strike all of them at once."""
+
+    def __init__(self, urls):
+        super().__init__()
+        self.proxies = [self.enter_context(Proxy(url)) for url in urls]
+
+    def __getattr__(self, fault):
+        return lambda *args: [getattr(proxy, fault)(*args) for proxy in self.proxies]
 
 
 def _hang_up(sock):

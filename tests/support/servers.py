@@ -15,10 +15,13 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from tests.support.guard import signal_descendants
 from tests.support.waiting import wait_until
 
 GUARD = Path(__file__).with_name("guard.py")
 PATIENCE = 90  # Seconds for a start or a stop on a loaded machine.
+PREFIX = "MISTRAL_SCHED_TEST_PREFIX"
+"""Names an installation whose programs are preferred to the system's."""
 
 
 class ServerMissingError(Exception):
@@ -89,6 +92,14 @@ class Server(Throwaway):
         self.stop()
         self.start()
 
+    def freeze(self):
+        """Stop all its processes. The kernel goes on accepting connections, and nothing answers."""
+        signal_descendants(self._guard.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        if self.running:
+            signal_descendants(self._guard.pid, signal.SIGCONT)
+
     def close(self):
         """Kill the server and delete its data."""
         self.kill()
@@ -98,15 +109,23 @@ class Server(Throwaway):
 
     def database(self):
         """Return a context manager giving the URL of a fresh, empty database."""
-        return fresh_database(self.url, before_drop=self.start)
+        return fresh_database(self.url, before_drop=self._revive)
 
     def log(self):
         """Return what the server has written since it last started."""
         return (self.directory / "log").read_text(errors="replace")
 
+    def _revive(self):
+        self.thaw()
+        self.start()
+
     def _initialize(self):
         self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
-        self._spawn(self._initialize_command())
+        self._run(self._initialize_command())
+
+    def _run(self, command):
+        """Run a command to its end, under the server's account and in its directory."""
+        self._spawn(command)
         if self._guard.wait(PATIENCE) != 0:
             raise RuntimeError(f"{type(self).__name__} could not be set up:\n{self.log()}")
         self.kill()
@@ -195,11 +214,37 @@ class MariaDB(Server):
             "innodb_flush_log_at_trx_commit": 1 if self.durable else 2,
             **self.settings,
         }
-        return [_find("mariadbd", ["/usr/sbin"]), *self._storage_options(), *_flags(settings)]
+        return [self._daemon(), *self._storage_options(), *_flags(settings)]
+
+    @staticmethod
+    def _daemon():
+        return _find("mariadbd", ["/usr/sbin"])
 
     def _storage_options(self):
         # A starting server deletes the temporary tables it finds, so each needs its own tmpdir.
         return ["--no-defaults", f"--datadir={self.directory}/data", f"--tmpdir={self.directory}"]
+
+
+class MySQL(MariaDB):
+    """Oracle's server, which Debian does not package. `./run against` installs it."""
+
+    package = "mysql-server"
+    ready_message = "ready for connections. Version"
+
+    def _initialize_command(self):
+        return [self._daemon(), *self._storage_options(), "--initialize-insecure"]
+
+    def _serve_command(self):
+        # The X protocol would listen on every interface, and the binary log wait for the disk.
+        extra = {"mysqlx": "OFF", "sync_binlog": int(self.durable)}
+        return [*super()._serve_command(), *_flags(extra)]
+
+    @staticmethod
+    def _daemon():
+        path = _find("mysqld", ["/usr/sbin"])
+        if b"MariaDB" in subprocess.check_output([path, "--version"]):
+            raise ServerMissingError(f"MySQL is not installed: {path} is MariaDB; set {PREFIX}")
+        return path
 
 
 @contextlib.contextmanager
@@ -211,7 +256,7 @@ def started(server):
         with server:
             yield server
     except ServerMissingError as error:
-        reason = f"NOT TESTED: {error} (Debian package: {server.package})"
+        reason = f"NOT TESTED: {error} (package: {server.package})"
         if os.environ.get("CI"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(reason)
@@ -272,10 +317,16 @@ def _flags(settings):
 
 
 def _find(name, directories=()):
-    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *directories]))
+    path = shutil.which(name, path=os.pathsep.join([*_search_path(), *directories]))
     if path is None:
         raise ServerMissingError(f"{name} is not installed")
     return path
+
+
+def _search_path():
+    prefix = os.environ.get(PREFIX)
+    own = [os.path.abspath(f"{prefix}/{name}") for name in ("bin", "sbin")] if prefix else []
+    return [*own, *os.get_exec_path()]
 
 
 def _free_port():
