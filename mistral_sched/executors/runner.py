@@ -304,8 +304,17 @@ class Runner:
         """How many jobs are running, or about to."""
         return len(self._unfinished)
 
+    @property
+    def stalled(self) -> bool:
+        """Whether every worker is held by a job that has timed out."""
+        stuck = len(self._stuck)
+        serial = sum(run.timed_out for run in list(self._unfinished))  # these get no stand-in
+        return stuck + serial >= self._size + min(stuck, self._size)
+
     def trouble(self) -> str | None:
         stuck = len(self._stuck)
+        if stuck <= self._size and self.stalled:
+            return "every worker is held by a timed-out job that has not returned"
         return f"{stuck} timed-out jobs have not returned" if stuck > self._size else None
 
     def owns_this_thread(self) -> bool:

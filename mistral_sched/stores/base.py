@@ -13,7 +13,17 @@ from typing import Any, NamedTuple, TypedDict
 from mistral_sched.clock import StoreClock
 from mistral_sched.errors import ConfigError, InvalidJob
 from mistral_sched.job import RecurringJob, StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, JobRecord, NewJob, Node, Roster, Timer
+from mistral_sched.records import (
+    Capture,
+    Claimant,
+    Failure,
+    JobRecord,
+    NewJob,
+    Node,
+    Roster,
+    Timer,
+    new_ids,
+)
 from mistral_sched.settings import Settings
 from mistral_sched.stores.lines import Hint, HintLine, LockLine
 from mistral_sched.stores.survey import Census, Page, Search
@@ -220,6 +230,10 @@ class Store(JobTable):
     @abc.abstractmethod
     def revision(cls, url: str, settings: Settings) -> str | None:
         """The schema's revision, or None if it has not been created."""
+
+    def check_writable(self) -> None:
+        """Raise a SchedulerError if an engine could not write here. Nothing is changed."""
+        self.registry.unregister(new_ids(1)[0])
 
     def require_legacy(self) -> LegacyTable:
         if self.legacy is None:

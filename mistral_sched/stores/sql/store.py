@@ -76,7 +76,7 @@ class SqlStore(SqlTable, Store):
             released={"captured_at": None, "attempt": _UNCOUNT},
             cancelled=jobs.c.cancelled,
         )
-        calls = schema.legacy_table(settings.legacy_table)
+        self._calls = calls = schema.legacy_table(settings.legacy_table)
         self.clock = db.clock
         self.registry = SqlRegistry(db, calls)
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
@@ -214,6 +214,17 @@ class SqlStore(SqlTable, Store):
             return bool(self._mark_failed(link, params))
         # Its engine may not have heard yet that the job was cancelled.
         return bool(self._postpone(link, params) or self._fail_cancelled(link, params))
+
+    def check_writable(self) -> None:
+        """A database checks the right to write before it finds that no row matches."""
+        writes: list[sa.Executable] = []
+        for table in (jobs, schema.nodes, schema.locks, self._calls):
+            nothing = sa.select(table.c.id).where(sa.false())
+            writes.append(table.insert().from_select([table.c.id], nothing))
+            writes.append(table.update().values(id=table.c.id).where(sa.false()))
+            if table is not schema.locks:
+                writes.append(table.delete().where(sa.false()))
+        self._db.for_caller(lambda link: [link.execute(write) for write in writes])
 
     def read_clock(self) -> None:
         if isinstance(self.clock, RemoteClock):
