@@ -7,16 +7,18 @@ import hashlib
 import logging
 import reprlib
 from collections.abc import Callable, Collection
-from datetime import timedelta
+from datetime import timedelta, tzinfo
 
 from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
+from mistral_sched.cron import FIVE_FIELDS, respell
 from mistral_sched.encoding import Encoder, check_key
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.executors.run import Outcome
 from mistral_sched.job import SchedulerJob
 from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, NewJob, new_ids
-from mistral_sched.recurrence import Recurrence
+from mistral_sched.recurrence import Recurrence, is_ambiguous
 from mistral_sched.stores.base import Store
+from mistral_sched.zones import zone_name
 
 LOG = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Recurring:
         *,
         cron: str | None,
         every: float | timedelta | None,
-        timezone: str,
+        timezone: str | tzinfo,
         catch_up: bool,
     ) -> NewJob:
         job_id, call = schedule_id(name), self._encoder.encode(job, None)
@@ -52,12 +54,30 @@ class Recurring:
         if type(catch_up) is not bool:
             raise InvalidJob(f"catch_up must be True or False, not {reprlib.repr(catch_up)}")
         interval = None if every is None else seconds("every", every, least=MIN_EVERY)
-        recurrence = Recurrence(name, cron, interval, timezone, catch_up)
+        cron = None if cron is None else respell(cron)
+        recurrence = Recurrence(name, cron, interval, zone_name(timezone), catch_up)
+        if cron is not None and is_ambiguous(cron):
+            self._refuse_unless_stored(recurrence)
         key = check_key(job.key)
         controls = (controls_of(job, key) or PLAIN)._replace(key=key, recurrence=recurrence)
         self._store.clock.sync(0)
         now = self._store.clock.latest()
         return NewJob(job_id, recurrence.next_after(now, now), None, call, controls=controls)
+
+    def _refuse_unless_stored(self, wanted: Recurrence) -> None:
+        """Six fields were once accepted, and a service adds its schedules again at each start."""
+        problem = (
+            f"cron {reprlib.repr(wanted.cron)} is ambiguous: of six fields, some programs read the "
+            "first as seconds, and others the last as seconds or as the year. "
+            f"{FIVE_FIELDS}; for less than a minute, use every"
+        )
+        if not any(
+            (stored.name, stored.cron, stored.timezone)
+            == (wanted.name, wanted.cron, wanted.timezone)
+            for stored in self._store.schedules.all()
+        ):
+            raise InvalidJob(problem)
+        LOG.warning("The schedule %r goes on with seconds first, but its %s", wanted.name, problem)
 
     def tick(self, capture: Capture, controls: Controls) -> Outcome | Failure:
         """Fire a captured schedule. The write is fenced, so each tick makes one run."""

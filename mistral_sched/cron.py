@@ -1,0 +1,142 @@
+"""Cron expressions: how they may be spelled, and the instants that they match.
+
+cronsim matches wall-clock times. Turning those into instants is done here, because it steps over
+some of them where the clocks change by half an hour, or at midnight.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from datetime import datetime, timedelta, timezone, tzinfo
+
+from cronsim import CronSim, CronSimError
+
+from mistral_sched.errors import InvalidJob
+
+FIVE_FIELDS = "Give minute, hour, day of month, month and day of week, as in '30 2 * * mon-fri'"
+
+_MAX_LENGTH = 1000
+_MAX_YEARS = 50
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+_SYNONYMS = {"@midnight": "@daily", "@annually": "@yearly"}
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june", "july"),
+    *("august", "september", "october", "november", "december"),
+)
+_DAYS = ("sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday")
+_MINUTE, _HOUR, _DAY, _MONTH, _WEEKDAY = range(5)
+_BOUNDS = ((0, 59), (0, 23), (1, 31), (1, 12), (0, 7))
+_NAMES = {_MONTH: _MONTHS, _WEEKDAY: _DAYS}
+
+
+def respell(cron: object) -> str:
+    """Return `cron` as cronsim, and so every release, reads it. Most are left as they are."""
+    if not isinstance(cron, str) or len(cron) > _MAX_LENGTH:
+        raise _invalid(cron, f"it must be text of at most {_MAX_LENGTH} characters")
+    fields = cron.lower().split()
+    if len(fields) == 1 and (nickname := _SYNONYMS.get(fields[0], fields[0])) in _NICKNAMES:
+        return nickname
+    if cron.lstrip().upper().startswith(("TZ=", "CRON_TZ=")):
+        raise _invalid(cron, "the zone belongs in the timezone argument")
+    if fields[:1] == ["@every"]:
+        raise _invalid(cron, "an interval belongs in the every argument")
+    if len(fields) != len(_BOUNDS):
+        return cron
+    try:
+        CronSim(cron, datetime.now(timezone.utc))
+    except (CronSimError, ValueError):
+        return " ".join(
+            ",".join(_respell_term(term, position) for term in field.split(","))
+            for position, field in enumerate(fields)
+        )
+    return cron
+
+
+def _respell_term(term: str, position: int) -> str:
+    if term == "?" and position in (_DAY, _WEEKDAY):
+        return "*"
+    if position == _WEEKDAY and (last := re.fullmatch(r"(\w+)#?l", term)):
+        return f"{_number(last[1], position)}L"
+    span = re.fullmatch(r"(\w+)-(\w+)(/\d+)?", term)
+    if not span:
+        return re.sub("[a-z]+", lambda word: _shortened(word[0], position), term)
+    start, end = _number(span[1], position), _number(span[2], position)
+    if start is None or end is None:
+        return term
+    (lowest, highest), step = _BOUNDS[position], span[3] or ""
+    if start <= end:
+        return f"{_shortened(span[1], position)}-{_shortened(span[2], position)}{step}"
+    if position == _WEEKDAY and end == 0:
+        return f"{_shortened(span[1], position)}-7{step}"
+    # Programs disagree on where a step lands once its range has wrapped round.
+    return term if step else f"{start}-{highest},{lowest}-{end}"
+
+
+def _number(word: str, position: int) -> int | None:
+    if word.isascii() and word.isdigit():
+        return int(word)
+    for number, name in enumerate(_NAMES.get(position, ()), _BOUNDS[position][0]):
+        if len(word) >= 3 and name.startswith(word):
+            return number
+    return None
+
+
+def _shortened(word: str, position: int) -> str:
+    return word[:3] if word.isalpha() and _number(word, position) is not None else word
+
+
+def next_match(cron: str, zone: tzinfo, now: float) -> float:
+    """The first instant after `now` at which `cron` ticks."""
+    text = respell(cron)
+    text = _NICKNAMES.get(text, text)
+    try:
+        if len(text.split()) == len(_BOUNDS):
+            return _next_by_wall_clock(text, zone, now)
+        # A stored expression with seconds keeps the times that cronsim gives it.
+        ticks = CronSim(text, datetime.fromtimestamp(now, zone))
+        return next(time for tick in ticks if (time := tick.timestamp()) > now)
+    except (CronSimError, ValueError, StopIteration) as error:
+        raise _invalid(cron, str(error) or "it never matches") from None
+
+
+def _next_by_wall_clock(cron: str, zone: tzinfo, now: float) -> float:
+    fixed = not any(field.startswith("*") for field in cron.split()[:_DAY])
+    start = datetime.fromtimestamp(now, zone).replace(tzinfo=None, fold=0)
+    # If the clocks are about to go back, times that they have shown will come again.
+    passes = _instants(start, zone)
+    start -= timedelta(seconds=passes[-1] - passes[0])
+    soonest = math.inf
+    for wall in CronSim(cron, start):
+        if wall.year > start.year + _MAX_YEARS:
+            break
+        instants = [_first_instant_from(wall, zone)] if fixed else _instants(wall, zone)
+        soonest = min([soonest, *(instant for instant in instants if instant > now)])
+        if instants and instants[0] > now:
+            break
+    if soonest == math.inf:
+        raise ValueError("it never matches")
+    return soonest
+
+
+def _instants(wall: datetime, zone: tzinfo) -> list[float]:
+    """When the clock shows `wall`: once, twice if it goes back, or never if it jumps over it."""
+    first, second = (wall.replace(tzinfo=zone, fold=fold).timestamp() for fold in (0, 1))
+    return sorted({first, second}) if first <= second else []
+
+
+def _first_instant_from(wall: datetime, zone: tzinfo) -> float:
+    while not (instants := _instants(wall, zone)):
+        wall += timedelta(minutes=1)
+    return instants[0]
+
+
+def _invalid(cron: object, reason: str) -> InvalidJob:
+    return InvalidJob(f"cron {reprlib.repr(cron)} is invalid: {reason}. {FIVE_FIELDS}")
