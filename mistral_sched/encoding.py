@@ -6,7 +6,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -14,7 +14,8 @@ from mistral_sched import envelope
 from mistral_sched.controls import MAX_SECONDS
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
-from mistral_sched.loading import Loader, Unloadable, check_method_name, path_of
+from mistral_sched.loading import Loader, Unloadable, check_method_name
+from mistral_sched.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
 from mistral_sched.records import Call, Secret
 
 MAX_KEY_LENGTH = 250
@@ -54,16 +55,18 @@ class Encoder:
         try:
             if job.target_factory_func_name is None:
                 factory_name = None
-                func_name = self._path("func_name", job.func_name)
+                func_name = path = self._loader.path_of("func_name", job.func_name)
             else:
-                factory_name = self._path("target_factory_func_name", job.target_factory_func_name)
+                factory_name = path = self._loader.path_of(
+                    "target_factory_func_name", job.target_factory_func_name
+                )
                 func_name = check_method_name(job.func_name)
             arguments, serializers = _as_dict("func_args", job.func_args), None
             if job.func_arg_serializers is not None:
-                serializers = _as_dict("func_arg_serializers", job.func_arg_serializers)
+                serializers = self._serializer_paths(job.func_arg_serializers, arguments)
                 arguments = self._serialize(arguments, serializers)
         except Unloadable as reason:
-            raise InvalidJob(str(reason)) from None
+            raise InvalidJob(_misplaced_function(job) or str(reason)) from None
 
         text = self._arguments_json(arguments)
         size = len(text) + len(context or "")
@@ -72,23 +75,27 @@ class Encoder:
                 f"the arguments and context take {size} bytes, and max_job_size is "
                 f"{self._max_size}; store the data elsewhere and pass a reference"
             )
+        if serializers or path.startswith(MAIN_PREFIXES):
+            context = _with_program(context, [path, *(serializers or {}).values()])
         return Call(
             func_name, factory_name, text, _to_json(serializers) if serializers else None, context
         )
 
-    def _path(self, field: str, target: object) -> str:
-        path = target if isinstance(target, str) else path_of(field, target)
-        self._loader.check_path(field, path)
-        return path
+    def _serializer_paths(self, given: object, arguments: dict[str, Any]) -> dict[str, str]:
+        paths = {}
+        for name, serializer in _as_dict("func_arg_serializers", given).items():
+            field = f"func_arg_serializers[{reprlib.repr(name)}]"
+            if name not in arguments or not (isinstance(serializer, str) or callable(serializer)):
+                raise InvalidJob(
+                    f"{field} must map the name of an argument in func_args to a class or its "
+                    "dotted path"
+                )
+            paths[name] = self._loader.path_of(field, serializer)
+        return paths
 
-    def _serialize(self, arguments: dict[str, Any], serializers: dict[str, Any]) -> dict[str, Any]:
+    def _serialize(self, arguments: dict[str, Any], serializers: dict[str, str]) -> dict[str, Any]:
         serialized = dict(arguments)
         for name, path in serializers.items():
-            if name not in arguments or not isinstance(path, str):
-                raise InvalidJob(
-                    f"func_arg_serializers[{reprlib.repr(name)}] must map the name of an "
-                    "argument in func_args to the dotted path of a class"
-                )
             serializer = self._loader.load(path)
             try:
                 serialized[name] = serializer().serialize(arguments[name])
@@ -108,6 +115,30 @@ class Encoder:
             except _NotJson as reason:
                 raise InvalidJob(f"argument {reprlib.repr(name)} {reason}") from None
         return _to_json(arguments)
+
+
+def _misplaced_function(job: SchedulerJob) -> str | None:
+    """Explain `SchedulerJob(greet)` and `SchedulerJob(900, greet)`, with or without arguments."""
+    if not (job.func_name is None or isinstance(job.func_name, Mapping)):
+        return None
+    remedy = "name the function with func_name=, as in SchedulerJob(900, func_name=greet)"
+    if callable(job.run_after) or isinstance(job.run_after, str):
+        return f"the first argument of SchedulerJob is run_after; {remedy}"
+    if job.target_factory_func_name is not None:
+        return (
+            f"the job has no function: {remedy}. The second argument is a factory, and with one "
+            "func_name must be a method's name"
+        )
+    return f"the job has no function: {remedy}"
+
+
+def _with_program(context: Secret | None, paths: Iterable[str]) -> Secret | None:
+    """Record whose `__main__` is meant. A client may also name a function of its engine's."""
+    if not any(path.startswith(MAIN_PREFIXES) and is_own(path) for path in paths):
+        return context
+    saved = envelope.context_in(json.loads(context or "null"))
+    headers = envelope.headers_in(context) | {PROGRAM_HEADER: program_name()}
+    return Secret(_to_json(envelope.wrap(saved, headers)))
 
 
 def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:

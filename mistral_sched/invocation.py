@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import json
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any
 
 from mistral_sched import envelope
 from mistral_sched.encoding import storable
 from mistral_sched.job import JobContext
-from mistral_sched.loading import Loader, Unloadable, check_method_name
+from mistral_sched.loading import Loader, Unloadable, check_method_name, check_program
+from mistral_sched.programs import MAIN_PREFIXES, PROGRAM_HEADER
 from mistral_sched.records import Call, Failure
 
 MAX_ERROR_LENGTH = 16_000
+
+_COLLECTIONS = (list, tuple, set, dict)
+_CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
 _from_json = json.JSONDecoder().decode
 
@@ -48,11 +54,11 @@ class Invoker:
         arguments = _parse_object("arguments", call.arguments)
         try:
             if call.factory_name is None:
-                function = self._loader.load(call.func_name)
+                function = self._load(call.func_name, call)
             else:
-                function = self._load_method(call.factory_name, call.func_name)
+                function = self._load_method(call.factory_name, call)
             if call.serializers is not None:
-                self._deserialize(arguments, _parse_object("serializers", call.serializers))
+                self._deserialize(arguments, call)
         except Unloadable as reason:
             return Failure(_shorten(str(reason)), started=False, unloadable=True)
 
@@ -61,18 +67,23 @@ class Invoker:
             _finish(result)
         return None
 
-    def _load_method(self, factory_name: str, name: str) -> Any:
-        check_method_name(name)
-        method = getattr(self._loader.load(factory_name)(), name, None)
+    def _load(self, path: str, call: Call) -> Callable[..., Any]:
+        if path.startswith(MAIN_PREFIXES):
+            check_program(path, envelope.headers_in(call.context).get(PROGRAM_HEADER))
+        return self._loader.load(path)
+
+    def _load_method(self, factory_name: str, call: Call) -> Any:
+        name = check_method_name(call.func_name)
+        method = getattr(self._load(factory_name, call)(), name, None)
         if not callable(method):
             raise Unloadable(f"what {factory_name} returns has no method {name}")
         return method
 
-    def _deserialize(self, arguments: dict[str, Any], serializers: dict[str, Any]) -> None:
-        for name, path in serializers.items():
+    def _deserialize(self, arguments: dict[str, Any], call: Call) -> None:
+        for name, path in _parse_object("serializers", call.serializers).items():
             if name not in arguments or not isinstance(path, str):
                 raise _Corrupt("the stored job is corrupt: a serializer matches no argument")
-            arguments[name] = self._loader.load(path)().deserialize(arguments[name])
+            arguments[name] = self._load(path, call)().deserialize(arguments[name])
 
 
 def _finish(result: object) -> None:
@@ -80,12 +91,31 @@ def _finish(result: object) -> None:
     if inspect.isawaitable(result):
         import asyncio  # slow to import, and few jobs need it
 
-        async def wait(awaitable: Awaitable[object]) -> None:
-            await awaitable
-
-        asyncio.run(wait(result))
-    elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+        result = asyncio.run(_await_all(result))
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("the job returned a generator, which nothing would consume")
+    if isinstance(result, _CONTEXT_MANAGERS) and hasattr(result, "gen"):
+        raise TypeError("the job returned a context manager, which nothing would enter")
+    if type(result) in _COLLECTIONS:
+        _refuse_unstarted_coroutines(result)
+
+
+async def _await_all(awaitable: Awaitable[object]) -> object:
+    """A wrapper that lacks an `await` returns the real work as its result."""
+    result = await awaitable
+    while inspect.isawaitable(result) and result is not awaitable:  # a client may return itself
+        awaitable = result
+        result = await awaitable
+    return result
+
+
+def _refuse_unstarted_coroutines(collection: Any) -> None:
+    items = collection.values() if type(collection) is dict else collection
+    if CoroutineType in map(type, items) and any(
+        inspect.iscoroutine(item) and inspect.getcoroutinestate(item) == inspect.CORO_CREATED
+        for item in items
+    ):
+        raise TypeError("the job returned coroutines that nothing awaits; use asyncio.gather")
 
 
 def _parse(field: str, text: str | None) -> Any:

@@ -40,10 +40,10 @@ class SchedulerJob:
         run_after: The delay, in seconds or as a timedelta. A negative one means now.
         target_factory_func_name: A function, or its dotted path, that returns the object
             whose method `func_name` is.
-        func_name: A module-level function or its dotted path; with a factory, a method's name.
+        func_name: A module-level callable or its dotted path; with a factory, a method's name.
         func_args: Keyword arguments. They are stored as JSON.
-        func_arg_serializers: For each argument that JSON cannot hold, the dotted path of a
-            class with `serialize(value)` and `deserialize(data)`.
+        func_arg_serializers: For each argument that JSON cannot hold, a class with
+            `serialize(value)` and `deserialize(data)`, or its dotted path.
         key: A label to find the job by. It need not be unique.
         run_at: An aware datetime, instead of `run_after`.
         retry: When to try again after a failure. By default, never.
@@ -59,7 +59,7 @@ class SchedulerJob:
     target_factory_func_name: str | Callable[[], object] | None = None
     func_name: str | Callable[..., object] | None = None
     func_args: Mapping[str, Any] | None = field(default=None, repr=False)
-    func_arg_serializers: Mapping[str, str] | None = None
+    func_arg_serializers: Mapping[str, str | Callable[[], object]] | None = None
     key: str | None = None
     _: KW_ONLY
     run_at: datetime | None = None

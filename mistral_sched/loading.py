@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import reprlib
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+from mistral_sched.naming import declared_path, search_paths
+from mistral_sched.programs import MAIN_NAMES, MAIN_PREFIXES, is_own, main_module, program_name
+
 MAX_PATH_LENGTH = 255
+_MAX_REMEMBERED = 1024
 
 
 class Unloadable(Exception):
@@ -20,6 +24,9 @@ class Unloadable(Exception):
 class Loader:
     def __init__(self, allowed_modules: Sequence[str]) -> None:
         self._prefixes = tuple(f"{module}." for module in allowed_modules)
+        if not set(MAIN_NAMES).isdisjoint(allowed_modules):
+            self._prefixes += MAIN_PREFIXES
+        self._found: dict[tuple[int, int], str] = {}
         self.check_path = functools.lru_cache(1024)(self._check_path)
         # Modules are cached rather than functions, so that patching a function takes effect.
         self._split = functools.lru_cache(1024)(self._import)
@@ -36,6 +43,36 @@ class Loader:
         if not callable(target):
             raise Unloadable(f"{path} is not callable")
         return target  # type: ignore[no-any-return]
+
+    def path_of(self, field: str, target: object) -> str:
+        """The checked path under which another process finds `target`, which may be that path."""
+        path = target if isinstance(target, str) else declared_path(target)
+        if path is None:
+            return self._search(field, target)
+        self.check_path(field, path)
+        return path
+
+    def _search(self, field: str, target: object) -> str:
+        # A bound method is a new object each time that it is looked up.
+        key = id(getattr(target, "__self__", target)), id(getattr(target, "__func__", None))
+        with contextlib.suppress(KeyError, Unloadable):
+            if self.load(path := self._found[key]) == target:
+                return path
+        refusal = None
+        for path in search_paths(target) if callable(target) else ():
+            try:
+                if self.load(path) == target:
+                    if len(self._found) >= _MAX_REMEMBERED:
+                        self._found.clear()
+                    self._found[key] = path
+                    return path
+            except Unloadable as reason:
+                refusal = refusal or reason
+        raise refusal or Unloadable(
+            f"{field} must be a module-level callable or its dotted path, not "
+            f"{getattr(target, '__qualname__', None) or reprlib.repr(target)}: another process "
+            "must find it by name, and no module keeps it under one. Put what varies in func_args"
+        )
 
     def _check_path(self, field: str, path: str) -> None:
         if len(path) > MAX_PATH_LENGTH:
@@ -59,6 +96,8 @@ class Loader:
         """Import the longest prefix of `path` that is a module, and return it with the rest."""
         self.check_path("the name", path)
         parts = path.split(".")
+        if parts[0] in MAIN_NAMES:
+            return main_module(), parts[1:]
         for length in range(len(parts) - 1, 0, -1):
             name = ".".join(parts[:length])
             if self._prefixes and not f"{name}.".startswith(self._prefixes):
@@ -74,20 +113,15 @@ class Loader:
         raise Unloadable(f"cannot load {path}: no such module on this engine's import path")
 
 
-def path_of(field: str, function: object) -> str:
-    """The dotted path under which another process finds `function`."""
-    module = getattr(function, "__module__", None) or ""
-    name = getattr(function, "__qualname__", "")
-    found: object = sys.modules.get(module)
-    for attribute in name.split("."):
-        found = getattr(found, attribute, None)
-    if found is None or found != function:
+def check_program(path: str, program: object) -> None:
+    """Refuse a path in `__main__` that `program`, or an unknown one, meant for another script."""
+    here = program_name()
+    if not (is_own(path) if program is None else program == here):
+        script = "a script" if program is None else f"the script {reprlib.repr(program)}"
         raise Unloadable(
-            f"{field} must be a module-level function or its dotted path, not "
-            f"{name or reprlib.repr(function)}: another process must find it by name, which "
-            "rules out lambdas, closures and bound methods"
+            f"cannot load {path}: it belongs to {script}, and this engine is {here!r}. Run that "
+            "script as an engine, or move the function to a module that every engine can import"
         )
-    return f"{module}.{name}"
 
 
 def check_method_name(name: object) -> str:
