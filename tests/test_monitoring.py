@@ -10,10 +10,19 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry
 
-from mistral_sched import ConfigError, Listener, Retry, SchedulerJob, create_scheduler, envelope
+from mistral_sched import (
+    ConfigError,
+    Listener,
+    Retry,
+    SchedulerJob,
+    create_scheduler,
+    current_job,
+    envelope,
+)
 from mistral_sched.integrations.opentelemetry import TracingListener
 from mistral_sched.integrations.prometheus import PrometheusListener
 from mistral_sched.schedulers.chores import Chores
+from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
@@ -125,6 +134,49 @@ def test_metrics_follow_the_jobs(url):
     assert [value("backlog_jobs", queue=queue) for queue in ("default", "unserved")] == [0, 3]
     with pytest.raises(ConfigError, match="share that one"):
         PrometheusListener(registry)
+
+
+def test_the_series_of_each_served_queue_start_at_zero(url):
+    registry = CollectorRegistry()
+    listeners = [PrometheusListener(registry)]
+    create_scheduler(url, queues={"mail": 1}, listeners=listeners).stop()
+
+    def value(name, **labels):
+        return registry.get_sample_value(f"mistral_sched_{name}", {"queue": "mail", **labels})
+
+    for outcome in ("done", "failed", "retry", "interrupted", "cancelled"):
+        assert value("attempts_total", outcome=outcome) == 0
+    assert value("job_lateness_seconds_count") == value("job_duration_seconds_count") == 0
+
+
+def fail_in_a_chain():
+    try:
+        fail()
+    except ValueError as error:
+        raise ConfigError("first line\nDetail: second line") from error
+
+
+def overrun():
+    current_job().scheduler.advance(2)
+
+
+def test_a_span_names_its_operation_and_its_kind_of_error():
+    exporter, provider = InMemorySpanExporter(), TracerProvider()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    with ManualScheduler(listeners=[TracingListener(provider)]) as scheduler:
+        for function, kind in [
+            ("time.time", None),
+            (fail, "ValueError"),
+            ("sys.exit", "SystemExit"),
+            (fail_in_a_chain, "mistral_sched.errors.ConfigError"),
+            (overrun, "timeout"),
+            ("no_such.function", "_OTHER"),
+        ]:
+            scheduler.schedule(SchedulerJob(func_name=function, timeout=1))
+            scheduler.run_due()
+            attributes = exporter.get_finished_spans()[-1].attributes
+            assert attributes["messaging.operation.name"] == "process"
+            assert attributes.get("error.type") == kind
 
 
 def test_a_steal_is_counted(url):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from mistral_sched.integrations import needs_extra
@@ -10,6 +11,9 @@ from mistral_sched.listeners import Attempt, Listener
 
 with needs_extra("opentelemetry"):
     from opentelemetry import context, propagate, trace
+
+_NEXT_IN_CHAIN = re.compile(r"\n\n(?:The above exception was|During handling of the above) .*:\n\n")
+_EXCEPTION_LINE = re.compile(r"^(?:  \| )?(([^\W\d][\w.<>]*)(?:: .*)?)$", re.MULTILINE)
 
 
 class TracingListener(Listener):
@@ -25,6 +29,7 @@ class TracingListener(Listener):
     def around(self, attempt: Attempt) -> Iterator[None]:
         attributes: dict[str, str | int | float] = {
             "messaging.system": "mistral_sched",
+            "messaging.operation.name": "process",
             "messaging.operation.type": "process",
             "messaging.destination.name": attempt.queue,
             "messaging.message.id": attempt.job_id,
@@ -39,6 +44,15 @@ class TracingListener(Listener):
                 yield
                 span.set_attribute("mistral_sched.outcome", str(attempt.outcome))
                 if attempt.error is not None:
-                    span.set_status(trace.StatusCode.ERROR, attempt.error.rpartition("\n")[2])
+                    kind, summary = _summarize(attempt.error)
+                    span.set_attribute("error.type", kind)
+                    span.set_status(trace.StatusCode.ERROR, summary)
         finally:
             context.detach(token)
+
+
+def _summarize(error: str) -> tuple[str, str]:
+    """The type of an error and its own line, from a traceback or from the scheduler's reason."""
+    if line := _EXCEPTION_LINE.search(_NEXT_IN_CHAIN.split(error)[-1]):
+        return line[2], line[1]
+    return "timeout" if error.startswith("timed out") else "_OTHER", error.partition("\n")[0]

@@ -6,10 +6,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import get_args
 
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.integrations import needs_extra
-from mistral_sched.listeners import Attempt, Event, Listener
+from mistral_sched.listeners import Attempt, Ending, Event, Listener
 from mistral_sched.schedulers.base import Scheduler
 
 with needs_extra("prometheus"):
@@ -25,6 +26,7 @@ class PrometheusListener(Listener):
 
     def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
         self._schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+        self._queues: set[str] = set()
         self._lock = threading.Lock()
         try:
             registry.register(self)
@@ -53,9 +55,21 @@ class PrometheusListener(Listener):
     def attach(self, scheduler: Scheduler) -> None:
         with self._lock:
             self._schedulers.add(scheduler)
+        for queue in scheduler._settings.workers_by_queue:
+            self._start_series(queue)
+
+    def _start_series(self, queue: str) -> None:
+        """`increase()` misses the first event of a series that was never scraped at 0."""
+        self._lateness.labels(queue)
+        self._duration.labels(queue)
+        for outcome in get_args(Ending):
+            self._attempts.labels(queue, outcome)
+        self._queues.add(queue)
 
     @contextlib.contextmanager
     def around(self, attempt: Attempt) -> Iterator[None]:
+        if attempt.queue not in self._queues:
+            self._start_series(attempt.queue)
         self._lateness.labels(attempt.queue).observe(attempt.lateness)
         yield
         self._duration.labels(attempt.queue).observe(attempt.duration or 0)
