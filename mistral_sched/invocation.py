@@ -19,6 +19,7 @@ from mistral_sched.records import Call, Failure
 
 MAX_ERROR_LENGTH = 16_000
 
+_PLAIN_VALUES = (bool, int, float, str)
 _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
@@ -63,7 +64,7 @@ class Invoker:
             return Failure(_shorten(str(reason)), started=False, unloadable=True)
 
         result = function(**arguments)
-        if result is not None:
+        if result is not None and type(result) not in _PLAIN_VALUES:
             _finish(result)
         return None
 
