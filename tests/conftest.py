@@ -3,18 +3,33 @@
 import contextlib
 import functools
 import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import store_class
+from tests.support import conda
 from tests.support.etcd import Etcd, fresh_prefix
-from tests.support.servers import MariaDB, PostgreSQL, fresh_database, started
+from tests.support.galera import GaleraCluster
+from tests.support.servers import (
+    PREFIX,
+    MariaDB,
+    MySQL,
+    PostgreSQL,
+    ServerMissingError,
+    fresh_database,
+    started,
+)
 
 SERVERS = {"postgresql": PostgreSQL, "mysql": MariaDB, "etcd": Etcd}
 STORES = ("sqlite", *SERVERS)
 SQL_STORES = STORES[:3]
+# What `--server` can put in MariaDB's place, and what it can install.
+MYSQL_SERVERS = {"galera": GaleraCluster, "mysql-server": MySQL}
+PACKAGES = ("mysql-server", "postgresql", "rabbitmq-server")
 
 # These have tox environments of their own, which name them.
 collect_ignore = ["in_mistral", "under_eventlet"]
@@ -22,6 +37,34 @@ collect_ignore = ["in_mistral", "under_eventlet"]
 # The same examples on every run, and no verdicts that depend on the machine's load.
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--server",
+        default="",
+        help="test on another server: galera, or PACKAGE=VERSION from conda-forge, "
+        f"where PACKAGE is one of {', '.join(PACKAGES)}",
+    )
+
+
+def pytest_configure(config):
+    choice = config.getoption("server", "")
+    package, _, version = choice.partition("=")
+    if choice not in ("", "galera") and not (package in PACKAGES and version):
+        raise pytest.UsageError(f"--server takes galera, or one of {PACKAGES} and =VERSION")
+    SERVERS["mysql"] = MYSQL_SERVERS.get(package, MariaDB)
+    if version:
+        try:
+            os.environ[PREFIX] = str(conda.install(package, version))
+        except ServerMissingError as error:
+            raise pytest.UsageError(error) from None
+
+
+def pytest_report_header(config):
+    package, _, version = config.getoption("server", "").partition("=")
+    name = conda.installed_as(Path(os.environ[PREFIX]), package) if version else package
+    return [f"server: {name}"] if name else []
 
 
 def pytest_collection_modifyitems(items):
@@ -44,26 +87,32 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def shared_server_url():
-    """A function from a store's name to the URL of its server, started when first needed."""
+def shared_server():
+    """A function from a store's name to its server, started when first needed."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def server_url(name):
-            given = os.environ.get(f"MISTRAL_SCHED_TEST_{name.upper()}")
-            return given or stack.enter_context(started(SERVERS[name]())).url
+        def server(name):
+            if given := os.environ.get(f"MISTRAL_SCHED_TEST_{name.upper()}"):
+                fresh = fresh_prefix if name == "etcd" else fresh_database
+                return SimpleNamespace(url=given, database=lambda: fresh(given))
+            return stack.enter_context(started(SERVERS[name]()))
 
-        yield server_url
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_server_url(shared_server):
+    return lambda name: shared_server(name).url
 
 
 @pytest.fixture
-def empty_url(store_name, shared_server_url, tmp_path):
+def empty_url(store_name, shared_server, tmp_path):
     """The URL of a fresh database with no tables."""
     if store_name == "sqlite":
         yield f"sqlite:///{tmp_path / 'jobs.db'}"
     else:
-        fresh = fresh_prefix if store_name == "etcd" else fresh_database
-        with fresh(shared_server_url(store_name)) as url:
+        with shared_server(store_name).database() as url:
             yield url
 
 

@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from sqlalchemy.exc import DBAPIError
 
+from tests.support.balancer import Balancer
+from tests.support.galera import GaleraCluster, with_fresh_reads
 from tests.support.proxy import Proxy
-from tests.support.servers import connect
+from tests.support.servers import connect, started
+from tests.support.standby import MultiHostProxy, ReplicatedPostgreSQL
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgresql", "mysql")
@@ -49,8 +52,7 @@ def test_stall_holds_open_and_new_connections_until_resume(proxy):
         proxy.stall()
         old = pool.submit(lambda: connection.exec_driver_sql("SELECT 1").scalar())
         new = pool.submit(run, proxy.url, "SELECT 2")
-        with pytest.raises(AssertionError, match="gave up"):
-            wait_until(lambda: old.done() or new.done(), timeout=0.3)
+        assert_stuck(old, new)
         proxy.resume()
         assert (old.result(), new.result()) == (1, 2)
 
@@ -83,11 +85,78 @@ def test_a_server_keeps_its_data_and_drops_a_database_in_use(own_server):
         connect(url)
 
 
-def test_a_server_does_not_outlive_a_killed_owner(own_server):
+def assert_stuck(*futures):
+    with pytest.raises(AssertionError, match="gave up"):
+        wait_until(lambda: any(future.done() for future in futures), timeout=0.3)
+
+
+def test_a_frozen_server_answers_no_connection_until_it_thaws(own_server):
+    with connect(own_server.url) as connection, ThreadPoolExecutor() as pool:
+        own_server.freeze()
+        old = pool.submit(lambda: connection.exec_driver_sql("SELECT 1").scalar())
+        new = pool.submit(run, own_server.url, "SELECT 2")
+        try:
+            assert_stuck(old, new)
+        finally:
+            own_server.thaw()
+        assert (old.result(), new.result()) == (1, 2)
+
+
+@pytest.mark.slow
+def test_a_commit_waits_for_the_standby_and_survives_each_failover():
+    with (
+        started(ReplicatedPostgreSQL()) as servers,
+        servers.database() as url,
+        MultiHostProxy(url) as proxy,
+        ThreadPoolExecutor() as pool,
+    ):
+        run(proxy.url, "CREATE TABLE t (n INT)")
+        for count in (1, 2):
+            servers.standby.freeze()
+            insert = pool.submit(run, servers.primary.url_of(url), "INSERT INTO t VALUES (1)")
+            try:
+                assert_stuck(insert)
+            finally:
+                servers.standby.thaw()
+            insert.result()
+            servers.primary.kill()
+            servers.promote()
+            assert run(proxy.url, "SELECT count(*) FROM t") == count
+            servers.rebuild_standby()
+
+
+@pytest.mark.slow
+def test_connections_to_galera_are_spread_or_else_follow_one_node():
+    def ports(url):
+        return {run(url, "SELECT @@port") for _ in range(6)}
+
+    with (
+        started(GaleraCluster()) as galera,
+        galera.database() as url,
+        Balancer(galera.nodes, spread=False) as balancer,
+    ):
+        first, second, _ = galera.nodes
+        one_node = balancer.proxy(url).url
+        assert ports(url) == {node.port for node in galera.nodes}
+        assert ports(one_node) == {first.port}
+
+        with connect(one_node) as connection:
+            first.freeze()
+            with pytest.raises(DBAPIError):
+                connection.exec_driver_sql("SELECT 1")
+        first.kill()
+        run(one_node, "CREATE TABLE t (n INT PRIMARY KEY) SELECT 7 AS n")
+        galera.start()
+        assert ports(one_node) == {second.port}
+        assert run(with_fresh_reads(first.url_of(url)), "SELECT n FROM t") == 7
+
+
+def test_even_a_frozen_server_does_not_outlive_a_killed_owner(own_server):
     script = (
         f"from tests.support.servers import {type(own_server).__name__} as Server\n"
         "server = Server()\n"
         "server.start()\n"
+        "server.freeze()\n"
         "print(server.port, server.directory, flush=True)\n"
         "input()"
     )

@@ -7,14 +7,24 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched.stores.sql import migrate, schema
-from tests.support.servers import connect, fresh_database
+from tests.support.galera import GaleraCluster, seeing_every_commit
+from tests.support.servers import connect
+
+# These rely on a row's lock, which holds on one node only. Across nodes, Galera lets the other
+# writer through and aborts the lock's holder.
+ON_ONE_GALERA_NODE = {"test_a_job_that_falls_due_awaits_the_fate_of_its_cancel"}
 
 # Stands for the host's own data.
-notes = sa.Table("notes", sa.MetaData(), sa.Column("text", sa.String(50)))
+notes = sa.Table(
+    "notes",
+    sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("text", sa.String(50)),
+)
 
 
 @pytest.fixture(scope="session")
-def reused_url(shared_server_url, tmp_path_factory):
+def reused_url(shared_server, tmp_path_factory):
     """A function from a store's name to the URL of a database that tests take turns with."""
     with contextlib.ExitStack() as stack:
 
@@ -23,7 +33,7 @@ def reused_url(shared_server_url, tmp_path_factory):
             if name == "sqlite":
                 url = f"sqlite:///{tmp_path_factory.mktemp('store') / 'jobs.db'}"
             else:
-                url = stack.enter_context(fresh_database(shared_server_url(name)))
+                url = stack.enter_context(shared_server(name).database())
             migrate.upgrade(url)
             admin = stack.enter_context(connect(url))
             notes.create(admin)
@@ -31,16 +41,22 @@ def reused_url(shared_server_url, tmp_path_factory):
 
         def emptied(name):
             url, admin = prepared(name)
-            for table in (notes, *schema.metadata.sorted_tables):
-                admin.execute(table.delete())
+            with seeing_every_commit(admin):
+                for table in (notes, *schema.metadata.sorted_tables):
+                    admin.execute(table.delete())
             return url
 
         yield emptied
 
 
 @pytest.fixture
-def url(store_name, reused_url):
-    return reused_url(store_name)
+def url(request, store_name, reused_url, shared_server):
+    url = reused_url(store_name)
+    if store_name == "mysql" and request.node.originalname in ON_ONE_GALERA_NODE:
+        server = shared_server(store_name)
+        if isinstance(server, GaleraCluster):
+            return server.nodes[0].url_of(url)
+    return url
 
 
 @pytest.fixture(params=["default", "legacy"])
@@ -69,5 +85,5 @@ def write_note(session, text):
 
 
 def read_notes(engine):
-    with engine.connect() as connection:
+    with engine.connect() as connection, seeing_every_commit(connection):
         return sorted(connection.scalars(sa.select(notes.c.text)))

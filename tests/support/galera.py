@@ -193,3 +193,14 @@ def with_fresh_reads(url):
     """For a test's own queries: the URL of sessions that see every node's earlier commits."""
     url = sa.make_url(url).update_query_dict({"init_command": "SET wsrep_sync_wait = 7"})
     return url.render_as_string(hide_password=False)
+
+
+@contextlib.contextmanager
+def seeing_every_commit(connection):
+    """The same for a while, on any database. Left on, it would do the scheduler's work for it."""
+    on_mariadb = getattr(connection.dialect, "is_mariadb", False)
+    if on_mariadb:
+        connection.exec_driver_sql("SET @before = @@wsrep_sync_wait, wsrep_sync_wait = 7")
+    yield
+    if on_mariadb:
+        connection.exec_driver_sql("SET wsrep_sync_wait = @before")

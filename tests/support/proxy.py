@@ -93,8 +93,16 @@ class Proxy:
         with contextlib.suppress(OSError), self._tracking(client):
             if not self._refusing:
                 address = self._route()
-                with self._tracking(socket.create_connection(address), address) as server:
+                try:
+                    server = socket.create_connection(address)
+                except ConnectionRefusedError:
+                    self._turn_away(client)
+                    return
+                with self._tracking(server, address):
                     self._relay(client, server)
+
+    def _turn_away(self, client):
+        """The server is down. Its client is about to be hung up on."""
 
     @contextlib.contextmanager
     def _tracking(self, sock, destination=None):
@@ -143,9 +151,9 @@ class Proxy:
 class ProxyGroup(contextlib.ExitStack):
     """A `Proxy` for each of several URLs. Its faults strike all of them at once."""
 
-    def __init__(self, urls):
+    def __init__(self, urls, proxy_type=Proxy):
         super().__init__()
-        self.proxies = [self.enter_context(Proxy(url)) for url in urls]
+        self.proxies = [self.enter_context(proxy_type(url)) for url in urls]
 
     def __getattr__(self, fault):
         return lambda *args: [getattr(proxy, fault)(*args) for proxy in self.proxies]

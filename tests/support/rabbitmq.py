@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from tests.support.servers import Scratch, _find, _free_port, started
+from tests.support.servers import Scratch, _find, _free_port, _preferred, started
 
 # Debian's /usr/sbin/rabbitmq-server is a wrapper that switches to the system's own account.
 _SCRIPTS = "/usr/lib/rabbitmq/bin"
@@ -46,10 +46,10 @@ class RabbitMQ(Scratch):
 
     def configure(self, **values):
         """Change Erlang-level settings of the running server. New channels heed them."""
-        script = shutil.which("rabbitmqctl", path=_SCRIPTS) or _find("rabbitmqctl")
+        script = _script("rabbitmqctl")
         calls = ", ".join(f"application:set_env(rabbit, {k}, {v})" for k, v in values.items())
         environment = {
-            "PATH": os.environ["PATH"],
+            "PATH": _path(),
             "HOME": str(self.directory),
             "LANG": "C.UTF-8",
             "ERL_EPMD_PORT": str(self._port_mapper.port),
@@ -58,12 +58,12 @@ class RabbitMQ(Scratch):
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
 
     def _serve_command(self):
-        script = shutil.which("rabbitmq-server", path=_SCRIPTS) or _find("rabbitmq-server")
+        script = _script("rabbitmq-server")
         home = self.directory
         settings = {"listeners.tcp.1": f"127.0.0.1:{self.port}", **self.settings}
         (home / "rabbitmq.conf").write_text("".join(f"{k} = {v}\n" for k, v in settings.items()))
         environment = {
-            "PATH": os.environ["PATH"],
+            "PATH": _path(),
             "HOME": home,
             "LANG": "C.UTF-8",
             "RUNNING_UNDER_SYSTEMD": "true",  # The script then execs, so signals reach the server.
@@ -83,6 +83,15 @@ class RabbitMQ(Scratch):
             "+sbwt none +sbwtdcpu none +sbwtdio none",
         }
         return ["env", "-i", *(f"{name}={value}" for name, value in environment.items()), script]
+
+
+def _script(name):
+    return shutil.which(name, path=os.pathsep.join([*_preferred(), _SCRIPTS])) or _find(name)
+
+
+def _path():
+    """On it the scripts find the Erlang that was installed with them."""
+    return os.pathsep.join([*_preferred(), *os.get_exec_path()])
 
 
 def started_rabbitmq(**options):

@@ -226,7 +226,7 @@ class MariaDB(Server):
 
 
 class MySQL(MariaDB):
-    """Oracle's server, which Debian does not package. `./run against` installs it."""
+    """Oracle's server, which Debian does not package. See `--server` in conftest.py."""
 
     package = "mysql-server"
     ready_message = "ready for connections. Version"
@@ -289,7 +289,9 @@ def host_engine(url, idle_in_transaction):
     if url.get_backend_name() == "postgresql":
         args = {"options": f"-c idle_in_transaction_session_timeout={idle_in_transaction}s"}
     else:
-        args = {"init_command": f"SET idle_transaction_timeout = {idle_in_transaction}"}
+        # Each server reads only its own comment. MySQL can only time out any idle connection.
+        variable = "/*M! idle_transaction_timeout */ /*!80000 wait_timeout */"
+        args = {"init_command": f"SET {variable} = {idle_in_transaction}"}
     return sa.create_engine(url, connect_args=args)
 
 
@@ -317,16 +319,17 @@ def _flags(settings):
 
 
 def _find(name, directories=()):
-    path = shutil.which(name, path=os.pathsep.join([*_search_path(), *directories]))
+    path = shutil.which(
+        name, path=os.pathsep.join([*_preferred(), *os.get_exec_path(), *directories])
+    )
     if path is None:
         raise ServerMissingError(f"{name} is not installed")
     return path
 
 
-def _search_path():
+def _preferred():
     prefix = os.environ.get(PREFIX)
-    own = [os.path.abspath(f"{prefix}/{name}") for name in ("bin", "sbin")] if prefix else []
-    return [*own, *os.get_exec_path()]
+    return [os.path.abspath(f"{prefix}/{name}") for name in ("bin", "sbin")] if prefix else []
 
 
 def _free_port():

@@ -4,7 +4,7 @@ import contextlib
 
 import sqlalchemy as sa
 
-from tests.support.proxy import ProxyGroup
+from tests.support.proxy import Proxy, ProxyGroup
 from tests.support.servers import PATIENCE, PostgreSQL, Throwaway, connect, fresh_database
 from tests.support.waiting import wait_until
 
@@ -102,12 +102,21 @@ class ReplicatedPostgreSQL(Throwaway):
         self.rebuild_standby()
 
 
+class _HostProxy(Proxy):
+    def _turn_away(self, client):
+        # libpq tries the next host if one refuses, but not if one accepts and hangs up. It is too
+        # late to refuse, so send the one error that it treats alike: "cannot connect now".
+        client.recv(65536)
+        fields = b"SFATAL\0C57P03\0Mconnection refused\0\0"
+        client.sendall(b"E" + (4 + len(fields)).to_bytes(4, "big") + fields)
+
+
 class MultiHostProxy(ProxyGroup):
     """Stands before each host in a URL like `ReplicatedPostgreSQL.url`."""
 
     def __init__(self, url):
         url = sa.make_url(url)
-        super().__init__(f"postgresql://{host}" for host in url.query["host"])
+        super().__init__([f"postgresql://{host}" for host in url.query["host"]], _HostProxy)
         hosts = [f"127.0.0.1:{sa.make_url(proxy.url).port}" for proxy in self.proxies]
         query = {"host": hosts, "sslmode": "disable"}
         self.url = url.update_query_dict(query).render_as_string(hide_password=False)
