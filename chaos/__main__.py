@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import multiprocessing
 import sys
-import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from chaos import checker, report
 from chaos.faults import FAULTS
-from chaos.history import History
 from chaos.rigs import RIGS
-from chaos.run import run
+from chaos.verdict import passes
 from chaos.workloads import WORKLOADS
 from tests.support.servers import ServerMissingError
 
@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         ("--faults", 200, "at least this many on each rig"),
         ("--engines", 3, "processes, besides one client"),
         ("--seed", 1, "of the schedule of faults"),
+        ("--at-once", 1, "rigs to run side by side"),
     ):
         parser.add_argument(
             name, type=_positive, default=default, help=f"{meaning} (default: {default})"
@@ -46,32 +47,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _passes(rig: str, args: argparse.Namespace) -> bool:
-    args.output.mkdir(parents=True, exist_ok=True)
-    directory = Path(tempfile.mkdtemp(prefix=f"{rig}-", dir=args.output)).resolve()
-    workloads = run(rig, directory, args)
-    history = History.read(directory)
-    rules = [*checker.RULES, *(rule for name in workloads for rule in WORKLOADS[name].rules)]
-    violations = checker.check(history, rules)
-    text = report.markdown(f"{rig}, seed {args.seed}", history, violations)
-    (directory / "report.md").write_text(text)
-    if args.without_fencing:
-        passed = bool(violations[checker.effects_exactly_once.__name__])
-        verdict = "The checker caught it." if passed else "FAILED: the checker saw nothing."
-    else:
-        passed = not any(violations.values())
-        verdict = "Passed." if passed else "FAILED."
-    print(f"{text}\n{verdict} The history and the logs are in {directory}\n", flush=True)
-    return passed
+def _verdicts(args: argparse.Namespace) -> list[bool]:
+    if args.at_once == 1:
+        return [passes(rig, args) for rig in args.rig]
+    # Processes, since each writes one history.
+    with ProcessPoolExecutor(args.at_once, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(partial(passes, args=args), args.rig))
 
 
 def main() -> int:
     args = _parser().parse_args()
     try:
-        failed = [rig for rig in args.rig if not _passes(rig, args)]
+        return int(not all(_verdicts(args)))
     except ServerMissingError as error:
         sys.exit(f"{error}; install the server, or leave its rig out with --rig")
-    return int(bool(failed))
 
 
 if __name__ == "__main__":

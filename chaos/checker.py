@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from chaos.history import Event, History
 
@@ -12,6 +13,7 @@ Rule = Callable[[History], Iterable[str]]
 
 MARGIN = 1.0
 """An outcome takes a moment to be stored, and an engine a moment to recover after a fault."""
+RESUME_WITHIN = 25.0
 
 
 def none_lost(history: History) -> Iterator[str]:
@@ -66,6 +68,12 @@ def repeats_only_around_faults(history: History) -> Iterator[str]:
             yield f"{start['job']} ran again, though no fault touched its run in {start['pid']}"
 
 
+def work_resumes_after_promotion(history: History) -> Iterator[str]:
+    for pause in pauses(history):
+        if pause.seconds > RESUME_WITHIN:
+            yield f"engine {pause.pid} did no new work for {pause.seconds:.1f} s after a promotion"
+
+
 def no_defects(history: History) -> Iterator[str]:
     return (event["what"] for event in history.events("defect"))
 
@@ -78,6 +86,7 @@ RULES: tuple[Rule, ...] = (
     effects_exactly_once,
     only_the_last_attempt_commits,
     repeats_only_around_faults,
+    work_resumes_after_promotion,
     no_defects,
 )
 
@@ -92,11 +101,36 @@ def repeated_runs(history: History) -> Iterator[tuple[Event, list[Event]]]:
     faults_on = Exposure(history)
     # A job that asks for another run, as by raising under a retry policy, says so at its end.
     asked = {_run(end) for end in history.events("end") if end.get("again")}
+    asked |= {_run(conflict) for conflict in history.events("conflict")}
     for starts in history.by_job("start").values():
         # By attempt: a process frozen just before a job's first line starts it after its heir.
         for start in sorted(starts, key=lambda start: start["attempt"])[:-1]:
             if _run(start) not in asked:
                 yield start, faults_on(start)
+
+
+class Pause(NamedTuple):
+    pid: int
+    seconds: float
+    resumed: bool
+    """If not, the engine was replaced after that long, or is still stuck."""
+
+
+def pauses(history: History) -> Iterator[Pause]:
+    """For each promotion and each engine, the time until it started a job scheduled since.
+
+    Each engine counts by itself, or a new process would hide one that is stuck.
+    """
+    submitted = {submit["job"]: submit["time"] for submit in history.events("submit")}
+    gone = {event["process"]: event["time"] for event in history.events("gone")}
+    for promotion in history.events("promotion"):
+        promoted, first_starts = promotion["time"], {}
+        for start in history.events("start"):
+            if submitted.get(start["job"], -math.inf) > promoted:
+                first_starts.setdefault(start["pid"], start["time"])
+        for pid in promotion["pids"]:
+            ended = first_starts.get(pid, gone.get(pid, math.inf))
+            yield Pause(pid, ended - promoted, pid in first_starts)
 
 
 class Exposure:

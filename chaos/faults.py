@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from chaos import history
 from chaos.process import skew_clock
 from chaos.rigs.base import Member, Rig, Service
+from chaos.rigs.galera import OldestNode
+from chaos.rigs.standby import Primary
 
 MEAN_GAP = 1.7
 """Seconds from the start of one fault to the start of the next. Faults last longer, and overlap."""
@@ -23,6 +25,8 @@ class Fault:
     weight: float
     on_service: bool = False
     excuses_repeats: bool = True
+    needs: str | None = None
+    """It is left out unless the rig offers this."""
 
 
 def kill(member: Member, seconds: float, rng: random.Random) -> None:
@@ -82,6 +86,24 @@ def crash(service: Service, seconds: float, rng: random.Random) -> None:
     service.start()
 
 
+def hang(node: OldestNode, seconds: float, rng: random.Random) -> None:
+    node.freeze()
+    time.sleep(1.5 * seconds)
+    node.thaw()
+
+
+def kill_primary(primary: Primary, seconds: float, rng: random.Random) -> None:
+    primary.kill()
+    time.sleep(seconds / 2)
+    primary.fail_over()
+
+
+def freeze_primary(primary: Primary, seconds: float, rng: random.Random) -> None:
+    primary.freeze()
+    time.sleep(seconds / 2)
+    primary.fail_over()
+
+
 # In order of blame: a repeat is reported under the first fault that could explain it.
 FAULTS = {
     "kill": Fault(kill, 4),
@@ -90,6 +112,9 @@ FAULTS = {
     "refuse": Fault(refuse, 2),
     "crash": Fault(crash, 0.7, on_service=True),
     "restart": Fault(restart, 0.7, on_service=True),
+    "hang": Fault(hang, 1.2, on_service=True, needs="galera"),
+    "kill-primary": Fault(kill_primary, 1, on_service=True, needs="standby"),
+    "freeze-primary": Fault(freeze_primary, 1, on_service=True, needs="standby"),
     "cut": Fault(cut, 3),
     "stop": Fault(stop, 1, excuses_repeats=False),
     "skew": Fault(skew, 2, excuses_repeats=False),
@@ -121,6 +146,7 @@ def schedule(rig: Rig, names: Sequence[str], seed: int) -> Iterator[Step]:
     rng = random.Random(seed)
     previous = None
     names = [name for name in names if name not in rig.spared]
+    names = [name for name in names if FAULTS[name].needs in (None, *rig.offers)]
     if not names:
         raise SystemExit("this rig takes none of those faults; change --fault or --rig")
     while True:

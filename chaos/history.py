@@ -2,14 +2,17 @@
 
 Every event has `kind`, `pid` and `time`. The kinds that the checker knows:
 
-submit   job, due, tentative   About to be scheduled. If tentative, it must not run without an ack.
-ack      job                   The scheduler has promised to run it.
-start    job, attempt
-end      job, attempt
-effect   job, attempt          A row that was committed with `complete(session)`.
-left     job, state, error     Still in the store after the run.
-fault    name, pids, began     It ended at `time`. `pids` are the processes whose jobs may repeat.
-defect   what                  A process died unasked, or logged a traceback.
+submit    job, due, tentative   About to be scheduled. If tentative, it must not run without an ack.
+ack       job                   The scheduler has promised to run it.
+start     job, attempt
+end       job, attempt
+effect    job, attempt          A row that was committed with `complete(session)`.
+left      job, state, error     Still in the store after the run.
+fault     name, pids, began     It ended at `time`. `pids` are the processes whose jobs may repeat.
+conflict  job, attempt          The run let a conflict escape, and so must be repeated.
+gone      process               It has ended, and is being replaced.
+promotion pids                  A standby is about to be promoted. `pids` are the running engines.
+defect    what                  A process died unasked, or logged a traceback.
 """
 
 from __future__ import annotations
@@ -61,6 +64,24 @@ class Tally:
             self._read[path] += len(whole_lines)
             self._count += whole_lines.count(self._mark)
         return self._count
+
+
+class Recent:
+    """Reads only the events that are recorded after it is made."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._skipped = {
+            path: path.read_bytes().rfind(b"\n") + 1 for path in directory.glob("*.history")
+        }
+
+    def read(self) -> History:
+        lines = []
+        for path in self._directory.glob("*.history"):
+            with path.open("rb") as file:
+                file.seek(self._skipped.get(path, 0))
+                lines += file.read().split(b"\n")[:-1]
+        return History(map(json.loads, lines))
 
 
 class History:

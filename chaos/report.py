@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from chaos.checker import Exposure, repeated_runs
+from chaos.checker import Exposure, pauses, repeated_runs
 from chaos.faults import FAULTS
 from chaos.history import History
 
@@ -39,7 +39,7 @@ def _figures(history: History) -> dict[str, str]:
         bool(events[0].get("tentative")) and job not in acknowledged
         for job, events in submitted.items()
     )
-    return {
+    figures = {
         "Duration": f"{starts[-1]['time'] - starts[0]['time']:.0f} s",
         "Jobs acknowledged": f"{len(acknowledged):,}",
         "Effects through `complete(session)`": f"{len(history.events('effect')):,}",
@@ -51,6 +51,15 @@ def _figures(history: History) -> dict[str, str]:
             f"{late[int(share * (len(late) - 1))]:.3f} s" for share in (0.5, 0.99, 1)
         ),
     }
+    if conflicts := history.events("conflict"):
+        figures["Conflicts that jobs let escape"] = _breakdown(
+            Counter(conflict["error"] for conflict in conflicts)
+        )
+    if resumed := sorted(pause.seconds for pause in pauses(history) if pause.resumed):
+        figures["From a promotion to an engine's new work: median, worst"] = (
+            f"{resumed[len(resumed) // 2]:.1f} s, {resumed[-1]:.1f} s"
+        )
+    return figures
 
 
 def _breakdown(counts: Counter[str]) -> str:

@@ -59,10 +59,12 @@ def _start_processes(rig: Rig, setting: Setting, args: argparse.Namespace) -> li
         add(helper)
     rate = args.jobs / (args.faults * faults.MEAN_GAP * (1 - _DOWNTIME))
     shares = [(1 - _CLIENT_SHARE) / args.engines] * args.engines + [_CLIENT_SHARE]
-    return [
+    producers = [
         add(partial(producer, setting, f"{args.seed} {slot}", rate * share, slot < args.engines))
         for slot, share in enumerate(shares)
     ]
+    rig.engines = producers[: args.engines]
+    return producers
 
 
 def _inflict_faults(rig: Rig, args: argparse.Namespace) -> None:

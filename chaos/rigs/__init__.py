@@ -6,7 +6,9 @@ from functools import partial
 from chaos.rigs.amqp import amqp_workers
 from chaos.rigs.base import Rig
 from chaos.rigs.etcd import etcd_store
+from chaos.rigs.galera import galera_store
 from chaos.rigs.sql import sql_store
+from chaos.rigs.standby import standby_store
 from tests.support.servers import MariaDB, PostgreSQL
 
 RIGS: dict[str, Callable[[Rig], None]] = {
@@ -14,4 +16,7 @@ RIGS: dict[str, Callable[[Rig], None]] = {
     "mariadb": partial(sql_store, MariaDB),
     "etcd": etcd_store,
     "amqp": amqp_workers,
+    "galera-one-node": partial(galera_store, spread=False),
+    "galera-spread": partial(galera_store, spread=True),
+    "standby": standby_store,
 }

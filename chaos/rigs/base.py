@@ -27,7 +27,7 @@ OPTIONS = {
 
 
 class Service(Protocol):
-    """A server that faults may restart."""
+    """A server that faults may restart. Faults with `needs` may ask other things of it."""
 
     def start(self) -> None: ...
     def stop(self) -> None: ...
@@ -41,6 +41,8 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.directory = directory
         self.url = ""
+        self.inspection_url = ""
+        """For the harness's own SQL, which must see every commit."""
         self.store_proxy: Callable[[str], Any] = Proxy
         self.options: dict[str, Any] = dict(OPTIONS)
         self.routed: list[str] = []
@@ -52,6 +54,7 @@ class Rig(contextlib.ExitStack):
         self.helpers: list[Callable[..., Any]] = []
         """A process to start for each, such as a worker. See `process.serve` for their form."""
         self.members: list[Member] = []
+        self.engines: list[Member] = []
 
     def add_member(self, factory: Callable[..., Any]) -> Member:
         member = Member(self, factory)
@@ -72,6 +75,8 @@ class Member:
         self._log = rig.directory / f"member-{len(rig.members)}.log"
         self._launch = lambda: EngineProcess(factory, store.url, options, self._log)
         self.process: EngineProcess
+        self.serving: int | None = None
+        """The id of its process, from when that has started until it is replaced."""
 
     def start(self) -> None:
         wait_until(self._try_to_start, PATIENCE, f"a process to start; see {self._log}")
@@ -83,6 +88,7 @@ class Member:
         except StoreUnavailable:
             self.process.close()
             return False
+        self.serving = self.process.pid
         return True
 
     def revive(self) -> None:
@@ -91,6 +97,8 @@ class Member:
             self.replace()
 
     def replace(self) -> None:
+        self.serving = None
+        history.record("gone", process=self.process.pid)
         self.process.close()
         self.start()
 

@@ -9,7 +9,7 @@ from tests.support.servers import Server
 
 def sql_store(server_type: type[Server], rig: Rig) -> None:
     server = rig.enter_context(server_type())
-    rig.url = rig.enter_context(server.database())
+    rig.url = rig.inspection_url = rig.enter_context(server.database())
     upgrade(rig.url)
     rig.services.append(server)
     rig.offers.add("sql")

@@ -4,9 +4,11 @@ from chaos.workloads.base import Workload
 from chaos.workloads.controls import Controlled
 from chaos.workloads.plain import Plain
 from chaos.workloads.transactional import Transactional
+from chaos.workloads.unguarded import Unguarded
 
 WORKLOADS: dict[str, Workload] = {
     "plain": Plain(),
     "transactional": Transactional(),
+    "unguarded": Unguarded(),
     "controls": Controlled(),
 }

@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import random
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from chaos import history
+from chaos.application import application_engine
 from chaos.workloads.base import Workload, new_job, reported
 from mistral_sched import CaptureLost, Scheduler, SchedulerJob, StoreUnavailable, current_job
-from tests.support.servers import connect, host_engine
+from tests.support.servers import connect
 
 if TYPE_CHECKING:
     from chaos.rigs.base import Rig
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _FACTS = sa.Table(
     "facts",
     sa.MetaData(),
+    sa.Column("id", sa.Integer, primary_key=True),  # Galera wants one
     sa.Column("kind", sa.String(10)),
     sa.Column("job", sa.String(60)),
     sa.Column("attempt", sa.Integer),
@@ -38,38 +41,47 @@ def effect(name: str, seconds: float, follow: bool) -> None:
 
 
 def _commit_effect(name: str, follow: bool) -> bool:
-    job = current_job()
     # After a jump of its wall clock, an engine must ask the store for the time to schedule a job.
     with contextlib.suppress(sa.exc.DBAPIError, StoreUnavailable):
         with _host.begin() as connection:
-            facts = [{"kind": "effect", "job": name, "attempt": job.attempt}]
-            if follow:
-                successor = _new_job(random.Random(name), follow=False)
-                job.scheduler.schedule(successor, session=connection)
-                facts.append({"kind": "ack", "job": successor.key, "attempt": 0})
-            connection.execute(_FACTS.insert(), facts)
-            job.complete(connection)
+            write_effect(connection, name, follow)
+            current_job().complete(connection)
         return True
     return False
 
 
-def _new_job(rng: random.Random, follow: bool) -> SchedulerJob:
-    return new_job(effect, rng, {"follow": follow}, tentative=True, has_effect=True)
+def application() -> sa.Engine:
+    return _host
+
+
+def write_effect(connection: sa.Connection, name: str, follow: bool) -> None:
+    job = current_job()
+    facts = [{"kind": "effect", "job": name, "attempt": job.attempt}]
+    if follow:
+        successor = _new_job(effect, random.Random(name), follow=False)
+        job.scheduler.schedule(successor, session=connection)
+        facts.append({"kind": "ack", "job": successor.key, "attempt": 0})
+    connection.execute(_FACTS.insert(), facts)
+
+
+def _new_job(func: Callable[..., None], rng: random.Random, follow: bool) -> SchedulerJob:
+    return new_job(func, rng, {"follow": follow}, tentative=True, has_effect=True)
 
 
 class Transactional(Workload):
     needs = frozenset({"sql"})
+    func = staticmethod(effect)
 
     def install(self, rig: Rig) -> None:
-        with connect(rig.url) as connection:
-            _FACTS.create(connection)
+        with connect(rig.inspection_url) as connection:
+            _FACTS.create(connection, checkfirst=True)
 
     def connect(self, url: str) -> None:
         global _host
-        _host = host_engine(url, idle_in_transaction=3)
+        _host = application_engine(url)
 
     def submit(self, scheduler: Scheduler, rng: random.Random) -> int:
-        jobs = [_new_job(rng, follow=rng.random() < 0.3) for _ in range(3)]
+        jobs = [_new_job(self.func, rng, follow=rng.random() < 0.3) for _ in range(3)]
         with contextlib.suppress(sa.exc.DBAPIError), _host.connect() as connection:
             scheduler.schedule_many(jobs, session=connection)
             connection.execute(_FACTS.insert(), [{"kind": "ack", "job": job.key} for job in jobs])
@@ -80,6 +92,7 @@ class Transactional(Workload):
         return len(jobs)
 
     def collect(self, rig: Rig) -> None:
-        with connect(rig.url) as connection:
-            for kind, job, attempt in connection.execute(_FACTS.select()):
+        with connect(rig.inspection_url) as connection:
+            for _, kind, job, attempt in connection.execute(_FACTS.select()):
                 history.record(kind, job=job, attempt=attempt)
+            connection.execute(_FACTS.delete())  # A subclass shares the table.

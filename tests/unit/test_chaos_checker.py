@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from chaos.checker import check
-from chaos.history import History, Tally
+from chaos.history import History, Recent, Tally
 
 A, B = 100, 200
 
@@ -35,6 +35,18 @@ def effect(attempt):
     return [event("effect", 99, attempt=attempt)]
 
 
+def promotion(time):
+    return [event("promotion", time, pids=[A])]
+
+
+def gone(time):
+    return [event("gone", time, process=A)]
+
+
+def conflict(attempt):
+    return [event("conflict", 10.5, attempt=attempt)]
+
+
 TWICE = [*run(10), *run(20, B, attempt=2)]
 WITH_EFFECT = scheduled(has_effect=True, tentative=True)
 
@@ -59,6 +71,9 @@ def broken_rules(events):
         pytest.param(scheduled() + run(10, again=True) + run(20, attempt=2), id="asked for"),
         pytest.param(WITH_EFFECT + TWICE + fault(10, 19) + effect(2), id="fenced"),
         pytest.param(WITH_EFFECT + run(10)[:1] + effect(1), id="killed after its commit"),
+        pytest.param(WITH_EFFECT + TWICE + conflict(1) + effect(2), id="repeated for a conflict"),
+        pytest.param(promotion(-1) + scheduled() + run(24), id="resumed in time"),
+        pytest.param(promotion(-1) + gone(20), id="killed before it had to resume"),
     ],
 )
 def test_sound_history_passes(events):
@@ -82,6 +97,11 @@ def test_sound_history_passes(events):
         ("repeats_only_around_faults", scheduled() + run(10) + run(10, B)),
         ("repeats_only_around_faults", scheduled() + TWICE + fault(10, 25, B)),
         ("repeats_only_around_faults", scheduled() + TWICE + fault(5, 8) + fault(13, 19)),
+        ("repeats_only_around_faults", scheduled() + TWICE + conflict(2)),
+        ("work_resumes_after_promotion", promotion(-1) + scheduled() + run(24.1)),
+        ("work_resumes_after_promotion", promotion(-1) + scheduled() + run(10, B)),
+        ("work_resumes_after_promotion", scheduled() + promotion(5) + run(10)),
+        ("work_resumes_after_promotion", promotion(-1) + gone(30)),
         ("no_defects", [event("defect", 5, what="a process died")]),
     ],
 )
@@ -97,6 +117,16 @@ def test_line_torn_by_a_kill_is_left_out(tmp_path):
 
     path.write_text(2 * line)
     assert tally.count() == 2
+
+
+def test_recent_history_begins_with_the_line_that_was_being_written(tmp_path):
+    old, new = (f'{{"kind": "ack", "time": {time}}}\n' for time in (1, 2))
+    path = tmp_path / "1.history"
+    path.write_text(old + new[:9])
+    recent = Recent(tmp_path)
+    path.write_text(old + new + new[:9])
+
+    assert recent.read().events("ack") == [{"kind": "ack", "time": 2}]
 
 
 def test_checker_imports_nothing_of_the_scheduler():
