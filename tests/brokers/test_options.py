@@ -32,6 +32,22 @@ def test_transport_urls(url, expected):
 
 
 @pytest.mark.parametrize(
+    ("url", "port"),
+    [
+        ("rabbit://mq/?ssl=0&ssl_ca_file=/no/such/file", 5672),
+        ("kombu://mq/?ssl=False&ssl_cert_file={file}&ssl_key_file={file}", 5672),
+        ("rabbit://mq/?ssl=&ssl_ca_file=", 5672),
+        ("rabbit://mq/?ssl=1&ssl_ca_file={file}", 5671),
+        ("rabbit://mq/?ssl_ca_file={file}", 5671),
+        ("amqps://mq/?ssl=0", 5671),
+    ],
+)
+def test_the_ssl_switch_wins_over_files(url, port):
+    (host,) = parse_transport_url(url.format(file=__file__))
+    assert (host["port"], bool(host["ssl"])) == (port, port == 5671)
+
+
+@pytest.mark.parametrize(
     "url",
     [
         "kafka://u:hunter2@mq",

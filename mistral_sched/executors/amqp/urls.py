@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from mistral_sched.errors import ConfigError
 
-_SCHEMES = ("amqp", "amqps", "rabbit")
+_SCHEMES = ("amqp", "amqps", "rabbit", "kombu")  # oslo.messaging has two names for its driver
 _FILES = {"ssl_ca_file": "ca_certs", "ssl_cert_file": "certfile", "ssl_key_file": "keyfile"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
@@ -54,11 +54,12 @@ def parse_transport_url(url: str | None) -> list[dict[str, Any]]:
 
 def _tls(scheme: str, query: dict[str, str]) -> dict[str, Any] | None:
     """Other parameters are oslo.messaging's business."""
-    switch = query.get("ssl", "0").lower()
+    files = {name: query[name] for name in _FILES if name in query}
+    # With no switch, oslo.messaging asks a section that we do not read. Files suggest TLS.
+    switch = query.get("ssl", "true" if files else "false").lower()
     if switch not in _TRUE + _FALSE:
         raise _bad("ssl should be true or false")
-    files = {name: query[name] for name in _FILES if name in query}
-    if not (scheme == "amqps" or switch in _TRUE or files):
+    if scheme != "amqps" and switch in _FALSE:
         return None
     for name, path in files.items():
         if not os.access(path, os.R_OK):
