@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from sqlalchemy import URL
+
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
 from mistral_sched.listeners import Listener
@@ -12,7 +14,7 @@ from mistral_sched.loading import Loader, Unloadable
 from mistral_sched.schedulers.base import Scheduler
 from mistral_sched.schedulers.legacy import LegacyScheduler
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
-from mistral_sched.settings import load_settings
+from mistral_sched.settings import Settings, load_settings
 from mistral_sched.spelling import warn_of_misspelt
 from mistral_sched.stores import open_store
 
@@ -49,19 +51,31 @@ def create_scheduler(
     Raises:
         ConfigError: An option is unknown, invalid, or contradicts another.
     """
-    if connection is not None:
-        options["connection"] = None
+    url: object = DEFAULT_CONNECTION if connection is None and conf is None else connection
+    if isinstance(url, URL):
+        url = url.render_as_string(hide_password=False)
+    if url is not None:  # an Engine has its connection_parameters already
+        options["connection"] = url if isinstance(url, str) else None
     if conf is not None:
         warn_of_misspelt(conf)
     settings = load_settings(conf, **options)
-    if connection is None:
-        connection = settings.connection if conf is not None else DEFAULT_CONNECTION
+    connection = settings.connection or connection
     if not connection:
         raise ConfigError("no database is named; set [database] connection, or pass a URL")
     if session_provider is not None and not callable(session_provider):
         raise ConfigError("session_provider must be a function that returns a session or None")
     if context is not None and not (hasattr(context, "save") and hasattr(context, "restore")):
         raise ConfigError("context must have the methods save() and restore(saved)")
+    return scheduler_from_settings(connection, settings, session_provider, context, listeners)
+
+
+def scheduler_from_settings(
+    connection: str | Engine,
+    settings: Settings,
+    session_provider: Callable[[], Session | Connection | None] | None = None,
+    context: JobContext | None = None,
+    listeners: Iterable[Listener] = (),
+) -> Scheduler:
     audience = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
     if settings.scheduler_type == "legacy":

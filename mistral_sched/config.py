@@ -117,6 +117,11 @@ _DATABASE_OPTS: list[cfg.Opt] = [
         "mysql+pymysql://user:password@host/db or etcd3://host:2379/prefix. In a config file, "
         "write a dollar sign as $$.",
     ),
+    cfg.StrOpt(
+        "connection_parameters",
+        secret=True,
+        help="Added to the query of connection, as oslo.db does: name=value&name=value.",
+    ),
 ]
 
 _COORDINATION_OPTS: list[cfg.Opt] = [

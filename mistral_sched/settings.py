@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import re
 import reprlib
@@ -9,6 +11,7 @@ import socket
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from urllib.parse import parse_qsl, urlencode
 
 from oslo_config import cfg, types
 
@@ -17,13 +20,17 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.spelling import nearest
 
+LOG = logging.getLogger(__name__)
+
 _MAX_QUEUES = 50
 _COMMENT = re.compile(r"\s[#;]\s")
+_LOGIN = re.compile(r"://[^:/]*(:[^@]*)?@")
+_OPTIONS = {opt.dest: (opt, group) for group, opts in config.OPTIONS.items() for opt in opts}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """One field for each option in `config`. Durations are in seconds."""
+    """One field for each option in `config`, and `in_mistral`. Durations are in seconds."""
 
     scheduler_type: Literal["default", "legacy"]
     transport_url: str | None = field(repr=False)
@@ -57,6 +64,10 @@ class Settings:
     quorum_queues: bool
     resend_after: float
     send_deadline: float
+    connection_parameters: str | None = field(default=None, repr=False)
+    """For the record: `connection` has them already."""
+    in_mistral: bool = False
+    """Whether the jobs and the config file are OpenStack Mistral's."""
 
     @property
     def workers_by_queue(self) -> dict[str, int]:
@@ -93,33 +104,48 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
     An override of None asks for the default. Nothing is registered on `conf`, so the host is
     free to define the same names in its own way, before or after this call.
     """
-    options = {opt.dest: (opt, group) for group, opts in config.OPTIONS.items() for opt in opts}
-    _refuse_unknown(overrides, known=list(options))
+    _refuse_unknown(overrides, known=list(_OPTIONS))
     host = None if conf is None else _HostConf(conf)
 
-    chosen = {}
-    for name, (opt, group) in options.items():
-        value = host.read(opt, group) if host and name not in overrides else overrides.get(name)
-        if name not in overrides and isinstance(value, str) and _COMMENT.search(value):
-            raise ConfigError(
-                f"the value of {name} seems to end in a comment, which oslo.config would take for "
-                "part of it; put the comment on a line of its own"
-            )
+    chosen: dict[str, Any] = {}
+    for name, (opt, _) in _OPTIONS.items():
+        try:
+            value = host.read(name) if host and name not in overrides else overrides.get(name)
+        except ConfigError as error:
+            # Mistral never reads this option, so its file may hold anything there.
+            if (name, chosen.get("scheduler_type")) != ("backend_url", config.MISTRAL_PLUG_IN):
+                raise
+            LOG.warning("Going on without backend_url: %s", error)
+            continue
         if value is not None and value != "":
             chosen[name] = _convert(opt, value)
 
+    url, parameters = chosen.get("connection"), chosen.get("connection_parameters")
+    if url and parameters and (not host or "connection_parameters" in overrides or host.suits(url)):
+        chosen["connection"] = _with_parameters(url, parameters)
+
     defaults = {
         name: None if opt.default is None else _convert(opt, opt.default)
-        for name, (opt, _) in options.items()
+        for name, (opt, _) in _OPTIONS.items()
     }
     defaults["node_name"] = _default_node_name()
     if chosen.get("scheduler_type") == "legacy":
         defaults |= config.LEGACY_DEFAULTS
     elif chosen.get("scheduler_type") == config.MISTRAL_PLUG_IN:
-        chosen["scheduler_type"] = "default"
+        chosen |= {"scheduler_type": "default", "in_mistral": True}
         defaults["legacy_table"] = config.MISTRAL_LEGACY_TABLE
     values: dict[str, Any] = defaults | chosen
     return Settings(**values)
+
+
+def is_set(conf: cfg.ConfigOpts, name: str) -> bool:
+    """Whether a file, the environment or the host gives the option a value."""
+    return _HostConf(conf).read(name) not in (None, "")
+
+
+def _with_parameters(url: str, parameters: str) -> str:
+    has_query = "?" in _LOGIN.sub("", url, count=1)  # a password may hold a question mark
+    return f"{url}{'&' if has_query else '?'}{urlencode(parse_qsl(parameters))}"
 
 
 def _default_node_name() -> str:
@@ -145,8 +171,24 @@ class _HostConf:
         for group, opts in config.OPTIONS.items():
             self._private.register_opts([cfg.StrOpt(opt.name) for opt in opts], group)
 
-    def read(self, opt: cfg.Opt, group: str | None) -> object:
+    def read(self, name: str) -> object:
         """Return the option's value, or None if nobody set it."""
+        value = self._value(*_OPTIONS[name])
+        if isinstance(value, str) and _COMMENT.search(value):
+            raise ConfigError(
+                f"the value of {name} seems to end in a comment, which oslo.config would take for "
+                "part of it; put the comment on a line of its own"
+            )
+        return value
+
+    def suits(self, url: str) -> bool:
+        """Whether the host's connection_parameters are for the kind of database at `url`."""
+        with contextlib.suppress(ConfigError):
+            if own := self.read("connection"):
+                return _database_kind(str(own)) == _database_kind(url)
+        return True
+
+    def _value(self, opt: cfg.Opt, group: str | None) -> object:
         try:
             if config.is_registered(self._host, opt.dest, group):
                 try:
@@ -160,6 +202,11 @@ class _HostConf:
                 f"[{group or 'DEFAULT'}] {opt.dest} contains a $ that oslo.config takes for a "
                 "reference to another option and cannot resolve; write a literal $ as $$"
             ) from None
+
+
+def _database_kind(url: str) -> str:
+    scheme = re.split("[+:]", url, maxsplit=1)[0]
+    return {"postgres": "postgresql", "mariadb": "mysql"}.get(scheme, scheme)
 
 
 def _value_if_set(conf: cfg.ConfigOpts, name: str, group: str | None) -> object:

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 from oslo_config import cfg
 
 from mistral_sched import config
@@ -37,7 +38,8 @@ def register_like_a_host(conf):
 
 def test_every_option_has_a_field_and_help():
     opts = [opt for _, opts in config.list_opts() for opt in opts]
-    assert [opt.dest for opt in opts] == [field.name for field in dataclasses.fields(Settings)]
+    fields = [field.name for field in dataclasses.fields(Settings) if field.name != "in_mistral"]
+    assert sorted(opt.dest for opt in opts) == sorted(fields)
     assert all(opt.help for opt in opts)
 
 
@@ -173,6 +175,23 @@ def test_a_dollar_in_a_password_must_be_doubled(parse, registered):
     with pytest.raises(ConfigError, match=r"\[database\] connection .* \$\$") as caught:
         load(password)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://db:5432/jobs", "postgresql://u:a?b@db/jobs", "mysql://u@db/jobs?a=0&z=1"]
+)
+@pytest.mark.parametrize("parameters", ["a=1&b=me@home", "options=-c search_path%3Dapp", "a=&b=+"])
+def test_connection_parameters_are_added_as_oslo_db_adds_them(parse, url, parameters):
+    conf = parse(f"[database]\nconnection = {url}\nconnection_parameters = {parameters}")
+    expected = sa.make_url(url).update_query_string(parameters, append=True)
+    assert sa.make_url(load_settings(conf).connection) == expected
+
+
+def test_connection_parameters_stay_with_their_kind_of_database(parse):
+    conf = parse("[database]\nconnection = mysql+pymysql://db/a\nconnection_parameters = x=hunter2")
+    assert load_settings(conf, connection="mariadb://db/b").connection == "mariadb://db/b?x=hunter2"
+    assert load_settings(conf, connection="sqlite:///b").connection == "sqlite:///b"
+    assert "hunter2" not in repr(load_settings(conf))
 
 
 def test_the_sample_config_is_up_to_date(tmp_path):
