@@ -130,6 +130,19 @@ def test_mistral_retries_when_the_store_is_away(plug_in, monkeypatch):
     assert db_utils.retry_on_db_error(plug_in.has_scheduled_jobs)(key="k")
 
 
+@pytest.mark.stores("sqlite")
+def test_a_backend_that_mistral_never_loads_does_not_stop_it(load, monkeypatch, caplog):
+    monkeypatch.setenv("OS_COORDINATION__BACKEND_URL", "redis://:s3cret@127.0.0.1:1?sentinel=kolla")
+    for library in ("tooz", "redis"):
+        monkeypatch.setitem(sys.modules, library, None)
+    plug_in = load()
+    plug_in.start()
+    plug_in.schedule(job(jobs.note, value="ran"))
+    drain(plug_in)
+    assert jobs.seen == ["ran"]
+    assert "coordinate through the store" in caplog.text
+
+
 def python(directory, *arguments, **environment):
     environment |= {"PYTHONPATH": str(Path(__file__).parents[2])}
     options = {"cwd": directory, "env": os.environ | environment, "text": True}
@@ -147,6 +160,19 @@ def test_the_wsgi_application_accepts_our_name(tmp_path):
     )
     done = python(tmp_path, "-c", code, MISTRAL_CONFIG_FILE=str(tmp_path / "mistral.conf"))
     assert done.stdout.endswith("True mistral_sched\n"), done.stderr
+
+
+def test_the_server_keeps_mistrals_log_and_default_config_file(tmp_path):
+    (tmp_path / ".mistral").mkdir()
+    (tmp_path / ".mistral/mistral-server.conf").write_text(
+        f"[DEFAULT]\nscheduler_type = mistral_sched\ntransport_url = fake:/\nlog_dir = {tmp_path}\n"
+    )
+    (tmp_path / "mistral-sched-server").write_text(
+        "from mistral.cmd import launch; launch.launch_any = print\n"
+        "from mistral_sched.integrations.mistral.launcher import main; main()"
+    )
+    done = python(tmp_path, "mistral-sched-server", HOME=str(tmp_path))
+    assert [log.name for log in tmp_path.glob("*.log")] == ["mistral-server.log"], done.stderr
 
 
 def test_mistrals_suite_fails_on_another_scheduler(tmp_path):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 from oslo_config import types
 
 from mistral_sched.config import MISTRAL_PLUG_IN
 from mistral_sched.integrations import needs_extra
+
+_SERVER = "mistral-server"
 
 
 def allow_plug_in() -> None:
@@ -18,6 +21,15 @@ def allow_plug_in() -> None:
     option.type = types.String(choices=list({**option.type.choices, MISTRAL_PLUG_IN: None}))
 
 
+def take_servers_name() -> None:
+    """Default config files, the log file and the syslog tag are named after the program."""
+    from oslo_log import handlers  # type: ignore[import-not-found, unused-ignore]
+
+    sys.argv[0] = str(Path(sys.argv[0]).with_name(_SERVER))
+    # oslo.log goes by the outermost frame's file, and has no setting for the name.
+    handlers._get_binary_name = lambda: _SERVER
+
+
 def main() -> None:
     try:
         with needs_extra("mistral"):
@@ -25,4 +37,5 @@ def main() -> None:
     except ModuleNotFoundError as error:
         sys.exit(f"mistral-sched-server: {error}")
     allow_plug_in()
+    take_servers_name()
     launch.main()
