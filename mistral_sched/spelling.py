@@ -19,7 +19,8 @@ _HOMES = {opt.dest: group or "DEFAULT" for group, opts in config.OPTIONS.items()
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), list(known), 1, cutoff)), None)
+    start = name[:100].lower()  # difflib indexes every character
+    return next(iter(difflib.get_close_matches(start, list(known), 1, cutoff)), None)
 
 
 def warn_of_misspelt(conf: cfg.ConfigOpts) -> None:

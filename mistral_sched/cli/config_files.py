@@ -1,69 +1,88 @@
-"""oslo.config's files, read with more patience than it has.
+"""Tidies config files, and has oslo.config read the result.
 
-It would refuse a BOM, take an indented option for the rest of the one above, and quote a bad
-line with its password.
+By itself it would refuse a BOM, take an indented option for the rest of the one above, and quote
+a bad line with its password.
 """
 
 from __future__ import annotations
 
+import contextlib
+import locale
+import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from oslo_config import cfg, iniparser
 
 from mistral_sched.cli.text_files import place, read_lines
 from mistral_sched.errors import ConfigError
 
-_COMMENTS = ("#", ";")
-_SECTION = re.compile(r"\[\s*(.*?)\s*\]\s*(?:[#;].*)?")
+_SECTION = re.compile(r"\[([^\]]*)\]\s*(?:[#;].*)?")
 _ASSIGNMENT = re.compile(r"[\w.-]+\s*(=|:\s)")
 
-Sections = dict[str, dict[str, list[str]]]
 
-
-class _Conf(cfg.ConfigOpts):
-    def __init__(self, files: Sequence[tuple[str, Sections]]) -> None:
-        super().__init__()
-        self._files = files
-
-    def _parse_config_files(self) -> Any:
-        """There is no public way to hand oslo.config text instead of a path."""
-        namespace = super()._parse_config_files()
-        for path, sections in self._files:
-            namespace._add_parsed_config_file(path, sections, sections)
-        return namespace
-
-
-def load_files(paths: Sequence[str]) -> cfg.ConfigOpts:
-    conf = _Conf([(path, _parse(path)) for path in paths])
-    conf([], default_config_files=[], default_config_dirs=[])
+def load_files(sources: Sequence[str | Path]) -> cfg.ConfigOpts:
+    """A `str` names a file, and a `Path` a directory of them. Later files win."""
+    text = "".join(_checked(path) for source in sources for path in _files(source))
+    conf = cfg.ConfigOpts()
+    # oslo.config reads only paths. A pipe keeps passwords off the disk, which may be read-only.
+    reader, writer = os.pipe()
+    with _utf8_locale(), ThreadPoolExecutor(1) as pool, open(reader):
+        written = pool.submit(_write, writer, text)
+        files = [f"/dev/fd/{reader}"] if text else []
+        conf([], default_config_files=files, default_config_dirs=[])
+        written.result()
     return conf
 
 
-def _parse(path: str) -> Sections:
-    sections: Sections = {}
+@contextlib.contextmanager
+def _utf8_locale() -> Iterator[None]:
+    """oslo.config reads in the locale's encoding, which may lack some of the text's characters."""
+    before = locale.setlocale(locale.LC_CTYPE)
+    with contextlib.suppress(locale.Error):
+        locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     try:
-        iniparser.BaseParser.parse(cfg.ConfigParser(path, sections), _tidy(path))
+        yield
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
+
+
+def _write(descriptor: int, text: str) -> None:
+    with open(descriptor, "w") as pipe:
+        pipe.write(text)
+
+
+def _files(source: str | Path) -> list[str]:
+    if isinstance(source, str):
+        return [source]
+    try:
+        paths = sorted(source.expanduser().iterdir())
+    except OSError as error:
+        raise ConfigError(f"cannot read --config-dir {source}: {error.strerror}") from None
+    return [str(p) for p in paths if p.suffix == ".conf" and not p.name.startswith(".")]
+
+
+def _checked(path: str) -> str:
+    lines = list(_tidy(path))
+    try:
+        iniparser.BaseParser.parse(cfg.ConfigParser(path, {}), lines)
     except iniparser.ParseError as error:
         raise ConfigError(
             f"{place(path, error.lineno)}: expected a [section], or `name = value` within one"
         ) from None
-    return sections
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _tidy(path: str) -> Iterator[str]:
     """Only a line that can be nothing else goes on with the value above it."""
     in_value = False
-    for line in read_lines(path, _COMMENTS):
+    for line in read_lines(path, comments=("#", ";")):
         text = line.lstrip()
         if section := _SECTION.fullmatch(text):
-            name = section[1].lower()
+            name = section[1].strip().lower()
             yield "[DEFAULT]" if name == "default" else f"[{name}]"
-            in_value = False
-        elif not text or text.startswith(_COMMENTS):
-            yield text
-            in_value = False
         else:
             yield f" {text}" if in_value and text != line and not _ASSIGNMENT.match(text) else text
-            in_value = True
+        in_value = bool(text) and not section

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import reprlib
+import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Mapping
 from datetime import datetime
@@ -16,6 +17,9 @@ from mistral_sched.job import IfWaiting, Retry, SchedulerJob
 from mistral_sched.spelling import nearest
 
 FUNC_HELP = "a function's dotted path, such as app.greet"
+
+_ESCAPE_LENGTH = len(r"\u0000")  # the most characters that JSON spends on a byte
+_OTHER_FIELDS = 2**16
 
 
 def add_time_flags(parser: Parser, *, required: bool = False) -> None:
@@ -54,10 +58,12 @@ def job_from_flags(args: Namespace) -> SchedulerJob:
     return SchedulerJob(**given(SchedulerJob), retry=Retry(**retry) if retry else None)
 
 
-def read_jobs(path: str, defaults: SchedulerJob) -> dict[str, SchedulerJob]:
+def read_jobs(path: str, defaults: SchedulerJob, max_job_size: int) -> dict[str, SchedulerJob]:
     """Parse JSON Lines. Each job is under the place that it came from, for error messages."""
     jobs = {}
-    for number, line in enumerate(read_lines(path), 1):
+    longest = min(_ESCAPE_LENGTH * max_job_size + _OTHER_FIELDS, sys.maxsize - 1)
+    remedy = "put one job on each line, or raise max_job_size"
+    for number, line in enumerate(read_lines(path, longest=longest, remedy=remedy), 1):
         try:
             if line:
                 jobs[place(path, number)] = _job_from_line(line.lstrip(), defaults)

@@ -6,6 +6,7 @@ import argparse
 import math
 from collections.abc import Callable
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mistral_sched.cli.output import complain
@@ -58,6 +59,14 @@ def target_options() -> Parser:
         default=[],
         metavar="PATH",
         help="an oslo.config file; if repeated, later files win",
+    )
+    group.add_argument(
+        "--config-dir",
+        action="append",
+        dest="config_file",  # one list, to keep their order
+        type=Path,
+        metavar="DIR",
+        help="stands for the directory's *.conf files, in order of name; may be repeated",
     )
     group.add_argument(
         "--connection", metavar="URL", help="the store's URL, such as sqlite:///jobs.db"

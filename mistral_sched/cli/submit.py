@@ -35,7 +35,8 @@ def register(commands: Commands) -> None:
 def submit(args: Namespace, target: Target) -> None:
     """Schedule a job, or all of those in a file, and print each id."""
     job = job_input.job_from_flags(args)
-    lines = None if args.file is None else job_input.read_jobs(args.file, defaults=job)
+    max_size = target.settings.max_job_size
+    lines = None if args.file is None else job_input.read_jobs(args.file, job, max_size)
     scheduler = target.scheduler(create=True)
     try:
         stored = scheduler.schedule_many([job] if lines is None else lines.values())

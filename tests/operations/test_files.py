@@ -1,6 +1,9 @@
 """Files as people save them."""
 
+import io
 import json
+import locale
+import sys
 
 import pytest
 from oslo_config import cfg
@@ -65,6 +68,15 @@ def test_a_config_file_as_typed(clean, typed, cli, tmp_path):
     assert settings_from(CONFIG.encode().replace(clean, typed), tmp_path) == EXPECTED
 
 
+def test_the_locale_does_not_matter(cli, tmp_path):
+    before = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C")
+    try:
+        assert settings_from(CONFIG.encode(), tmp_path) == EXPECTED
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
+
+
 def test_a_comment_is_not_taken_for_part_of_a_value(cli, tmp_path):
     with pytest.raises(ConfigError, match="connection seems to end in a comment"):
         settings_from(CONFIG.replace("jobs.db", "jobs.db  # for now").encode(), tmp_path)
@@ -98,6 +110,61 @@ def test_a_bad_line_is_numbered_and_nothing_is_submitted(line, said, cli, tmp_pa
     assert "jobs.jsonl, line 4: " in complaint
     assert said in complaint
     assert json.loads(cli("jobs", "list", "--json", *store)[1])["jobs"] == []
+
+
+class EndlessLine(io.RawIOBase):
+    served = 0
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        self.served += len(buffer)
+        assert self.served < 2**22
+        buffer[:] = b"x" * len(buffer)
+        return len(buffer)
+
+
+@pytest.mark.parametrize("command", ["submit --file -", "status --config-file -"])
+def test_an_endless_line_is_refused_unread(command, cli, monkeypatch):
+    monkeypatch.setenv("OS_SCHEDULER__MAX_JOB_SIZE", "1000")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(EndlessLine()))
+    status, _, complaint = cli(*command.split(), "--connection", "sqlite:///jobs.db")
+    assert (status, "standard input, line 1: has over" in complaint) == (1, True)
+
+
+def test_a_job_that_fits_may_be_written_all_in_escapes(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("OS_SCHEDULER__MAX_JOB_SIZE", "100100")
+    text = r"\u0061" * 100_000
+    line = f'{{"func_name": "a.b", "func_args": {{"text": "{text}"}}}}'
+    (tmp_path / "jobs.jsonl").write_text("\r" * 100_000 + line)
+    assert cli("submit", "--file", "jobs.jsonl", "--connection", "sqlite:///jobs.db")[0] == 0
+
+
+def test_a_config_file_may_be_long_and_refer_to_its_own_options(cli, tmp_path):
+    text = CONFIG.replace("= 7", "= $max_deliveries\nmax_deliveries = 7")
+    padding = f"[other]\nname = {'x' * 200_000}\n"
+    assert settings_from((padding + text).encode(), tmp_path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("flags", "winner"),
+    [
+        ("--config-dir d", "20.db"),
+        ("--config-file a.conf --config-dir d --config-dir empty", "20.db"),
+        ("--config-dir=d --config-file a.conf", "a.db"),
+        ("--config-dir absent", "cannot read --config-dir absent"),
+        ("--config-dir a.conf", "Not a directory"),
+    ],
+)
+def test_directories_and_files_are_read_in_order(flags, winner, cli, tmp_path):
+    for name in ("d", "empty"):
+        (tmp_path / name).mkdir()
+    for path in map(tmp_path.joinpath, ("a.conf", "d/20.conf", "d/10.conf", "d/30.bak")):
+        path.write_text(f"[database]\nconnection = sqlite:///{path.stem}.db")
+    (tmp_path / "d/.swap.conf").write_text("not a config file")
+    assert winner in cli(*flags.split(), "jobs", "list")[2]
+    assert winner in cli("jobs", "list", *flags.split())[2]
 
 
 def host_conf(text, directory):
