@@ -13,6 +13,7 @@ from mistral_sched.cli import metrics
 from mistral_sched.cli.output import log_to_stderr
 from mistral_sched.cli.parsing import CommandError, Commands, count
 from mistral_sched.cli.target import Target
+from mistral_sched.job import DEFAULT_QUEUE
 
 LOG = logging.getLogger(__name__)
 
@@ -55,9 +56,22 @@ def run_worker(args: Namespace, target: Target) -> None:
     _serve("worker", args, target)
 
 
+def _refuse_mistrals_jobs(role: str, target: Target) -> None:
+    """They need Mistral's options, database and RPC, which only its own server sets up."""
+    if DEFAULT_QUEUE not in target.settings.workers_by_queue:
+        return
+    if target.settings.in_mistral or target.store_settings.in_mistral:
+        raise CommandError(
+            f"this {role} would take OpenStack Mistral's jobs, and they run only inside Mistral; "
+            "start `mistral-sched-server` instead. For jobs of your own in Mistral's database, "
+            "serve another queue with --queue"
+        )
+
+
 def _serve(role: str, args: Namespace, target: Target) -> None:
     log_to_stderr()
     target.override(role=role, queues=args.queue and ",".join(args.queue))
+    _refuse_mistrals_jobs(role, target)
     listeners = [metrics.serve(*args.metrics)] if args.metrics else []
     scheduler, settings = target.scheduler(create=True, listeners=listeners), target.settings
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
-from mistral_sched.cli.output import escape, print_fields, print_json, print_table
+from mistral_sched.cli import mistral_database
+from mistral_sched.cli.output import complain, escape, print_fields, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.members import Lateness, Member
@@ -21,6 +22,7 @@ def register(commands: Commands) -> None:
 def status(args: Namespace, target: Target) -> None:
     """Show who is working, how much is waiting, how late it is, and what is wrong."""
     overview = target.inspector().overview()
+    _mention_uncounted(target)
     if args.json:
         print_json(overview)
         return
@@ -37,6 +39,14 @@ def status(args: Namespace, target: Target) -> None:
         _print_queues(overview)
     if overview.problems:
         print("\nProblems:", *(f"  {escape(text)}" for text in overview.problems), sep="\n")
+
+
+def _mention_uncounted(target: Target) -> None:
+    if not target.store_settings.in_mistral:
+        return
+    url, timeout = target.url(), target.settings.store_timeout
+    if count := mistral_database.count_default_schedulers_jobs(url, timeout):
+        complain(f"besides these, Mistral's default scheduler has {count:,} in its own table")
 
 
 def print_members(members: Sequence[Member]) -> None:

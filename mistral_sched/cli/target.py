@@ -11,14 +11,16 @@ from typing import Any
 import sqlalchemy as sa
 from oslo_config import cfg
 
-from mistral_sched.api import create_scheduler
+from mistral_sched.api import scheduler_from_settings
 from mistral_sched.cli.config_files import load_files
+from mistral_sched.cli.mistral_database import is_mistrals
 from mistral_sched.cli.output import complain
+from mistral_sched.config import MISTRAL_LEGACY_TABLE
 from mistral_sched.errors import ConfigError
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.listeners import Listener
 from mistral_sched.schedulers.base import Scheduler
-from mistral_sched.settings import Settings, load_settings
+from mistral_sched.settings import Settings, is_set, load_settings
 from mistral_sched.spelling import misspelt
 from mistral_sched.stores import open_store
 from mistral_sched.stores.base import Store
@@ -27,7 +29,7 @@ from mistral_sched.stores.base import Store
 class Target:
     """The command line wins over the environment, and that over the files."""
 
-    def __init__(self, config_files: Sequence[str], connection: str | None) -> None:
+    def __init__(self, config_files: Sequence[str | Path], connection: str | None) -> None:
         self._config_files = config_files
         self._overrides: dict[str, Any] = {} if connection is None else {"connection": connection}
 
@@ -54,15 +56,27 @@ class Target:
             )
         return url
 
+    @cached_property
+    def store_settings(self) -> Settings:
+        """The settings, with Mistral's legacy table if the database is Mistral's. It connects."""
+        settings = self.settings
+        if settings.in_mistral or is_set(self._conf, "legacy_table"):
+            found = settings.legacy_table == MISTRAL_LEGACY_TABLE
+        else:
+            found = is_mistrals(self.url(create=True), settings.store_timeout)
+        if not found:
+            return settings
+        return dataclasses.replace(settings, in_mistral=True, legacy_table=MISTRAL_LEGACY_TABLE)
+
     def scheduler(self, *, create: bool = False, listeners: Sequence[Listener] = ()) -> Scheduler:
-        settings = dataclasses.replace(self.settings, connection=self.url(create=create))
-        return create_scheduler(listeners=listeners, **dataclasses.asdict(settings))
+        url = self.url(create=create)
+        return scheduler_from_settings(url, self.store_settings, listeners=listeners)
 
     def store(self) -> Store:
-        return open_store(self.url(), self.settings)
+        return open_store(self.url(), self.store_settings)
 
     def inspector(self) -> Inspector:
-        return Inspector(self.store(), self.settings)
+        return Inspector(self.store(), self.store_settings)
 
     def misspelt(self) -> list[str]:
         return misspelt(self._conf)
