@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from mistral_sched.cli.output import hide_passwords, print_json, print_table
 from mistral_sched.cli.parsing import CommandError, Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.coordination import open_coordinator
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import open_driver
 from mistral_sched.executors.remote import RemoteDriver
 from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import Scene
 from mistral_sched.inspection.words import duration
+from mistral_sched.job import RecurringJob
+from mistral_sched.recurrence import is_ambiguous
 from mistral_sched.settings import Settings
 
 _MAX_SKEW = 2.0
@@ -47,7 +51,7 @@ def register(commands: Commands) -> None:
 
 
 def check(args: Namespace, target: Target) -> None:
-    """Check the options, connection, schema, clock and broker. Suits a liveness probe."""
+    """Check that an engine could start and write to the store. Suits a liveness probe."""
     findings = [
         Finding(name, result, hide_passwords(detail))
         for name, (result, detail) in _examine(target, args.node)
@@ -90,20 +94,52 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
     began = time.monotonic()
     try:
         with contextlib.closing(target.store()) as store:
-            scene = Inspector(store, target.settings).scene()
+            scene = Inspector(store, target.store_settings).scene()
+            answered_in = time.monotonic() - began
+            store.check_writable()
+            schedules = store.schedules.all()
     except SchemaError as error:
         yield "connection", ("ok", "the store answers")
         yield "schema", ("failed", str(error))
     except SchedulerError as error:
         yield "connection", ("failed", str(error))
     else:
-        yield "connection", ("ok", f"the store answered in {duration(time.monotonic() - began)}")
+        yield "connection", ("ok", f"the store answered in {duration(answered_in)}")
         yield "schema", ("ok", "up to date")
         yield "clock", _clock(scene)
-        if target.settings.executor != "local":
-            yield "broker", _broker(scene)
+        broker = None if target.settings.executor == "local" else _broker(scene)
+        if broker:
+            yield "broker", broker
+        if not broker or broker[0] != "failed":
+            yield from (("engine", verdict) for verdict in _engine_troubles(target, scene))
+        yield from (("schedules", verdict) for verdict in _ambiguous(schedules))
         if node is not None:
             yield "node", _node(scene, node or target.settings.node_name)
+
+
+def _engine_troubles(target: Target, scene: Scene) -> list[Verdict]:
+    """Put together all that an engine is made of, and start none of it."""
+    settings = scene.settings
+    found: list[Verdict] = []
+    try:
+        target.scheduler().stop()
+        if settings.scheduler_type != "legacy":
+            open_coordinator(scene.store, settings, lambda text: found.append(("warning", text)))
+    except SchedulerError as error:
+        found.append(("failed", str(error)))
+    if (settings.role, settings.executor) == ("worker", "local"):
+        found.append(("failed", "role = worker needs a broker; set executor = amqp"))
+    return found
+
+
+def _ambiguous(schedules: Iterable[RecurringJob]) -> Iterator[Verdict]:
+    for schedule in schedules:
+        if schedule.cron and is_ambiguous(schedule.cron):
+            text = (
+                f"the cron of {schedule.name}, {schedule.cron!r}, has six fields, and the first is "
+                "read as seconds; add the schedule again with five fields, or with every"
+            )
+            yield "warning", text
 
 
 def _clock(scene: Scene) -> Verdict:
@@ -143,5 +179,7 @@ def _node(scene: Scene, name: str) -> Verdict:
     if not named:
         return "failed", f"no engine or worker is called {name}"
     latest = min(named, key=lambda member: member.heartbeat_age)
+    if latest.stalled:
+        return "failed", describe_stall(latest)
     detail = f"the last heartbeat of {name} was {duration(latest.heartbeat_age)} ago"
     return "failed" if latest.state == "silent" else "ok", detail

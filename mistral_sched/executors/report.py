@@ -30,7 +30,11 @@ class Report:
             }
             self._since, self._ended = now, done + failed
         running = sum(runner.busy for runner in runners)
-        return {"done": done, "failed": failed, "running": running, **self._recent}
+        report = {"done": done, "failed": failed, "running": running, **self._recent}
+        # By place in `Node.queues`, which has the runners' order.
+        if stalled := [place for place, runner in enumerate(runners) if runner.stalled]:
+            report["stalled"] = stalled
+        return report
 
 
 def _summary(seconds: list[float]) -> dict[str, float]:

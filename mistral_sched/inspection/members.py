@@ -33,6 +33,8 @@ class Member:
     rate: float | None
     """Jobs ended per second. Like `running` and `lateness`, it is None for a silent node."""
     lateness: Lateness | None
+    stalled: tuple[str, ...] = ()
+    """The queues in which every worker is held by a job that has timed out."""
 
 
 def read_member(node: Node, now: float, timeout: float) -> Member:
@@ -55,11 +57,26 @@ def read_member(node: Node, now: float, timeout: float) -> Member:
         failed=_number(report, "failed"),
         rate=_number(recent, "rate"),
         lateness=None if median is None or worst is None else Lateness(median, worst),
+        stalled=_stalled(recent, node.queues),
     )
 
 
 def serving(members: list[Member], queue: str, role: str = "engine") -> list[Member]:
     return [m for m in members if m.role == role and m.state == "live" and queue in m.queues]
+
+
+def describe_stall(member: Member) -> str:
+    return (
+        f"Every worker for {', '.join(member.stalled)} on {member.name} is stuck in a job that "
+        f"has timed out. Restart that {member.role}."
+    )
+
+
+def _stalled(report: object, queues: tuple[str, ...]) -> tuple[str, ...]:
+    places = report.get("stalled") if isinstance(report, dict) else None
+    if not isinstance(places, list):
+        return ()
+    return tuple(queue for place, queue in enumerate(queues) if place in places)
 
 
 def _number(value: Any, *path: str) -> float | None:

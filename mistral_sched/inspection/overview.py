@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from typing import Any, get_args
 
 from mistral_sched.inspection.jobs import summary
-from mistral_sched.inspection.members import Lateness, Member, serving
+from mistral_sched.inspection.members import Lateness, Member, describe_stall, serving
 from mistral_sched.inspection.reasons import Scene
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
@@ -98,6 +98,8 @@ def _problems(scene: Scene, queues: list[Queue], recurring: list[RecurringJob]) 
         if member.state == "silent":
             age = duration(member.heartbeat_age)
             yield f"The {member.role} {member.name} has been silent for {age}."
+        if member.stalled:
+            yield describe_stall(member)
     wanted = {queue.name for queue in queues if sum(queue.jobs.values()) > queue.jobs["failed"]}
     wanted |= {schedule.queue for schedule in recurring}
     waits = {queue.name: queue.overdue or 0 for queue in queues}

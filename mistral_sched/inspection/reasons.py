@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mistral_sched.inspection.members import Member, serving
+from mistral_sched.inspection.members import Member, describe_stall, serving
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import DEFAULT_QUEUE, StoredJob
 from mistral_sched.settings import Settings
@@ -89,6 +89,8 @@ class Scene:
             return Reason("unowned", "It is due, and waits for an engine with room to adopt it.")
         if self.settings.executor != "local":
             return Reason("workers_busy", "It is due, and waits for the broker or a free worker.")
+        if job.queue in owner.stalled:
+            return Reason("workers_busy", f"It is due. {describe_stall(owner)}")
         return Reason("workers_busy", f"It is due, and waits on {owner.name} for a free worker.")
 
 
