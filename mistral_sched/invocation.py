@@ -30,6 +30,10 @@ class _Corrupt(Exception):
     """A stored field is not what `schedule()` writes."""
 
 
+class Raised(Failure):
+    exception: BaseException
+
+
 class Invoker:
     def __init__(self, loader: Loader, context: JobContext | None) -> None:
         self._loader = loader
@@ -49,7 +53,9 @@ class Invoker:
         except self.fatal:
             raise
         except BaseException as error:  # a job's SystemExit must not end its worker
-            return Failure(_describe(error))
+            failure = Raised(_describe(error))
+            failure.exception = error
+            return failure
 
     def _load_and_call(self, call: Call) -> Failure | None:
         arguments = _parse_object("arguments", call.arguments)

@@ -34,6 +34,7 @@ class Run:
         "cancelled",
         "capture",
         "completed",
+        "completing",
         "confirmed_at",
         "controls",
         "finished_at",
@@ -54,6 +55,8 @@ class Run:
         """A monotonic time at which the capture was fresh."""
         self.should_stop = False
         self.told_to_stop = False
+        self.completing = False
+        """Whether the job has called `complete`, whatever came of it."""
         self.completed = False
         self.lost = False
         self.cancelled = capture.cancelled
@@ -126,6 +129,7 @@ class CurrentJob:
         """
         if self._run.timed_out:
             raise CaptureLost(f"job {self.id} has timed out; roll the transaction back")
+        self._run.completing = True
         if not self._complete(session, self._run.capture):
             raise CaptureLost(
                 f"job {self.id} was taken by another engine, or is complete already; "

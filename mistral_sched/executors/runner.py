@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import logging
 import threading
 from collections import Counter, deque
@@ -10,15 +12,18 @@ from typing import TYPE_CHECKING
 
 from mistral_sched import envelope
 from mistral_sched.clock import StoreClock
+from mistral_sched.errors import StoreUnavailable
 from mistral_sched.executors.recorder import Recorder
 from mistral_sched.executors.renewer import Renewer
 from mistral_sched.executors.run import Outcome, Run, active_run
 from mistral_sched.executors.timeouts import Timeouts
 from mistral_sched.executors.workers import Workers
-from mistral_sched.invocation import Invoker
+from mistral_sched.invocation import Invoker, Raised
 from mistral_sched.listeners import Attempt
+from mistral_sched.programs import PROGRAM_HEADER
 from mistral_sched.records import Capture, Failure, Standing
 from mistral_sched.settings import Settings
+from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import JobTable
 
 if TYPE_CHECKING:
@@ -30,6 +35,10 @@ _PREFETCH = 0.05
 """Beyond a job for each worker, capture as many as will start in this many seconds."""
 _MAX_QUEUED = 1.0
 """A job that waits longer than this for a worker is given back."""
+_LEFT_OPEN = (
+    "scheduled or changed jobs in a transaction that it left open, which is now rolled back; "
+    "commit the session before the job returns"
+)
 
 
 class Runner:
@@ -56,6 +65,7 @@ class Runner:
 
         self._tick = scheduler._recurring.tick
         self._size = workers
+        self._table = table
         self._host = (scheduler, table.complete_in)
         self._store_clock = clock
         self._clock = clock.local
@@ -192,7 +202,7 @@ class Runner:
             outcome = self._tick(capture, controls)
         else:
             self.lateness.append(-early)
-            outcome = self._watched(run, -early) if self.audience.listeners else self._attempt(run)
+            outcome = contextvars.copy_context().run(self._in_own_context, run, -early)
         finished_at = clock.monotonic()
         self._duration += (finished_at - started_at + 1e-6 - self._duration) / 8
         if run in self._stuck:
@@ -201,9 +211,23 @@ class Runner:
         run.outcome = outcome
         self._finish(run, finished_at)
 
+    def _in_own_context(self, run: Run, lateness: float) -> Outcome | Failure:
+        uncommitted.watch()
+        outcome = self._watched(run, lateness) if self.audience.listeners else self._attempt(run)
+        # After the listeners, which may be what commits.
+        if not (sessions := uncommitted.left_open()):
+            return outcome
+        LOG.warning("Job %s (%r) %s", run.capture.id, run.capture.call.func_name, _LEFT_OPEN)
+        for session in sessions:
+            with contextlib.suppress(Exception):  # a broken connection holds no locks
+                session.rollback()
+        done = outcome is Outcome.DONE and not run.told_to_stop
+        return self._failed(run, Failure(f"the job {_LEFT_OPEN}")) if done else outcome
+
     def _watched(self, run: Run, lateness: float) -> Outcome | Failure:
         capture, call = run.capture, run.capture.call
         headers = envelope.headers_in(call.context)
+        headers.pop(PROGRAM_HEADER, None)
         queue = run.controls.queue
         attempt = Attempt(capture.id, call.func_name, queue, capture.attempt, lateness, headers)
         with self.audience.around(attempt):
@@ -235,7 +259,22 @@ class Runner:
             return run.outcome
         if run.told_to_stop:  # if it has committed a complete(), a release will find nothing
             return Outcome.DONE if run.cancelled else Outcome.INTERRUPTED
-        return Outcome.DONE if failure is None else self._failed(run, failure)
+        if failure is None:
+            return Outcome.DONE
+        if isinstance(failure, Raised) and self._lost_a_conflict(run, failure.exception):
+            LOG.info("Job %s could not complete because of a conflict, and runs again", capture.id)
+            return Outcome.INTERRUPTED
+        return self._failed(run, Failure(*failure))
+
+    def _lost_a_conflict(self, run: Run, error: BaseException) -> bool:
+        """A renewal may abort the transaction that completes a job. That is not the job's fault."""
+        capture = run.capture
+        repeats = capture.attempt - 1 - capture.failures - capture.crashes
+        if not run.completing or repeats >= self._settings.max_deliveries:
+            return False
+        return self._table.is_conflict(error) or (
+            isinstance(error, StoreUnavailable) and not run.completed
+        )
 
     def _failed(self, run: Run, failure: Failure) -> Failure:
         job_id, name, retry = run.capture.id, run.capture.call.func_name, run.controls.retry

@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 from typing import Any, TypeVar, get_args
 
 from mistral_sched.controls import PLAIN, Controls, seconds
@@ -206,7 +206,7 @@ class Scheduler(ForkAware, abc.ABC):
             stored.serial = controls.serial
         if job.id in skipped:
             stored.id = skipped[job.id]
-            with contextlib.suppress(StoreUnavailable):  # the write itself has succeeded
+            with contextlib.suppress(SchedulerError):  # the write itself has succeeded
                 return self._store.get(stored.id) or stored
         return stored
 
@@ -224,7 +224,7 @@ class Scheduler(ForkAware, abc.ABC):
     def _settle(self, keys: Collection[str | None]) -> None:
         """After a write that stands whatever happens here."""
         if named := [key for key in keys if key is not None]:
-            with contextlib.suppress(StoreUnavailable):  # an engine's heartbeat will find them
+            with contextlib.suppress(SchedulerError):  # an engine's heartbeat will find them
                 self._left_unowned(self._store.keys.settle(named).queues)
 
     # Changing.
@@ -299,7 +299,7 @@ class Scheduler(ForkAware, abc.ABC):
         *,
         cron: str | None = None,
         every: float | timedelta | None = None,
-        timezone: str = "UTC",
+        timezone: str | tzinfo = "UTC",
         catch_up: bool = True,
     ) -> None:
         """Schedule `job` at each tick of `cron`, in `timezone`, or else of `every`.

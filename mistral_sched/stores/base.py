@@ -70,6 +70,10 @@ class JobTable(abc.ABC):
         """Remove the job in the caller's transaction."""
         raise InvalidJob(NO_SESSIONS)
 
+    def is_conflict(self, error: BaseException) -> bool:
+        """Whether an error from a caller's transaction says that it lost to another."""
+        return False
+
     @abc.abstractmethod
     def fail(self, capture: Capture, failure: Failure) -> bool:
         """Count a failure, if the attempt started. Keep the job as failed, or for a retry.

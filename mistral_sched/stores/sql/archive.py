@@ -37,6 +37,8 @@ class SqlArchive(Archive):
             with link.transaction():
                 ids = {job_id for (job_id,) in link.rows(present)}
                 new = [_row(record) for record in records if record.id not in ids]
+                for row in new:
+                    self._db.dialect.check_size(row.values())
                 if new:
                     link.execute(jobs.insert(), new)
             return len(new)

@@ -56,9 +56,16 @@ class Database:
                 if check := self.before_first_use:
                     check(link)
                     self.before_first_use = None
-                result = work(link)
+                link.connect()
+                if link.needs_transaction:
+                    with link.transaction():
+                        result = work(link)
+                else:
+                    result = work(link)
                 reusable = True
             except DRIVER_ERRORS as error:
+                if link is not None and link.timed_out:
+                    self.close()  # or each idle connection to a frozen server costs a timeout
                 cause = getattr(error, "orig", error)
                 if not self.dialect.is_conflict(cause) or time.monotonic() > give_up_at:
                     raise self.translate(error, link) from None
@@ -87,4 +94,7 @@ class Database:
             reason = reason.replace(password, "***")
         if isinstance(error, sa.exc.DataError | UnicodeError):
             return InvalidJob(f"the database cannot hold the job: {reason}")
-        return StoreUnavailable(f"cannot use {self.dialect.location}: {reason}")
+        problem = f"cannot use {self.dialect.location}: {reason}"
+        if fault := self.dialect.permanent_fault(cause):
+            return fault.error(f"{problem}; {fault.remedy}")
+        return StoreUnavailable(problem)

@@ -11,9 +11,9 @@ from mistral_sched.stores.base import Session
 from mistral_sched.stores.sql.conditions import FAILED, LIVE_OR_BLOCKED, SCHEDULE, WAITING
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.schema import jobs
-from mistral_sched.stores.sql.transactions import CallerTransactions
+from mistral_sched.stores.sql.sessions import Sessions
 
-Write = Callable[[sa.Executable], bool]
+Write = Callable[[sa.Update | sa.Delete], bool]
 
 _WAITS = sa.and_(~FAILED, WAITING, ~SCHEDULE)
 
@@ -22,13 +22,13 @@ class Edits:
     def __init__(
         self,
         db: Database,
-        transactions: CallerTransactions,
+        sessions: Sessions,
         calls: sa.Table,
         legacy_time: Callable[[float], datetime],
     ) -> None:
         self._legacy_time = legacy_time
         self._db = db
-        self._transactions = transactions
+        self._sessions = sessions
         self._calls = calls
 
     def retry(self, job_id: str) -> bool:
@@ -58,5 +58,4 @@ class Edits:
     def _writer(self, session: Session | None) -> Write:
         if session is None:
             return lambda sql: self._db.for_caller(lambda link: link.execute(sql).rowcount == 1)
-        connection = self._transactions.connection_of(session)
-        return lambda sql: connection.execute(sql).rowcount == 1
+        return lambda sql: self._sessions.change(session, sql)

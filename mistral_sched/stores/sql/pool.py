@@ -46,6 +46,8 @@ class Link:
         self.used_at = time.monotonic()
         self.asked_at = -math.inf
         """When the last statement was begun."""
+        self.needs_transaction = False
+        """Whether its settings hold only within a transaction, as behind a pooler."""
         self._dialect = dialect
         self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
@@ -57,16 +59,21 @@ class Link:
 
     @property
     def connection(self) -> sa.Connection:
+        return self._connection or self.connect()
+
+    def connect(self) -> sa.Connection:
         if self._connection is None:
-            engine = self._dialect.engine
+            engine, patience = self._dialect.engine, self._dialect.connect_timeout
             local = self._dialect.embedded
-            self._connection = engine.connect() if local else _connect_within(engine, self.timeout)
+            self._connection = engine.connect() if local else _connect_within(engine, patience)
             fd = self._dialect.fileno(self.raw)
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
                 self._driver_fd, self._socket = fd, _duplicate(fd)
                 self._selector.register(self._socket, selectors.EVENT_READ)
             self._dialect.set_up(self)
+            if (address := self._dialect.address(self._connection)) is not None:
+                self._dialect.own_addresses.add(address)
         return self._connection
 
     @property
@@ -116,7 +123,7 @@ class Link:
         finally:
             self.deadline = math.inf
 
-    def rows(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+    def rows(self, statement: sa.Executable | str, params: Params | None = None) -> Rows:
         return self.execute(statement, params).all()
 
     @contextlib.contextmanager
@@ -136,7 +143,7 @@ class Link:
 
     def keep_alive(self) -> None:
         """Probe each second. After a failover or a reboot, only an answer says that we are out."""
-        self.connection  # noqa: B018
+        self.connect()
         if self._socket is None:
             return
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

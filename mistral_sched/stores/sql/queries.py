@@ -41,17 +41,19 @@ class Queries:
         self._transactions = transactions
         self._calls = calls
         self._exists = functools.cache(self._build_exists)
+        self._any_of = {t: sa.select(any_row(t.c.id, db.dialect.in_ids(t))) for t in (jobs, calls)}
         job_id = sa.bindparam("job_id", type_=sa.String)
-        self._get = sa.union_all(
-            select_jobs().where(jobs.c.id == job_id),
-            select_calls(db, calls).where(calls.c.id == job_id),
-        )
+        self._get_from = {
+            jobs: select_jobs().where(jobs.c.id == job_id),
+            calls: select_calls(db, calls).where(calls.c.id == job_id),
+        }
+        self._get = sa.union_all(*self._get_from.values())
 
     def exists(self, filters: Filters, session: Session | None) -> bool:
         key, processing = filters.get("key"), filters.get("processing")
         keyed = (key is not None) if "key" in filters else None
         # On our own connection: the caller's snapshot may still show a started job as waiting.
-        statement = self._exists(keyed, processing, by_id=False)
+        statement = self._exists(keyed, processing)
         if self._db.for_caller(lambda link: link.execute(statement, {"key": key}).scalar()):
             return True
         if session is None or processing:
@@ -59,13 +61,14 @@ class Queries:
         written = self._transactions.uncommitted(session)
         ids = [job.id for job in written if keyed is None or job.key == key]
         return any(
-            self._transactions.connection_of(session).scalar(
-                self._exists(None, None, by_id=True), {"ids": ids[start : start + _MAX_IDS]}
-            )
+            self._transactions.sessions.join(session)
+            .execute(table, statement, {"ids": ids[start : start + _MAX_IDS]})
+            .scalar()
+            for table, statement in self._any_of.items()
             for start in range(0, len(ids), _MAX_IDS)
         )
 
-    def _build_exists(self, keyed: bool | None, processing: bool | None, *, by_id: bool) -> Query:
+    def _build_exists(self, keyed: bool | None, processing: bool | None) -> Query:
         calls, dialect = self._calls, self._db.dialect
         state: State | None = None if processing is None else "running" if processing else "waiting"
         theirs = [] if processing is None else [calls.c.processing == processing]
@@ -74,9 +77,7 @@ class Queries:
         found = []
         for due, where in searches:
             table, index = due.table, due
-            if by_id:
-                index, where = table.c.id, [dialect.in_ids(table)]
-            elif keyed is not None:
+            if keyed is not None:
                 index = table.c.key
                 where.append(dialect.same_text(index, _KEY) if keyed else index.is_(None))
             found.append(any_row(index, *where))
@@ -86,8 +87,10 @@ class Queries:
         params = {"job_id": job_id}
         self._transactions.catch_up()
         rows = self._db.for_caller(lambda link: link.rows(self._get, params))
-        if not rows and session is not None:
-            rows = self._transactions.connection_of(session).execute(self._get, params).all()
+        if session is not None:
+            joined = self._transactions.sessions.join(session)
+            for table, statement in self._get_from.items():
+                rows = rows or joined.execute(table, statement, params).all()
         return read_job(rows[0]) if rows else None
 
     def _in_state(self, state: State | None) -> list[Expression]:

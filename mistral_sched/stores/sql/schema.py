@@ -19,6 +19,7 @@ CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "contex
 _ID = sa.String(36).with_variant(sa.String(36, collation="C"), "postgresql")
 _TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 _DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+_ANY_TEXT = {"any_text": True}  # marks what may be other than ASCII
 _OPTIONS: dict[str, Any] = {
     f"{dialect}_{option}": value
     for dialect in ("mysql", "mariadb")
@@ -43,9 +44,9 @@ jobs = sa.Table(
     sa.Column("captured_at", sa.Double),
     sa.Column("attempt", sa.Integer, nullable=False, server_default="0"),
     sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("key", sa.String(250)),
-    sa.Column("func_name", sa.String(255), nullable=False),
-    sa.Column("factory_name", sa.String(255)),
+    sa.Column("key", sa.String(250), info=_ANY_TEXT),
+    sa.Column("func_name", sa.String(255), nullable=False, info=_ANY_TEXT),
+    sa.Column("factory_name", sa.String(255), info=_ANY_TEXT),
     sa.Column("arguments", _TEXT),
     sa.Column("serializers", _TEXT),
     sa.Column("context", _TEXT),
@@ -99,11 +100,11 @@ def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
         name,
         owner or sa.MetaData(),
         sa.Column("id", _ID, primary_key=True),
-        sa.Column("factory_method_path", sa.String(255)),
-        sa.Column("target_method_name", sa.String(255), nullable=False),
+        sa.Column("factory_method_path", sa.String(255), info=_ANY_TEXT),
+        sa.Column("target_method_name", sa.String(255), nullable=False, info=_ANY_TEXT),
         sa.Column("method_arguments", _TEXT),
         sa.Column("serializers", _TEXT),
-        sa.Column("key", sa.String(250)),
+        sa.Column("key", sa.String(250), info=_ANY_TEXT),
         sa.Column("auth_context", _TEXT),
         sa.Column("execution_time", _DATETIME, nullable=False),
         sa.Column("processing", sa.Boolean, nullable=False),

@@ -31,7 +31,7 @@ from mistral_sched.stores.sql.conditions import (
     seconds,
 )
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Inserter
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
 from mistral_sched.stores.sql.edits import Edits
 from mistral_sched.stores.sql.keys import SqlKeys
 from mistral_sched.stores.sql.legacy import SqlLegacyTable
@@ -40,6 +40,7 @@ from mistral_sched.stores.sql.queries import Queries
 from mistral_sched.stores.sql.registry import SqlRegistry
 from mistral_sched.stores.sql.schedules import SqlSchedules
 from mistral_sched.stores.sql.schema import CALL_COLUMNS, jobs
+from mistral_sched.stores.sql.sessions import Sessions
 from mistral_sched.stores.sql.survey import Survey
 from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens
 from mistral_sched.stores.sql.transactions import CallerTransactions
@@ -48,7 +49,7 @@ from mistral_sched.stores.survey import Census, Page, Search
 LOG = logging.getLogger(__name__)
 
 _COLUMNS = ("id", "run_at", "key", "owner", "captured_at", "attempt", *CALL_COLUMNS)
-_CONTROL_COLUMNS = ("status", "controls", "queue", "priority", "serial")
+_CONTROLLED_COLUMNS = (*_COLUMNS, "status", "controls", "queue", "priority", "serial")
 _MY_QUEUE = jobs.c.queue == sa.bindparam("my_queue", type_=sa.String)
 _UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
 _UNCOUNT = jobs.c.attempt - _UNCOUNTED
@@ -65,7 +66,9 @@ class SqlStore(SqlTable, Store):
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
         db = Database(connection, settings.store_timeout, clock)
-        transactions = CallerTransactions(db.dialect)
+        self._calls = calls = schema.legacy_table(settings.legacy_table)
+        sessions = Sessions(db, (jobs, calls))
+        transactions = CallerTransactions(db.dialect, sessions)
         super().__init__(
             db,
             transactions,
@@ -76,15 +79,13 @@ class SqlStore(SqlTable, Store):
             released={"captured_at": None, "attempt": _UNCOUNT},
             cancelled=jobs.c.cancelled,
         )
-        self._calls = calls = schema.legacy_table(settings.legacy_table)
         self.clock = db.clock
         self.registry = SqlRegistry(db, calls)
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
         self.keys = SqlKeys(db, self)
         self.schedules = SqlSchedules(db, self)
         self.archive = SqlArchive(db)
-        self._edits = Edits(db, transactions, calls, legacy.execution_time)
-        self._insert_controlled = db.dialect.inserter(jobs, (*_COLUMNS, *_CONTROL_COLUMNS))
+        self._edits = Edits(db, sessions, calls, legacy.execution_time)
         self._queries = Queries(db, transactions, calls)
         self._survey = Survey(db, calls)
         self._prepare(db.now)
@@ -196,10 +197,10 @@ class SqlStore(SqlTable, Store):
         serial = controls.serial and job.keyed
         return (*self._row(job), status.value, text, controls.queue, controls.priority, serial)
 
-    def _layout(self, jobs: Sequence[NewJob]) -> tuple[Inserter, RowMaker]:
+    def _layout(self, jobs: Sequence[NewJob]) -> tuple[tuple[str, ...], RowMaker]:
         """Plain jobs do not pay for the controls' columns."""
         if any(job.controls for job in jobs):
-            return self._insert_controlled, self._controlled_row
+            return _CONTROLLED_COLUMNS, self._controlled_row
         return super()._layout(jobs)
 
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool:
@@ -219,8 +220,8 @@ class SqlStore(SqlTable, Store):
         """A database checks the right to write before it finds that no row matches."""
         writes: list[sa.Executable] = []
         for table in (jobs, schema.nodes, schema.locks, self._calls):
-            nothing = sa.select(table.c.id).where(sa.false())
-            writes.append(table.insert().from_select([table.c.id], nothing))
+            nothing = table.select().where(sa.false())
+            writes.append(table.insert().from_select(list(table.c), nothing))
             writes.append(table.update().values(id=table.c.id).where(sa.false()))
             if table is not schema.locks:
                 writes.append(table.delete().where(sa.false()))
@@ -319,7 +320,7 @@ class SqlStore(SqlTable, Store):
         return self._edits.reschedule(job_id, run_at, session)
 
     def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
-        self._transactions.note(self._transactions.connection_of(session), [], callback)
+        self._transactions.note(self._transactions.sessions.join(session), [], callback)
 
     def close(self) -> None:
         self._db.close()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,7 +15,7 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.records import Call, Capture, Failure, NewJob, Secret
 from mistral_sched.stores.base import JobTable, Session
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Inserter
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 from mistral_sched.stores.sql.transactions import CallerTransactions
 
@@ -51,7 +53,9 @@ class SqlTable(JobTable):
         self._transactions = transactions
         self._table = table
         dialect = db.dialect
-        self._insert = dialect.inserter(table, columns)
+        self._columns = tuple(columns)
+        self._inserter = functools.cache(functools.partial(dialect.inserter, table))
+        self._completing: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._renew = dialect.changer(Change(table, held, renewed, [cancelled]))
         self._release = dialect.changer(Change(table, held, released))
         self._complete = dialect.changer(Change(table, held))
@@ -64,15 +68,15 @@ class SqlTable(JobTable):
     @abc.abstractmethod
     def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool: ...
 
-    def _layout(self, jobs: Sequence[NewJob]) -> tuple[Inserter, RowMaker]:
-        return self._insert, self._row
+    def _layout(self, jobs: Sequence[NewJob]) -> tuple[tuple[str, ...], RowMaker]:
+        return self._columns, self._row
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
         self._db.for_caller(lambda link: self.insert_on(link, jobs))
 
     def insert_on(self, link: Link, jobs: Sequence[NewJob]) -> None:
-        insert, row = self._layout(jobs)
-        chunks = _chunks(jobs, row)
+        columns, row = self._layout(jobs)
+        insert, chunks = self._inserter(columns), self._chunks(jobs, row)
         if len(jobs) == 1 or (len(chunks) == 1 and self._db.dialect.atomic_insert):
             insert(link.send, chunks[0])
             return
@@ -83,14 +87,37 @@ class SqlTable(JobTable):
     def insert_in(
         self, session: Session, jobs: Sequence[NewJob], after_commit: Callable[[], None]
     ) -> None:
-        # Errors on the caller's connection are left as they are, for the caller's own retries.
-        connection = self._transactions.connection_of(session)
-        insert, row = self._layout(jobs)
-        for rows in _chunks(jobs, row):
-            insert(connection.exec_driver_sql, rows)
-        self._transactions.note(connection, jobs, after_commit)
+        joined = self._transactions.sessions.join(session)
+        columns, row = self._layout(jobs)
+        insert = self._inserter(columns, joined.schemas[self._table.name])
+        for rows in self._chunks(jobs, row):
+            insert(joined.connection.exec_driver_sql, rows)
+        self._transactions.note(joined, jobs, after_commit)
+
+    def _chunks(self, jobs: Sequence[NewJob], row: RowMaker) -> list[list[tuple[Any, ...]]]:
+        """The rows, in as many statements as they need."""
+        dialect = self._db.dialect
+        full = min(_CHUNK_BYTES, dialect.max_statement // 3)  # escaping may double the text
+        chunks: list[list[tuple[Any, ...]]] = []
+        room = 0.0
+        for index, job in enumerate(jobs):
+            values, size = row(job), _size(job)
+            if size > full:
+                try:
+                    dialect.check_size(values)
+                except InvalidJob as error:
+                    error.index = index
+                    raise
+            if size > room:
+                chunks.append([])
+                room = full
+            chunks[-1].append(values)
+            room -= size
+        return chunks
 
     def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
+        # Galera's row locks hold on one node only. From another, we would abort the completion.
+        captures = [c for c in captures if not getattr(self._completing.get(c.id), "is_active", 0)]
         return {job_id: bool(flag) for job_id, flag in self._rows_by_token(self._renew, captures)}
 
     def complete(self, captures: Sequence[Capture]) -> set[str]:
@@ -98,8 +125,19 @@ class SqlTable(JobTable):
 
     def complete_in(self, session: Session, capture: Capture) -> bool:
         params = {"job_id": capture.id, "me": capture.owner, "token": capture.attempt}
-        connection = self._transactions.connection_of(session)
-        return connection.execute(self._complete_one, params).rowcount == 1
+        sessions = self._transactions.sessions
+        completed = sessions.change(session, self._complete_one, params)
+        if completed and (transaction := sessions.connection_of(session).get_transaction()):
+            self._completing[capture.id] = transaction
+        return completed
+
+    def is_conflict(self, error: BaseException) -> bool:
+        causes = (error, getattr(error, "inner_exception", None))  # oslo.db wraps SQLAlchemy's
+        return any(
+            isinstance(cause, sa.exc.DBAPIError)
+            and self._db.dialect.is_conflict(cause.orig or cause)
+            for cause in causes
+        )
 
     def fail(self, capture: Capture, failure: Failure) -> bool:
         try:
@@ -128,22 +166,14 @@ class SqlTable(JobTable):
         return self._db.for_engine(work) if captures else []
 
 
-def _chunks(jobs: Sequence[NewJob], row: RowMaker) -> list[list[tuple[Any, ...]]]:
-    chunks: list[list[tuple[Any, ...]]] = []
-    room = 0
-    for job in jobs:
-        call = job.call
-        size = _ROW_BYTES + len(call.func_name) + len(call.arguments or "")
-        if job.key or call.context or call.factory_name or call.serializers or job.controls:
-            extras = (job.key, call.context, call.factory_name, call.serializers)
-            size += sum(2 * len(text) for text in extras if text)
-            size += _CONTROLS_BYTES if job.controls else 0
-        if size > room:
-            chunks.append([])
-            room = _CHUNK_BYTES
-        chunks[-1].append(row(job))
-        room -= size
-    return chunks
+def _size(job: NewJob) -> int:
+    call = job.call
+    size = _ROW_BYTES + len(call.func_name) + len(call.arguments or "")
+    if job.key or call.context or call.factory_name or call.serializers or job.controls:
+        extras = (job.key, call.context, call.factory_name, call.serializers)
+        size += sum(2 * len(text) for text in extras if text)
+        size += _CONTROLS_BYTES if job.controls else 0
+    return size
 
 
 def tokens(captures: Sequence[Capture]) -> Iterator[Params]:

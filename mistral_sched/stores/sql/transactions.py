@@ -18,11 +18,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.errors import ConfigError
 from mistral_sched.forking import ForkAware
 from mistral_sched.records import NewJob
 from mistral_sched.stores.base import Session
 from mistral_sched.stores.sql.dialects.base import Dialect
+from mistral_sched.stores.sql.sessions import Joined, Sessions
 
 LOG = logging.getLogger(__name__)
 
@@ -39,7 +39,8 @@ class _Written:
 
 
 class CallerTransactions(ForkAware):
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, sessions: Sessions) -> None:
+        self.sessions = sessions
         self._dialect = dialect
         self._after_fork_in_child()
         self._watch_forks()
@@ -52,28 +53,16 @@ class CallerTransactions(ForkAware):
         self._committing: list[tuple[sa.Transaction, _Written]] = []
         self._watched = False
 
-    def connection_of(self, session: Session) -> sa.Connection:
-        connection = session
-        if not isinstance(session, sa.Connection) and hasattr(session, "get_bind"):
-            connection = None if hasattr(session, "sync_session") else session.connection()
-        if not isinstance(connection, sa.Connection):
-            raise ConfigError(
-                f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}"
-            )
-        if connection.dialect.name not in self._dialect.names:
-            raise ConfigError(
-                f"the session is on {connection.dialect.name} and the jobs are in "
-                f"{self._dialect.location}; they must share one database"
-            )
-        return connection
-
     def note(
-        self, connection: sa.Connection, jobs: Sequence[NewJob], after_commit: Callable[[], None]
+        self, joined: Joined, jobs: Sequence[NewJob], after_commit: Callable[[], None]
     ) -> None:
-        """Remember jobs that were just written on `connection`."""
+        """Remember jobs that were just written."""
+        connection = joined.connection
         if self._dialect.autocommits(connection.connection.dbapi_connection):
             after_commit()
             return
+        if jobs:
+            joined.note_write()
         with self._changed:
             written = self._open.setdefault(connection.get_transaction(), _Written())
             written.jobs += jobs
@@ -87,7 +76,7 @@ class CallerTransactions(ForkAware):
         """The jobs written in the session's transaction, including any a savepoint has undone."""
         if not self._open:
             return []
-        transaction = self.connection_of(session).get_transaction()
+        transaction = self.sessions.connection_of(session).get_transaction()
         with self._changed:
             written = self._open.get(transaction) if transaction else None
         return written.jobs if written else []

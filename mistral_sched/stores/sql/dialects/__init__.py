@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
 from mistral_sched.stores.sql.dialects.base import Dialect
 from mistral_sched.stores.sql.dialects.mysql import MySQL
 from mistral_sched.stores.sql.dialects.postgresql import PostgreSQL
+from mistral_sched.stores.sql.dialects.postgresql_hosts import move_hosts_to_query
 from mistral_sched.stores.sql.dialects.sqlite import SQLite
 
 _DIALECTS = {name: dialect for dialect in (SQLite, PostgreSQL, MySQL) for name in dialect.names}
@@ -27,7 +30,7 @@ def dialect_for(connection: str | sa.Engine, timeout: float) -> Dialect:
 
 def _parse(text: str) -> sa.URL:
     try:
-        url = sa.make_url(text)
+        url = sa.make_url(move_hosts_to_query(re.sub(r"^postgres\b", "postgresql", text)))
     except (sa.exc.ArgumentError, ValueError):
         url = None
     # An unescaped @ leaves part of the password in the host's name, where errors would show it.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import abc
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.dialects.faults import Fault
 from mistral_sched.stores.sql.lines import SqlHintLine, SqlLockLine
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
@@ -22,6 +24,7 @@ Send = Callable[[str, list[tuple[Any, ...]]], object]
 """Runs the driver's own SQL once for each tuple of values."""
 Changer = Callable[[Link, Params], Rows]
 Inserter = Callable[[Send, list[tuple[Any, ...]]], object]
+OnOwnLink = Callable[[Callable[[Link], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -65,17 +68,25 @@ class Dialect(abc.ABC):
     hint_line: ClassVar[type[SqlHintLine] | None] = None
     """A dialect that has one also has `notify`."""
     lock_line: ClassVar[type[SqlLockLine] | None] = None
+    text_from_hex: ClassVar[str | None] = None
+    """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
+    max_statement: float = math.inf
+    """In bytes. It is known once a connection has been set up."""
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
         self.timeout = timeout
+        self.connect_timeout = timeout
+        self.own_addresses: set[Hashable] = set()
         self.location = url.set(query={}).render_as_string(hide_password=True)
+        if host is not None:  # SQLAlchemy's default driver need not be ours
+            url = url.set(drivername=f"{url.get_backend_name()}+{host.dialect.driver}")
         url = self._with_driver(url)
         options: dict[str, Any]
         if host is None:
             wanted = self.connect_args(url.get_driver_name())
             options = {"connect_args": {k: v for k, v in wanted.items() if k not in url.query}}
         else:
-            options = {"creator": _connector(host)}
+            options = {"creator": lambda: self._connect_as(host)}
         self.engine = sa.create_engine(
             url,
             poolclass=sa.NullPool,
@@ -102,6 +113,13 @@ class Dialect(abc.ABC):
 
     # Connections.
 
+    def _connect_as(self, host: sa.Engine) -> Any:
+        """Connect as the host's engine does, with its TLS settings and hooks, outside its pool."""
+        pooled = host.pool.recreate().connect()
+        pooled.detach()
+        pooled.commit()  # or what its hooks have set is lost when autocommit is turned on
+        return pooled.dbapi_connection
+
     @abc.abstractmethod
     def connect_args(self, driver: str) -> dict[str, Any]: ...
 
@@ -126,8 +144,41 @@ class Dialect(abc.ABC):
         """Whether the database undid the work because of another transaction."""
 
     @abc.abstractmethod
+    def permanent_fault(self, error: BaseException) -> Fault | None:
+        """What a driver's error means, if it will not pass by itself."""
+
+    def check_size(self, row: Iterable[object]) -> None:  # noqa: B027
+        """Raise InvalidJob if no statement can carry the row."""
+
+    @abc.abstractmethod
     def migration_lock(self, link: Link) -> AbstractContextManager[None]:
         """Keep other upgrades out."""
+
+    # Callers' connections.
+
+    def address(self, connection: sa.Connection) -> Hashable | None:
+        """Connections with one address reach one database. This costs no statement."""
+        return None
+
+    @abc.abstractmethod
+    def databases(
+        self, connection: sa.Connection, schemas: Mapping[str, str]
+    ) -> Mapping[Hashable, str | None]:
+        """The identity of each database in reach, its own first, and any alias that it has there.
+
+        `schemas` says where the store's tables are.
+        """
+
+    @abc.abstractmethod
+    def schema_of(self, link: Link, table: sa.Table) -> str:
+        """The schema in which our own connections find the table."""
+
+    def catch_up(self, connection: sa.Connection, on_own: OnOwnLink) -> None:  # noqa: B027
+        """Wait until the connection's server has every earlier commit."""
+
+    def on_latest_rows(self, write: sa.Update | sa.Delete) -> sa.Executable:
+        """Where possible, let the write change a row that is newer than the caller's snapshot."""
+        return write
 
     # Expressions.
 
@@ -160,11 +211,39 @@ class Dialect(abc.ABC):
 
         return run
 
-    def inserter(self, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        """In the driver's SQL: every job pays for this, and SQLAlchemy would double the cost."""
+    def inserter(
+        self, table: sa.Table, columns: Sequence[str], schema: str | None = None
+    ) -> Inserter:
+        """In the driver's SQL: every job pays for this, and SQLAlchemy would double the cost.
+
+        With `schema` it is for a caller's connection, whose settings are not ours to choose.
+        """
+        quote = self.engine.dialect.identifier_preparer.quote
+        name = quote(table.name) if schema is None else f"{quote(schema)}.{quote(table.name)}"
+        into = f"INSERT INTO {name} ({', '.join(map(quote, columns))})"
+        insert = self._inserter(into, table, columns)
+        if schema is None or self.text_from_hex is None:
+            return insert
+        # The other text is ASCII: ids, queues and JSON.
+        names = [i for i, name in enumerate(columns) if table.c[name].info.get("any_text")]
+        marks = ", ".join(self.text_from_hex if i in names else "%s" for i in range(len(columns)))
+
+        def insert_any_text(send: Send, rows: list[tuple[Any, ...]]) -> object:
+            if all(row[i] is None or row[i].isascii() for row in rows for i in names):
+                return insert(send, rows)
+            values = tuple(
+                value.encode().hex() if i in names and value else value
+                for row in rows
+                for i, value in enumerate(row)
+            )
+            return send(f"{into} VALUES {', '.join([f'({marks})'] * len(rows))}", [values])
+
+        return insert_any_text
+
+    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
         dialect = self.engine.dialect
         mark = "?" if dialect.paramstyle == "qmark" else "%s"
-        sql = f"{self._insert_into(table, columns)} VALUES ({', '.join([mark] * len(columns))})"
+        sql = f"{into} VALUES ({', '.join([mark] * len(columns))})"
         types = [table.c[name].type for name in columns]
         dates = {
             index: convert
@@ -178,10 +257,6 @@ class Dialect(abc.ABC):
 
         return lambda send, rows: send(sql, list(map(converted, rows)) if dates else rows)
 
-    def _insert_into(self, table: sa.Table, columns: Sequence[str]) -> str:
-        quote = self.engine.dialect.identifier_preparer.quote
-        return f"INSERT INTO {quote(table.name)} ({', '.join(map(quote, columns))})"
-
     # Hints.
 
     def notify(self, link: Link, payload: str) -> None:
@@ -191,14 +266,3 @@ class Dialect(abc.ABC):
 def _is_not_a_row(record: logging.LogRecord) -> bool:
     """At DEBUG, SQLAlchemy logs the rows that it reads, and ours hold request contexts."""
     return record.levelno > logging.DEBUG
-
-
-def _connector(host: sa.Engine) -> Callable[[], Any]:
-    """Connect as the host's engine does, with its TLS settings and hooks, but outside its pool."""
-
-    def connect() -> Any:
-        pooled = host.pool.recreate().connect()
-        pooled.detach()
-        return pooled.dbapi_connection
-
-    return connect

@@ -14,7 +14,7 @@ class NamedLocks(SqlLockLine):
         """A proxy greets its clients with an id of its own making. Galera's locks are per node."""
         with self._session() as link:
             direct = link.execute("SELECT CONNECTION_ID()").scalar() == link.raw.thread_id()
-            galera = link.execute("SHOW GLOBAL VARIABLES LIKE 'wsrep_on'").all()
+            galera = link.execute("SHOW SESSION VARIABLES LIKE 'wsrep_on'").all()
         return direct and all(row.Value == "OFF" for row in galera)
 
     def take(self, name: str) -> bool:

@@ -1,12 +1,13 @@
-"""PostgreSQL. Nothing here depends on session state, so it works behind PgBouncer."""
+"""PostgreSQL. Behind a pooler such as PgBouncer, nothing depends on session state."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import math
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -15,6 +16,7 @@ from sqlalchemy.dialects import postgresql
 
 from mistral_sched.errors import ConfigError
 from mistral_sched.records import Secret
+from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects.base import (
     Change,
     Changer,
@@ -24,11 +26,31 @@ from mistral_sched.stores.sql.dialects.base import (
     Query,
     Send,
 )
+from mistral_sched.stores.sql.dialects.postgresql_hosts import Primary, count_hosts
 from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, Notifications
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 _MIGRATION_LOCK = 0x6D5F7363686564  # "m_sched"
 _CONFLICTS = ("40001", "40P01", "55P03")  # serialization failure, deadlock, lock timeout
+_FAULTS = {
+    "42501": faults.NO_GRANT,
+    "42P01": faults.NO_TABLE,
+    "42703": faults.NO_TABLE,
+    "54000": faults.TOO_LARGE,
+}
+# libpq gives no code for a connection that is refused.
+_REFUSALS = {
+    r"authentication failed|no password supplied|no pg_hba.conf entry": faults.LOGIN,
+    r'role ".*" (does not exist|is not permitted to log in)': faults.LOGIN,
+    r'database ".*" does not exist': faults.NO_DATABASE,
+    r"permission denied for database": faults.NO_GRANT,
+}
+_OLDEST = 9_06_00
+_LEAST_CONNECT_TIMEOUT = 2  # libpq's own
+
+_STARTED_AT = "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint"
+_EXACT_FLOATS = "extra_float_digits = 3"
+_SESSION_TIMEOUTS = ("idle_session_timeout", "transaction_timeout")
 
 _to_json = json.JSONEncoder(
     separators=(",", ":"), ensure_ascii=False, check_circular=False, default=datetime.isoformat
@@ -50,13 +72,27 @@ class PostgreSQL(Dialect):
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
     hint_line = Notifications
     lock_line = AdvisoryLocks
+    text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
+        self._hosts = count_hosts(url)
+        self._primary = Primary()
         super().__init__(url, host, timeout)
+        if self._hosts > 1:
+            if not url.host:
+                self.location += f" on {','.join(url.normalized_query['host'])}"
+            # libpq gives each host the whole of connect_timeout. A host's engine has its own.
+            each = timeout if host else self.connect_args("")["connect_timeout"]
+            with contextlib.suppress(ValueError):  # libpq will say what is wrong with it
+                each = float(url.normalized_query.get("connect_timeout", [each])[0]) or timeout
+            self.connect_timeout = max(timeout, self._hosts * max(each, _LEAST_CONNECT_TIMEOUT))
+            sa.event.listen(self.engine, "do_connect", self._primary.connect)
         _refuse_to_block_eventlet(self.engine.dialect.driver)
 
     def connect_args(self, driver: str) -> dict[str, Any]:
-        return {"connect_timeout": math.ceil(self.timeout), "application_name": "mistral_sched"}
+        each = max(math.ceil(self.timeout / self._hosts), _LEAST_CONNECT_TIMEOUT)
+        args = {"connect_timeout": each, "application_name": "mistral_sched"}
+        return args | {"target_session_attrs": "read-write"} if self._hosts > 1 else args
 
     def fileno(self, raw: Any) -> int:
         return int(raw.fileno())
@@ -65,24 +101,71 @@ class PostgreSQL(Dialect):
         raw = link.raw
         if hasattr(raw, "prepare_threshold"):
             raw.prepare_threshold = None  # a plan kept from an empty table goes bad in a burst
+        if (version := raw.info.server_version) < _OLDEST:
+            shown = f"{version // 10000}.{version // 100 % 100}"
+            raise faults.too_old(self.location, "PostgreSQL", shown, "9.6")
+        if raw.info.parameter_status("client_encoding") != "UTF8":  # poolers keep this one
+            link.execute("SET client_encoding = 'UTF8'")
+            if hasattr(raw, "set_client_encoding"):  # psycopg2 does not notice
+                raw.set_client_encoding("UTF8")
+        names = ("extra_float_digits", *_SESSION_TIMEOUTS)
+        settings = ", ".join(f"current_setting('{name}', true)" for name in names)
+        question = f"SELECT pg_backend_pid(), {_STARTED_AT}, {settings}"
+        pid, started_at, digits, *timeouts = link.rows(question)[0]
+        if self._hosts > 1:
+            self._primary.note(link, started_at)
+        rounds = int(digits) < (1 if version >= 12_00_00 else 3)
+        if pid != raw.info.backend_pid:  # a pooler, which would give our settings to others
+            link.needs_transaction = rounds
+            return
+        if rounds:
+            link.execute(f"SET {_EXACT_FLOATS}")
+        for name, value in zip(_SESSION_TIMEOUTS, timeouts, strict=True):
+            if value not in (None, "0"):  # it would end the sessions that hold locks, or listen
+                link.execute(f"SET {name} = 0")
 
     def begin(self, link: Link) -> None:
-        link.execute("BEGIN")
+        link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         limit = math.ceil(self.timeout * 1000)
         link.execute(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
+        if link.needs_transaction:
+            link.execute(f"SET LOCAL {_EXACT_FLOATS}")
 
     def autocommits(self, raw: Any) -> bool:
         return bool(raw.autocommit)
 
     def is_conflict(self, error: BaseException) -> bool:
-        return (getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)) in _CONFLICTS
+        return _code(error) in _CONFLICTS
+
+    def permanent_fault(self, error: BaseException) -> faults.Fault | None:
+        if code := _code(error):
+            return _FAULTS.get(code)
+        return next((f for text, f in _REFUSALS.items() if re.search(text, str(error))), None)
 
     @contextlib.contextmanager
     def migration_lock(self, link: Link) -> Iterator[None]:
-        link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
-        link.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-        yield
-        link.execute("COMMIT")
+        with link.transaction():
+            link.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+            link.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            yield
+
+    def address(self, connection: sa.Connection) -> Hashable:
+        info = getattr(connection.connection.dbapi_connection, "info", None)
+        return (info.host, info.port, info.dbname) if info else connection.engine.url
+
+    def databases(
+        self, connection: sa.Connection, schemas: Mapping[str, str]
+    ) -> Mapping[Hashable, str | None]:
+        """No two servers start in the same microsecond, not even a server and its copy."""
+        identity = connection.exec_driver_sql(f"SELECT {_STARTED_AT}, current_database()").one()
+        return {tuple(identity): None}
+
+    def schema_of(self, link: Link, table: sa.Table) -> str:
+        statement = sa.text(
+            "SELECT nspname FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid "
+            "WHERE c.oid = CAST(quote_ident(:name) AS regclass)"
+        )
+        return str(link.rows(statement, {"name": table.name})[0][0])
 
     def server_time(self) -> Expression:
         return self.epoch(sa.func.statement_timestamp())
@@ -111,9 +194,9 @@ class PostgreSQL(Dialect):
         statement = read.add_cte(write.cte("written"))
         return lambda link, params: link.rows(statement, params)
 
-    def inserter(self, table: sa.Table, columns: Sequence[str]) -> Inserter:
+    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
         """What rows share is sent once, and the rest as one JSON document: cheap to parse."""
-        insert_one, into = super().inserter(table, columns), self._insert_into(table, columns)
+        insert_one = super()._inserter(into, table, columns)
         types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
         def insert(send: Send, rows: list[tuple[Any, ...]]) -> object:
@@ -135,6 +218,10 @@ class PostgreSQL(Dialect):
 
     def notify(self, link: Link, payload: str) -> None:
         link.execute(sa.select(sa.func.pg_notify(CHANNEL, payload)))
+
+
+def _code(error: BaseException) -> str | None:
+    return getattr(error, "pgcode", None) or getattr(error, "sqlstate", None)
 
 
 def _refuse_to_block_eventlet(driver: str) -> None:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
+import sys
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -10,8 +13,17 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression
 from mistral_sched.stores.sql.pool import Link
+
+_FAULTS = {
+    "unable to open database file": faults.BAD_FILE,
+    "attempt to write a readonly database": faults.BAD_FILE,
+    "file is not a database": faults.BAD_FILE,
+    "no such table": faults.NO_TABLE,
+    "no such column": faults.NO_TABLE,
+}
 
 
 class SQLite(Dialect):
@@ -33,6 +45,12 @@ class SQLite(Dialect):
             url = url.set(database=str(Path(url.database).absolute()))  # the host may chdir
         super().__init__(url, host, timeout)
 
+    def _connect_as(self, host: sa.Engine) -> Any:
+        raw = super()._connect_as(host)
+        if sys.version_info >= (3, 12):
+            raw.autocommit = True  # if False, the driver keeps a transaction open at all times
+        return raw
+
     def connect_args(self, driver: str) -> dict[str, Any]:
         return {"check_same_thread": False}
 
@@ -53,8 +71,20 @@ class SQLite(Dialect):
     def is_conflict(self, error: BaseException) -> bool:
         return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
 
+    def permanent_fault(self, error: BaseException) -> faults.Fault | None:
+        return _FAULTS.get(str(error).partition(":")[0])
+
     def migration_lock(self, link: Link) -> AbstractContextManager[None]:
         return link.transaction()
+
+    def databases(
+        self, connection: sa.Connection, schemas: Mapping[str, str]
+    ) -> Mapping[Hashable, str | None]:
+        files = connection.exec_driver_sql("PRAGMA database_list").all()
+        return {os.path.realpath(path): alias for _, alias, path in files if path}
+
+    def schema_of(self, link: Link, table: sa.Table) -> str:
+        return "main"
 
     def server_time(self) -> None:
         return None

@@ -1,0 +1,91 @@
+"""Makes MySQL, MariaDB and Galera behave alike, whatever their settings."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import StoreUnavailable
+from mistral_sched.stores.sql.dialects import faults
+from mistral_sched.stores.sql.lines import PING_AFTER
+from mistral_sched.stores.sql.pool import MAX_IDLE, Link
+
+_OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 1)}  # the first with SKIP LOCKED
+_QUOTING_MODES = {"ANSI_QUOTES", "NO_BACKSLASH_ESCAPES"}  # SQLAlchemy has adapted to these
+_FRESH_READS = 3  # wsrep_sync_wait for reads, updates and deletes; an insert reads nothing
+_READ = ("version", "sql_mode", "max_allowed_packet", "wsrep_on", "wsrep_sync_wait")
+_FIXED = {
+    "transaction_isolation": "'READ-COMMITTED'",  # no gap locks
+    "tx_isolation": "'READ-COMMITTED'",
+    "innodb_lock_wait_timeout": "1",
+    "innodb_snapshot_isolation": "OFF",
+    "completion_type": "NO_CHAIN",
+    "sql_safe_updates": "OFF",
+    "sql_select_limit": "18446744073709551615",
+    "max_statement_time": "0",  # our watchdog sees to that, and spares a wait for a lock
+    "max_execution_time": "0",
+}
+
+
+def read_variables(link: Link) -> dict[str, str]:
+    """Those that the server lacks are left out. Percona has `wsrep_on` only for a session."""
+    names = ", ".join(f"'{name}'" for name in (*_READ, *_FIXED, "idle_transaction_timeout"))
+    rows = link.rows(f"SHOW SESSION VARIABLES WHERE Variable_name IN ({names})")
+    return {row[0]: row[1] for row in rows}
+
+
+def check_version(version: str, location: str) -> None:
+    product = "MariaDB" if "mariadb" in version.lower() else "MySQL"
+    numbers = re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3]
+    if tuple(map(int, numbers)) < _OLDEST[product]:
+        oldest = ".".join(map(str, _OLDEST[product]))
+        raise faults.too_old(location, product, ".".join(numbers), oldest)
+
+
+def session_settings(variables: Mapping[str, str], timeout: float) -> str:
+    """The statement that gives a connection of ours its settings."""
+    modes = ["STRICT_ALL_TABLES", *_QUOTING_MODES.intersection(variables["sql_mode"].split(","))]
+    wanted = _FIXED | {
+        "sql_mode": f"'{','.join(modes)}'",
+        "idle_transaction_timeout": math.ceil(timeout),
+    }
+    if is_galera(variables):
+        wanted["wsrep_sync_wait"] = int(variables["wsrep_sync_wait"]) | _FRESH_READS
+    settings = {name: value for name, value in wanted.items() if name in variables}
+    # Long enough for our idle sessions. On MySQL it also ends a frozen process's transaction.
+    settings["wait_timeout"] = math.ceil(max(MAX_IDLE, PING_AFTER) + timeout)
+    if "idle_transaction_timeout" in variables:
+        settings["wait_timeout"] = "GREATEST(@@wait_timeout, {wait_timeout})".format_map(settings)
+    return "SET SESSION " + ", ".join(f"{name} = {value}" for name, value in settings.items())
+
+
+def is_galera(variables: Mapping[str, str]) -> bool:
+    return variables.get("wsrep_on") == "ON"
+
+
+def status(connection: sa.Connection, name: str) -> str:
+    row = connection.exec_driver_sql(f"SHOW GLOBAL STATUS LIKE '{name}'").first()
+    return "" if row is None else str(row[1])
+
+
+def last_commit(link: Link) -> int:
+    """The number of the cluster's latest commit."""
+    link.execute("SELECT 1")  # unlike SHOW, this waits for the node to catch up
+    with link.bounded():
+        return int(status(link.connection, "wsrep_last_committed"))
+
+
+def wait_for_commit(connection: sa.Connection, number: int, timeout: float) -> None:
+    """By polling, because `wsrep_sync_wait` does nothing within a transaction."""
+    give_up_at, pause = time.monotonic() + timeout, 0.001
+    while int(status(connection, "wsrep_last_committed")) < number:
+        if time.monotonic() > give_up_at:
+            raise StoreUnavailable(
+                f"the session's Galera node did not catch up in {timeout:g} s (store_timeout)"
+            )
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)

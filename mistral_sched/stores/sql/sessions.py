@@ -1,0 +1,111 @@
+"""Reaches the store's own tables through a caller's session, or refuses the session."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.stores import uncommitted
+from mistral_sched.stores.base import Session
+from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.sql.pool import Link, Params
+
+Schemas = Mapping[str, str]
+"""For each table, the schema that holds it."""
+
+
+class Joined(NamedTuple):
+    """A caller's connection. Its errors are left as they are, for the caller's own retries."""
+
+    session: Session
+    connection: sa.Connection
+    schemas: Schemas
+
+    def execute(
+        self, table: sa.Table, statement: sa.Executable, params: Params | None = None
+    ) -> sa.CursorResult[Any]:
+        """Name the table's schema, so that no search path or default database can mislead."""
+        options = {"schema_translate_map": {None: self.schemas[table.name]}}
+        return self.connection.execute(statement, params, execution_options=options)
+
+    def note_write(self) -> None:
+        if transaction := self.connection.get_transaction():
+            uncommitted.note(transaction, self.session)
+
+
+class Sessions:
+    def __init__(self, db: Database, tables: Sequence[sa.Table]) -> None:
+        self._db = db
+        self._tables = tables
+        self._schemas: Schemas = {}
+        self._checked: set[Hashable] = set()
+        self._info_key = object()
+
+    def join(self, session: Session) -> Joined:
+        """A session is checked once for each address, so a job pays no statement for that."""
+        connection = self.connection_of(session)
+        schemas = connection.info.get(self._info_key)
+        if schemas is None:
+            schemas = connection.info[self._info_key] = self._check(connection)
+        return Joined(session, connection, schemas)
+
+    def change(
+        self, session: Session, write: sa.Update | sa.Delete, params: Params | None = None
+    ) -> bool:
+        """Update or delete one row, as it is now. Return whether there was one."""
+        joined, dialect = self.join(session), self._db.dialect
+        dialect.catch_up(joined.connection, self._db.for_caller)
+        table = cast(sa.Table, write.table)
+        changed = joined.execute(table, dialect.on_latest_rows(write), params).rowcount == 1
+        if changed and not dialect.autocommits(joined.connection.connection.dbapi_connection):
+            joined.note_write()
+        return changed
+
+    def connection_of(self, session: Session) -> sa.Connection:
+        connection = session
+        if not isinstance(session, sa.Connection) and hasattr(session, "get_bind"):
+            try:
+                connection = None if hasattr(session, "sync_session") else session.connection()
+            except sa.exc.UnboundExecutionError:
+                raise ConfigError(
+                    "the session has no default bind; pass session.connection(bind_arguments="
+                    f"{{'bind': engine}}), with the engine of {self._db.dialect.location}"
+                ) from None
+        if not isinstance(connection, sa.Connection):
+            raise ConfigError(
+                f"session must be a SQLAlchemy Session or Connection, not {type(session).__name__}"
+            )
+        if connection.dialect.name not in self._db.dialect.names:
+            raise self._elsewhere(connection.dialect.name)
+        return connection
+
+    def _check(self, connection: sa.Connection) -> Schemas:
+        db, dialect = self._db, self._db.dialect
+        schemas = self._schemas = self._schemas or db.for_caller(self._find_schemas)
+        address = dialect.address(connection)
+        if address in dialect.own_addresses or address in self._checked:
+            return schemas
+
+        def identify(link: Link) -> Hashable:
+            with link.bounded():
+                return next(iter(dialect.databases(link.connection, schemas)))
+
+        # Ours is read afresh, because a failover or a restart changes it.
+        ours, theirs = db.for_caller(identify), dialect.databases(connection, schemas)
+        if ours not in theirs:
+            raise self._elsewhere(connection.engine.url.set(query={}).render_as_string())
+        if address is not None:
+            self._checked.add(address)
+        return dict.fromkeys(schemas, alias) if (alias := theirs[ours]) else schemas
+
+    def _find_schemas(self, link: Link) -> Schemas:
+        return {table.name: self._db.dialect.schema_of(link, table) for table in self._tables}
+
+    def _elsewhere(self, where: str) -> ConfigError:
+        return ConfigError(
+            f"the session is on {where} and the jobs are in {self._db.dialect.location}; they must "
+            "share one database. Pass a session on that one, or none"
+        )
