@@ -1,12 +1,15 @@
-"""Real Mistral services, on MariaDB and RabbitMQ."""
+"""Real Mistral services, on MariaDB or Galera, and RabbitMQ."""
 
 import pytest
 
 from tests.in_mistral.site import OURS, PATIENCE, Site
+from tests.support.balancer import Balancer
+from tests.support.galera import GaleraCluster
 from tests.support.rabbitmq import started_rabbitmq
+from tests.support.servers import started
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.stores("mysql"), pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(600)
 
 WORKFLOWS = """
 version: '2.0'
@@ -52,8 +55,23 @@ def broker():
 
 
 @pytest.fixture
-def site(empty_url, broker, tmp_path):
-    with Site(empty_url, broker.transport_url, tmp_path) as site:
+def database(request, shared_server):
+    if getattr(request, "param", "mariadb") == "mariadb":
+        with shared_server("mysql").database() as url:
+            yield url
+        return
+    # Mistral locks its own rows with SELECT ... FOR UPDATE, which holds on one node only.
+    with (
+        started(GaleraCluster()) as galera,
+        galera.database() as url,
+        Balancer(galera.nodes, spread=False) as balancer,
+    ):
+        yield balancer.proxy(url).url
+
+
+@pytest.fixture
+def site(database, broker, tmp_path):
+    with Site(database, broker.transport_url, tmp_path) as site:
         yield site
         print(site.logs())  # pytest shows it if the test failed
 
@@ -80,6 +98,7 @@ def holders(site):
     ]
 
 
+@pytest.mark.parametrize("database", ["mariadb", "galera"], indirect=True)
 def test_workflows_finish_after_the_engine_with_their_jobs_is_killed(site):
     # Nothing polls or steals here: the survivor has to notice the death.
     open_site(site, OURS, fixed_delay=3600, pickup_job_after=3600)
