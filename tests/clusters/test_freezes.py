@@ -77,7 +77,9 @@ def test_idle_transaction_timeout_frees_the_row_that_a_frozen_job_has_locked(clu
 
 
 @pytest.mark.stores("mysql")  # on PostgreSQL a capture is one statement
-def test_engine_frozen_inside_its_own_transaction_loses_its_locks(cluster, journal):
+def test_engine_frozen_inside_its_own_transaction_loses_its_locks(cluster, journal, url):
+    if "MariaDB" not in column(url, "SELECT version()")[0]:
+        pytest.skip("MySQL has no timeout for idle transactions, and takes a minute longer")
     a, b = cluster.start(store_timeout=LEASE), cluster.start()
     a.call(freeze_before_own_commit, journal)
     a.schedule(cluster.job("being captured", run_after=0.3))
