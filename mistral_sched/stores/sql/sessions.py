@@ -41,6 +41,7 @@ class Sessions:
         self._db = db
         self._tables = tables
         self._schemas: Schemas = {}
+        self._identity: Hashable | None = None
         self._checked: set[Hashable] = set()
         self._info_key = object()
 
@@ -82,27 +83,29 @@ class Sessions:
             raise self._elsewhere(connection.dialect.name)
         return connection
 
+    def inspect(self, link: Link) -> None:
+        """Learn where the store's tables are, and on which server."""
+        dialect = self._db.dialect
+        self._schemas = {table.name: dialect.schema_of(link, table) for table in self._tables}
+        with link.bounded():
+            self._identity = next(iter(dialect.databases(link.connection, self._schemas)))
+
     def _check(self, connection: sa.Connection) -> Schemas:
         db, dialect = self._db, self._db.dialect
-        schemas = self._schemas = self._schemas or db.for_caller(self._find_schemas)
+        if self._identity is None:
+            db.for_caller(self.inspect)
         address = dialect.address(connection)
         if address in dialect.own_addresses or address in self._checked:
-            return schemas
-
-        def identify(link: Link) -> Hashable:
-            with link.bounded():
-                return next(iter(dialect.databases(link.connection, schemas)))
-
-        # Ours is read afresh, because a failover or a restart changes it.
-        ours, theirs = db.for_caller(identify), dialect.databases(connection, schemas)
-        if ours not in theirs:
+            return self._schemas
+        theirs = dialect.databases(connection, self._schemas)
+        if self._identity not in theirs:
+            db.for_caller(self.inspect)  # a failover or a restart may have changed ours
+        if self._identity not in theirs:
             raise self._elsewhere(connection.engine.url.set(query={}).render_as_string())
         if address is not None:
             self._checked.add(address)
-        return dict.fromkeys(schemas, alias) if (alias := theirs[ours]) else schemas
-
-    def _find_schemas(self, link: Link) -> Schemas:
-        return {table.name: self._db.dialect.schema_of(link, table) for table in self._tables}
+        alias = theirs[self._identity]
+        return dict.fromkeys(self._schemas, alias) if alias else self._schemas
 
     def _elsewhere(self, where: str) -> ConfigError:
         return ConfigError(

@@ -97,6 +97,7 @@ class SqlStore(SqlTable, Store):
         def check_schema(link: Link) -> None:
             migrate.ensure_current(link, db.dialect, calls)
             legacy.inspect(link)
+            sessions.inspect(link)
 
         db.before_first_use = check_schema
         if db.dialect.embedded:
