@@ -87,9 +87,7 @@ def crash(service: Service, seconds: float, rng: random.Random) -> None:
 
 
 def hang(node: OldestNode, seconds: float, rng: random.Random) -> None:
-    node.freeze()
-    time.sleep(1.5 * seconds)
-    node.thaw()
+    node.hang(seconds)
 
 
 def kill_primary(primary: Primary, seconds: float, rng: random.Random) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from chaos.rigs.base import Rig
 from mistral_sched.stores.sql.migrate import upgrade
 from tests.support.balancer import Balancer
@@ -10,7 +12,8 @@ from tests.support.servers import PATIENCE
 from tests.support.waiting import wait_until
 
 # Short, so that some frozen nodes are expelled, and others come back in time.
-_TIMEOUTS = {"evs.suspect_timeout": "PT3S", "evs.inactive_timeout": "PT6S"}
+_TIMEOUTS = {"evs.suspect_timeout": "PT3S"}
+_BRIEF = 1.5
 
 
 class OldestNode:
@@ -29,11 +32,14 @@ class OldestNode:
     def kill(self) -> None:
         self._node().kill()
 
-    def freeze(self) -> None:
-        self._node().freeze()
-
-    def thaw(self) -> None:
-        self._cluster.thaw()
+    def hang(self, seconds: float) -> None:
+        """A long freeze lasts until the node is expelled, so that it never ends in mid-vote."""
+        node = self._node()
+        node.freeze()
+        time.sleep(seconds)
+        if seconds > _BRIEF:
+            node.wait_until_expelled()
+        node.thaw()
         self._cluster.start()
 
     def _node(self) -> GaleraNode:

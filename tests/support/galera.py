@@ -23,6 +23,12 @@ from tests.support.waiting import wait_until
 
 PROVIDER = Path("/usr/lib/galera/libgalera_smm.so")
 CHECK_TIMEOUT = 3
+_STATUS = (
+    "wsrep_cluster_size",
+    "wsrep_cluster_status",
+    "wsrep_last_committed",
+    "wsrep_local_state_comment",
+)
 
 
 class GaleraNode(MariaDB):
@@ -59,6 +65,8 @@ class GaleraNode(MariaDB):
         """Return once the node has caught up with the cluster."""
         if not PROVIDER.exists():
             raise ServerMissingError(f"{PROVIDER} is not installed")
+        if not self.running:
+            self.wait_until_expelled()
         super().start()
         wait_until(self.is_synced, PATIENCE, self.log)
 
@@ -68,17 +76,31 @@ class GaleraNode(MariaDB):
 
     def is_synced(self):
         """Whether it answers in time, is in the majority, and has caught up."""
-        # The bare driver costs far less than an Engine, and balancers ask all the time.
+        return self.status().get("wsrep_local_state_comment") == "Synced"
+
+    def status(self):
+        """Galera's chief status variables, or none if the node does not answer in time."""
+        with contextlib.suppress(pymysql.Error):
+            return dict(self.ask("SHOW STATUS WHERE variable_name IN %s", _STATUS))
+        return {}
+
+    def ask(self, statement, *values):
+        """With the bare driver: an Engine cannot connect to a node that is out of the majority."""
         address = {"host": "127.0.0.1", "port": self.port, "user": "root"}
         limits = {"connect_timeout": CHECK_TIMEOUT, "read_timeout": CHECK_TIMEOUT}
-        with (
-            contextlib.suppress(pymysql.Error),
-            pymysql.connect(**address, **limits, ssl_disabled=True) as connection,
-        ):
+        with pymysql.connect(**address, **limits, ssl_disabled=True, autocommit=None) as connection:
             cursor = connection.cursor()
-            cursor.execute("SHOW STATUS LIKE 'wsrep_local_state_comment'")
-            return cursor.fetchone()[1] == "Synced"
-        return False
+            cursor.execute(statement, values)
+            return cursor.fetchall()
+
+    def wait_until_expelled(self):
+        """For a node that is down or frozen. To come back in mid-vote can cost the majority."""
+        peers = [peer for peer in self.peers if peer.running]
+
+        def expelled():
+            return all(peer.status().get("wsrep_cluster_size") == str(len(peers)) for peer in peers)
+
+        wait_until(expelled, PATIENCE, "the other nodes to expel this one")
 
     def position(self):
         """The cluster's id, and the number of the last write that this stopped node holds."""
@@ -136,12 +158,17 @@ class GaleraCluster(Throwaway):
                 node.copy_data_from(first)
         elif not any(node.running for node in self.nodes):
             order = sorted(self.nodes, key=GaleraNode.position, reverse=True)
+        else:
+            for node in self.nodes:
+                if not node.running:  # Until then the others' status may be out of date.
+                    node.wait_until_expelled()
+            self._restore_majority()
         for node in order:
             node.start()
         if self._balancer is None:
             self._balancer = Balancer(self.nodes, spread=True)
             self.url = self._balancer.proxy(first.url).url
-        wait_until(lambda: len(self._balancer.healthy) == len(self.nodes), PATIENCE, "all nodes")
+        wait_until(self._is_whole, PATIENCE, lambda: [node.status() for node in self.nodes])
 
     def stop(self):
         for node in self.nodes:
@@ -183,6 +210,30 @@ class GaleraCluster(Throwaway):
             if node.running:
                 with connect(with_fresh_reads(node.url)) as connection:
                     connection.exec_driver_sql("SELECT count(*) FROM mysql.db")
+
+    def _is_whole(self):
+        # A node that has just thawed may not know yet that it was expelled. Its peers do.
+        size = len(self.nodes)
+        agreed = all(node.status().get("wsrep_cluster_size") == str(size) for node in self.nodes)
+        return (
+            agreed
+            and all(map(GaleraNode.is_synced, self.nodes))
+            and len(self._balancer.healthy) == size
+        )
+
+    def _restore_majority(self):
+        """If the running nodes stay without one, have the most advanced lead, as operators do."""
+
+        def have_majority():
+            states = [node.status().get("wsrep_cluster_status") for node in running]
+            return 2 * states.count("Primary") > len(running)
+
+        running = [node for node in self.nodes if node.running]
+        try:
+            wait_until(have_majority, 20)
+        except AssertionError:
+            best = max(running, key=lambda node: int(node.status()["wsrep_last_committed"]))
+            best.ask("SET GLOBAL wsrep_provider_options = 'pc.bootstrap=true'")
 
     def _revive(self):
         self.thaw()
