@@ -82,7 +82,8 @@ def exercise(url, clock):
 
 def scans(sql, statement, parameters):
     """Whether the database would read the table from end to end."""
-    explain = "EXPLAIN QUERY PLAN" if sql.dialect.name == "sqlite" else "EXPLAIN"
+    spellings = {"sqlite": "EXPLAIN QUERY PLAN", "mysql": "EXPLAIN FORMAT=TRADITIONAL"}
+    explain = spellings.get(sql.dialect.name, "EXPLAIN")
     steps = sql.exec_driver_sql(f"{explain} {statement}", parameters).all()
     if sql.dialect.name == "mysql":
         return any(step.table == TABLE and step.type == "ALL" for step in steps)
