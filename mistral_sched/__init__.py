@@ -1,6 +1,7 @@
 """A durable job scheduler to embed in Python services."""
 
 from mistral_sched.api import create_scheduler
+from mistral_sched.attempts.current import CurrentJob, current_job
 from mistral_sched.errors import (
     CaptureLost,
     ConfigError,
@@ -10,10 +11,9 @@ from mistral_sched.errors import (
     SchemaError,
     StoreUnavailable,
 )
-from mistral_sched.executors.run import CurrentJob, current_job
 from mistral_sched.job import Health, JobContext, RecurringJob, Retry, SchedulerJob, StoredJob
 from mistral_sched.listeners import Attempt, Listener
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 
 __all__ = [
     "Attempt",

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL
 
+from mistral_sched.calls.loading import Loader, Unloadable
+from mistral_sched.config.settings import Settings, load_settings
+from mistral_sched.config.spelling import warn_of_misspelt
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
 from mistral_sched.listeners import Listener
-from mistral_sched.loading import Loader, Unloadable
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.schedulers.legacy import LegacyScheduler
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
-from mistral_sched.settings import Settings, load_settings
-from mistral_sched.spelling import warn_of_misspelt
 from mistral_sched.stores import open_store
 
 if TYPE_CHECKING:
@@ -76,11 +76,13 @@ def scheduler_from_settings(
     context: JobContext | None = None,
     listeners: Iterable[Listener] = (),
 ) -> Scheduler:
-    audience = _listeners(listeners, settings.listener_classes)
+    listeners = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
     if settings.scheduler_type == "legacy":
         store.require_legacy()
-    return SCHEDULERS[settings.scheduler_type](store, settings, session_provider, context, audience)
+    return SCHEDULERS[settings.scheduler_type](
+        store, settings, session_provider, context, listeners
+    )
 
 
 def _listeners(given: Iterable[Listener], paths: Iterable[str]) -> list[Listener]:

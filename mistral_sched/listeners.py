@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 
 LOG = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Listener:
         """Jobs have changed hands, or a call to the store has failed."""
 
 
-class Audience:
+class Listeners:
     """Calls each listener, and keeps its errors to itself."""
 
     def __init__(self, listeners: Sequence[Listener] = ()) -> None:
@@ -74,18 +74,21 @@ class Audience:
                 headers.update({str(k): str(v) for k, v in listener.headers().items()})
         return headers
 
-    @contextlib.contextmanager
-    def around(self, attempt: Attempt) -> Iterator[None]:
+    def enter(self, attempt: Attempt) -> Callable[[], None]:
+        """Enter each listener's `around`. Return the function that leaves them."""
         entered = []
         for listener in self.listeners:
             with _guard(listener):
                 manager = listener.around(attempt)
                 manager.__enter__()
                 entered.append((listener, manager))
-        yield
-        for listener, manager in reversed(entered):
-            with _guard(listener):
-                manager.__exit__(None, None, None)
+
+        def leave() -> None:
+            for listener, manager in reversed(entered):
+                with _guard(listener):
+                    manager.__exit__(None, None, None)
+
+        return leave
 
     def count(self, event: Event, number: int = 1) -> None:
         for listener in self.listeners if number else ():
@@ -97,5 +100,9 @@ class Audience:
 def _guard(listener: Listener) -> Iterator[None]:
     try:
         yield
-    except Exception:
+    except BaseException as error:
+        # On the main thread these two may come from a signal handler, and not from the listener.
+        on_main = threading.current_thread() is threading.main_thread()
+        if on_main and isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
         LOG.exception("The listener %s failed", type(listener).__name__)

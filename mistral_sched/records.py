@@ -19,6 +19,12 @@ SCHEDULE_PREFIX = "recurring-"
 """Begins the id of a job that stands for a schedule. Users do not see it as a job."""
 
 
+UNREAD = ""
+"""Stands for the arguments of a large call, which is read only when its job starts."""
+LARGE_CALL = 16_384
+"""Bytes of arguments and context. It bounds the memory that a prefetched job takes."""
+
+
 class Secret(str):
     """Text that stays out of every repr, and so out of SQL logs and error messages."""
 
@@ -148,11 +154,14 @@ class Node(NamedTuple):
     """What it says of its own work, as JSON. Only people read this."""
 
 
-class Standing(NamedTuple):
+class Lease(NamedTuple):
     """No peer can have evicted the engine `owner` before the monotonic time `until`."""
 
     owner: str
     until: float
+
+
+Standing = Lease  # its released name
 
 
 class Roster(NamedTuple):

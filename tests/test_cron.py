@@ -9,10 +9,10 @@ from cronsim import CronSim
 from dateutil import tz
 
 from mistral_sched import InvalidJob, SchedulerJob
-from mistral_sched.cron import next_match, respell
+from mistral_sched.recurrence.cron import next_match, respell
+from mistral_sched.recurrence.zones import load_zone, zone_name
 from mistral_sched.schedulers import recurring
 from mistral_sched.testing import ManualScheduler
-from mistral_sched.zones import load_zone, zone_name
 
 JOB = SchedulerJob(func_name="os.getpid")
 MINUTES = {"*": range(60), "*/20": (0, 20, 40), "0": (0,), "15,45": (15, 45), "30": (30,)}

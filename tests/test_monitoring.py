@@ -19,9 +19,9 @@ from mistral_sched import (
     current_job,
     envelope,
 )
+from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.integrations.opentelemetry import TracingListener
 from mistral_sched.integrations.prometheus import PrometheusListener
-from mistral_sched.schedulers.chores import Chores
 from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.proxy import Proxy
@@ -228,7 +228,7 @@ def test_health_and_metrics_follow_an_outage(url):
 
 def test_health_names_a_stalled_loop(url, monkeypatch):
     free = threading.Event()
-    monkeypatch.setattr(Chores, "run_once", lambda _: free.wait(60) and None)
+    monkeypatch.setattr(Maintenance, "run_once", lambda _: free.wait(60) and None)
     with create_scheduler(url, store_timeout=0.25) as scheduler:
         wait_until(
             lambda: any("chores loop has been stalled" in p for p in scheduler.health().problems)

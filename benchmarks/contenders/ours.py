@@ -41,7 +41,7 @@ class Ours(Threaded):
         self.scheduler.schedule(_link_job(self.url, first, last))
 
     def time_poll(self) -> float:
-        poller = self.scheduler._engine.lanes["default"].poller
+        poller = self.scheduler._engine.queues["default"].poller
 
         def poll() -> None:
             poller._poll_at = -math.inf

@@ -25,8 +25,8 @@ from mistral_sched.cli import (
     status,
     submit,
 )
-from mistral_sched.cli.output import complain
-from mistral_sched.cli.parsing import CommandError, Commands, Parser, target_options
+from mistral_sched.cli.output import CommandError, complain
+from mistral_sched.cli.parsing import Commands, Parser, target_options
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError
 

@@ -9,20 +9,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from mistral_sched.cli.output import hide_passwords, print_json, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, add_json
+from mistral_sched.cli.output import CommandError, hide_passwords, print_json, print_table
+from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.config.settings import Settings
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import open_driver
 from mistral_sched.executors.remote import RemoteDriver
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import describe_stall
-from mistral_sched.inspection.reasons import Scene
+from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
 from mistral_sched.recurrence import is_ambiguous
-from mistral_sched.settings import Settings
 
 _MAX_SKEW = 2.0
 
@@ -94,7 +94,7 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
     began = time.monotonic()
     try:
         with contextlib.closing(target.store()) as store:
-            scene = Inspector(store, target.store_settings).scene()
+            view = Inspector(store, target.store_settings).view()
             answered_in = time.monotonic() - began
             store.check_writable()
             schedules = store.schedules.all()
@@ -106,25 +106,25 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
     else:
         yield "connection", ("ok", f"the store answered in {duration(answered_in)}")
         yield "schema", ("ok", "up to date")
-        yield "clock", _clock(scene)
-        broker = None if target.settings.executor == "local" else _broker(scene)
+        yield "clock", _clock(view)
+        broker = None if target.settings.executor == "local" else _broker(view)
         if broker:
             yield "broker", broker
         if not broker or broker[0] != "failed":
-            yield from (("engine", verdict) for verdict in _engine_troubles(target, scene))
+            yield from (("engine", verdict) for verdict in _engine_troubles(target, view))
         yield from (("schedules", verdict) for verdict in _ambiguous(schedules))
         if node is not None:
-            yield "node", _node(scene, node or target.settings.node_name)
+            yield "node", _node(view, node or target.settings.node_name)
 
 
-def _engine_troubles(target: Target, scene: Scene) -> list[Verdict]:
+def _engine_troubles(target: Target, view: ClusterView) -> list[Verdict]:
     """Put together all that an engine is made of, and start none of it."""
-    settings = scene.settings
+    settings = view.settings
     found: list[Verdict] = []
     try:
         target.scheduler().stop()
         if settings.scheduler_type != "legacy":
-            open_coordinator(scene.store, settings, lambda text: found.append(("warning", text)))
+            open_coordinator(view.store, settings, lambda text: found.append(("warning", text)))
     except SchedulerError as error:
         found.append(("failed", str(error)))
     if (settings.role, settings.executor) == ("worker", "local"):
@@ -142,9 +142,9 @@ def _ambiguous(schedules: Iterable[RecurringJob]) -> Iterator[Verdict]:
             yield "warning", text
 
 
-def _clock(scene: Scene) -> Verdict:
+def _clock(view: ClusterView) -> Verdict:
     """Only the store's clock decides what is due, so a difference is no failure."""
-    clock = scene.store.clock
+    clock = view.store.clock
     ours = clock.local.time()
     ahead, behind = ours - clock.latest(), clock.earliest() - ours
     if (skew := max(ahead, behind)) <= _MAX_SKEW:
@@ -155,13 +155,13 @@ def _clock(scene: Scene) -> Verdict:
     )
 
 
-def _broker(scene: Scene) -> Verdict:
+def _broker(view: ClusterView) -> Verdict:
     """This declares the queues, as an engine does, and sends nothing."""
-    settings, depths = scene.settings, []
+    settings, depths = view.settings, []
     if settings.executor == "celery" and not settings.celery_app:
         return "warning", "not tried, because celery_app is not set"
     try:
-        with contextlib.closing(open_driver(scene.store, settings)) as driver:
+        with contextlib.closing(open_driver(view.store, settings)) as driver:
             if not isinstance(driver, RemoteDriver):
                 return "ok", f"executor = {settings.executor} has none"
             for queue in settings.workers_by_queue:
@@ -172,10 +172,10 @@ def _broker(scene: Scene) -> Verdict:
     return "ok", f"messages waiting: {', '.join(depths)}"
 
 
-def _node(scene: Scene, name: str) -> Verdict:
-    if scene.settings.scheduler_type == "legacy":
+def _node(view: ClusterView, name: str) -> Verdict:
+    if view.settings.scheduler_type == "legacy":
         return "failed", "legacy engines have no heartbeat; leave out --node"
-    named = [member for member in scene.members if member.name == name]
+    named = [member for member in view.members if member.name == name]
     if not named:
         return "failed", f"no engine or worker is called {name}"
     latest = min(named, key=lambda member: member.heartbeat_age)

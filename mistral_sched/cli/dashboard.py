@@ -8,8 +8,8 @@ import os
 import signal
 from argparse import ArgumentTypeError, Namespace
 
-from mistral_sched.cli.output import log_to_stderr
-from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.output import CommandError, log_to_stderr
+from mistral_sched.cli.parsing import Commands
 from mistral_sched.cli.target import Target
 from mistral_sched.cli.text_files import read_lines
 from mistral_sched.web import create_app

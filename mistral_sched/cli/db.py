@@ -6,8 +6,8 @@ import sys
 import time
 from argparse import Namespace
 
-from mistral_sched.cli.output import escape, print_fields, print_json
-from mistral_sched.cli.parsing import CommandError, Commands, add_json
+from mistral_sched.cli.output import CommandError, escape, print_fields, print_json
+from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.stores import copying, open_store, store_class
 

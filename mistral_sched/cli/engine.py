@@ -10,8 +10,8 @@ import time
 from argparse import Namespace
 
 from mistral_sched.cli import metrics
-from mistral_sched.cli.output import log_to_stderr
-from mistral_sched.cli.parsing import CommandError, Commands, count
+from mistral_sched.cli.output import CommandError, log_to_stderr
+from mistral_sched.cli.parsing import Commands, count
 from mistral_sched.cli.target import Target
 from mistral_sched.job import DEFAULT_QUEUE
 

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, get_args
 
-from mistral_sched.cli.parsing import CommandError, Parser, moment, seconds
+from mistral_sched.cli.output import CommandError
+from mistral_sched.cli.parsing import Parser, moment, seconds
 from mistral_sched.cli.text_files import place, read_lines
+from mistral_sched.config.spelling import nearest
 from mistral_sched.job import IfWaiting, Retry, SchedulerJob
-from mistral_sched.spelling import nearest
 
 FUNC_HELP = "a function's dotted path, such as app.greet"
 

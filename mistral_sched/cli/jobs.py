@@ -8,12 +8,19 @@ from collections.abc import Sequence
 from typing import get_args
 
 from mistral_sched.cli.job_input import add_time_flags
-from mistral_sched.cli.output import complain, escape_lines, print_fields, print_json, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, Parser, add_json, count, seconds
+from mistral_sched.cli.output import (
+    CommandError,
+    complain,
+    escape_lines,
+    print_fields,
+    print_json,
+    print_table,
+)
+from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.jobs import cursor, function, summary, to_cursor
 from mistral_sched.job import State, StoredJob
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.survey import Search
 
 

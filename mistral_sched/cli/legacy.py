@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from mistral_sched.calls.encoding import storable
 from mistral_sched.cli.jobs import add_limit, print_jobs
-from mistral_sched.cli.output import complain, print_json
-from mistral_sched.cli.parsing import CommandError, Commands, add_json, seconds
+from mistral_sched.cli.output import CommandError, complain, print_json
+from mistral_sched.cli.parsing import Commands, add_json, seconds
 from mistral_sched.cli.target import Target
-from mistral_sched.encoding import storable
 from mistral_sched.inspection.jobs import summary
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 
-from mistral_sched.cli.parsing import CommandError
+from mistral_sched.cli.output import CommandError
 from mistral_sched.listeners import Listener
 
 LOG = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 from argparse import Namespace
 
-from mistral_sched.cli.output import escape
-from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.output import CommandError, escape
+from mistral_sched.cli.parsing import Commands
 from mistral_sched.cli.target import Target
 from mistral_sched.stores.sql.mistral import LAYOUTS, MistralTables
 

@@ -9,7 +9,7 @@ import contextlib
 
 import sqlalchemy as sa
 
-from mistral_sched.config import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
 from mistral_sched.stores import store_class
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.mistral import LAYOUTS

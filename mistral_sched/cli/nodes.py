@@ -16,7 +16,7 @@ def register(commands: Commands) -> None:
 
 def list_nodes(args: Namespace, target: Target) -> None:
     """List the engines and workers, with the work that each has done since it started."""
-    members = target.inspector().scene().members
+    members = target.inspector().view().members
     if args.json:
         print_json({"nodes": members})
     else:

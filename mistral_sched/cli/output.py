@@ -13,6 +13,10 @@ from mistral_sched.inspection.words import to_json
 _PASSWORD = re.compile(r"(://[^\s:/]*:).*@")
 
 
+class CommandError(Exception):
+    """The command could not do what was asked. The message says why, in one line."""
+
+
 def escape(text: str) -> str:
     """Spell out control characters, line breaks among them."""
     if text.isprintable():

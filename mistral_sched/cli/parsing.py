@@ -7,16 +7,10 @@ import math
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from mistral_sched.cli.output import complain
-
-if TYPE_CHECKING:
-    from mistral_sched.cli.target import Target
-
-
-class CommandError(Exception):
-    """The command could not do what was asked. The message says why, in one line."""
+from mistral_sched.cli.target import Target
 
 
 class Parser(argparse.ArgumentParser):

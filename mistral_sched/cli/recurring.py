@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 
 from mistral_sched.cli import job_input
-from mistral_sched.cli.output import complain, print_json, print_table
-from mistral_sched.cli.parsing import CommandError, Commands, add_json, seconds
+from mistral_sched.cli.output import CommandError, complain, print_json, print_table
+from mistral_sched.cli.parsing import Commands, add_json, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.job import RecurringJob
 

@@ -7,10 +7,11 @@ import time
 from argparse import Namespace
 
 from mistral_sched.cli import job_input
-from mistral_sched.cli.parsing import CommandError, Commands, seconds
+from mistral_sched.cli.output import CommandError
+from mistral_sched.cli.parsing import Commands, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import InvalidJob, JobFailed
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 
 
 def register(commands: Commands) -> None:

@@ -15,13 +15,13 @@ from mistral_sched.api import scheduler_from_settings
 from mistral_sched.cli.config_files import load_files
 from mistral_sched.cli.mistral_database import is_mistrals
 from mistral_sched.cli.output import complain
-from mistral_sched.config import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.settings import Settings, is_set, load_settings
+from mistral_sched.config.spelling import misspelt
 from mistral_sched.errors import ConfigError
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.listeners import Listener
-from mistral_sched.schedulers.base import Scheduler
-from mistral_sched.settings import Settings, is_set, load_settings
-from mistral_sched.spelling import misspelt
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import open_store
 from mistral_sched.stores.base import Store
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from mistral_sched.cli.parsing import CommandError
+from mistral_sched.cli.output import CommandError
 
 _INVISIBLE = "\ufeff\u200b\x1a"  # a BOM, which `cat` may leave anywhere; a zero-width space; Ctrl-Z
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Callable
 
 from mistral_sched import plugins
+from mistral_sched.config.settings import Settings
 from mistral_sched.coordination.base import Coordinator
 from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
 from mistral_sched.coordination.session_locks import SessionLockCoordinator
 from mistral_sched.errors import ConfigError
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger(__name__)

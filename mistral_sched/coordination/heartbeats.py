@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.coordination.base import Coordinator
 from mistral_sched.records import Node, Roster
-from mistral_sched.settings import Settings
 
 
 class HeartbeatCoordinator(Coordinator):

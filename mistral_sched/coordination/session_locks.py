@@ -11,10 +11,10 @@ import math
 import time
 from collections.abc import Callable
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
 from mistral_sched.records import Node, Roster
-from mistral_sched.settings import Settings
-from mistral_sched.stores.lines import LineLoop, LockLine
+from mistral_sched.stores.lines import SessionLocks, SessionLoop
 
 LOG = logging.getLogger(__name__)
 
@@ -25,19 +25,19 @@ _LABEL = "session-lock"
 
 
 class SessionLockCoordinator(HeartbeatCoordinator):
-    def __init__(self, settings: Settings, open_line: Callable[[], LockLine]) -> None:
+    def __init__(self, settings: Settings, open_line: Callable[[], SessionLocks]) -> None:
         super().__init__(settings)
         self._open_line = open_line
-        self._loops: tuple[Holder, Watcher] | None = None
+        self._loops: tuple[LockHolder, LockWatcher] | None = None
 
     def join(self, node_id: str, on_change: Callable[[], None]) -> str | None:
-        holder = Holder(self._open_line, node_id, on_change)
+        holder = LockHolder(self._open_line, node_id, on_change)
         holder.run_once()  # before the engine registers, so that no peer finds its lock free
         if not holder.holding:
             LOG.info("Session locks are unsafe on this store; a crash takes engine_timeout to see")
             holder.finish()
             return None
-        self._loops = (holder, Watcher(self._open_line, on_change))
+        self._loops = (holder, LockWatcher(self._open_line, on_change))
         for loop in self._loops:
             loop.start()
         return _LABEL
@@ -68,11 +68,11 @@ class SessionLockCoordinator(HeartbeatCoordinator):
         ]
 
 
-class Holder(LineLoop[LockLine]):
+class LockHolder(SessionLoop[SessionLocks]):
     """Keeps this engine's lock."""
 
     def __init__(
-        self, open_line: Callable[[], LockLine], node_id: str, on_change: Callable[[], None]
+        self, open_line: Callable[[], SessionLocks], node_id: str, on_change: Callable[[], None]
     ) -> None:
         super().__init__(open_line)
         self.held_since = math.inf
@@ -83,7 +83,7 @@ class Holder(LineLoop[LockLine]):
     def holding(self) -> bool:
         return self.held_since < math.inf
 
-    def use(self, line: LockLine) -> float | None:
+    def use(self, line: SessionLocks) -> float | None:
         if self.holding:
             line.keep()
         elif not line.usable():
@@ -101,10 +101,12 @@ class Holder(LineLoop[LockLine]):
             self._on_change()
 
 
-class Watcher(LineLoop[LockLine]):
+class LockWatcher(SessionLoop[SessionLocks]):
     """Waits on the next peer's lock. When that is free it looks at all: crashes come in runs."""
 
-    def __init__(self, open_line: Callable[[], LockLine], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, open_line: Callable[[], SessionLocks], on_change: Callable[[], None]
+    ) -> None:
         super().__init__(open_line)
         self.gone: set[str] = set()
         self._on_change = on_change
@@ -117,10 +119,10 @@ class Watcher(LineLoop[LockLine]):
         """Take the peers, in the ring's order from this engine on."""
         before, self._peers = self._peers, peers
         if peers[:1] != before[:1]:
-            self.hang_up()
+            self.disconnect()
             self.wake()
 
-    def use(self, line: LockLine) -> float | None:
+    def use(self, line: SessionLocks) -> float | None:
         peers = self._peers
         if not peers:
             self.finish()
@@ -132,7 +134,7 @@ class Watcher(LineLoop[LockLine]):
         self._suspicious = line.wait_for_release(peers[0])
         return 0
 
-    def _look(self, line: LockLine, peers: list[str]) -> None:
+    def _look(self, line: SessionLocks, peers: list[str]) -> None:
         asked_at = time.monotonic()
         free = set(peers) - line.held(peers)
         news = free - self._free_since.keys()

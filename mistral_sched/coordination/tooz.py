@@ -20,11 +20,11 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import tooz
 from tooz import coordination
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Node, Roster
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from mistral_sched import plugins
+from mistral_sched.config.settings import Settings
 from mistral_sched.executors.base import Driver
 from mistral_sched.executors.local import LocalDriver
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 

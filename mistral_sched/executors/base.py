@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Sequence
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture, Roster, Timer
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 
@@ -26,7 +26,10 @@ class Driver(abc.ABC):
         """For a queue of an engine that is starting. `runner` runs jobs in this process."""
 
     def consumer(self, queue: str, intake: Intake) -> Loop:
-        """For a queue of a worker that is starting: a loop that passes on the ids that it gets."""
+        """For a queue of a worker that is starting: a loop that passes on the ids that it gets.
+
+        It is woken when there is room for more.
+        """
         raise ConfigError(
             f"executor = {self.settings.executor} has no workers of this kind; set executor = amqp"
         )

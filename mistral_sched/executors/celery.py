@@ -9,16 +9,16 @@ from typing import Any
 
 import celery
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.amqp.hints import Relay
-from mistral_sched.executors.amqp.link import Dialer, speaks_amqp
+from mistral_sched.executors.amqp.connection import Connector, speaks_amqp
+from mistral_sched.executors.amqp.hints import HintRelay
 from mistral_sched.executors.amqp.outlet import KombuOutlet
 from mistral_sched.executors.broker import Outlet
 from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import RemoteDriver
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 
@@ -27,14 +27,14 @@ class CeleryDriver(RemoteDriver):
         super().__init__(store, settings)
         self.task_name = f"{settings.broker_prefix}.run"
         self._app: Any = None
-        self._relay: Relay | None = None
+        self._relay: HintRelay | None = None
         if settings.celery_app:
             self.use(_import_app(settings.celery_app))
 
     def use(self, app: Any) -> None:
         self._app = app
         if speaks_amqp(app.connection_for_write()):
-            self._relay = Relay(self._dialer(), self.settings.broker_prefix)
+            self._relay = HintRelay(self._connector(), self.settings.broker_prefix)
             self.store.route_hints(self._relay.line, self._relay.announce)
 
     def outlet(self, queue: str) -> Outlet:
@@ -66,7 +66,7 @@ class CeleryDriver(RemoteDriver):
                     mandatory=True,
                 )
 
-        return KombuOutlet(self._dialer(), declared, publish)
+        return KombuOutlet(self._connector(), declared, publish)
 
     def consumer(self, queue: str, intake: Intake) -> Loop:
         raise ConfigError("with executor = celery, Celery runs the jobs; start `celery worker`")
@@ -75,14 +75,14 @@ class CeleryDriver(RemoteDriver):
         if self._relay:
             self._relay.close()
 
-    def _dialer(self) -> Dialer:
+    def _connector(self) -> Connector:
         app, timeout = self._app, self.settings.broker_timeout
         # Redis needs to be told its timeouts, and we wait for confirms ourselves.
         options = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         options["confirm_publish"] = False
         connect = functools.partial(app.connection_for_write, transport_options=options)
         urls = app.connection_for_write().alt or [None]
-        return Dialer([functools.partial(connect, url) for url in urls], timeout)
+        return Connector([functools.partial(connect, url) for url in urls], timeout)
 
 
 def _import_app(path: str) -> Any:

@@ -1,4 +1,4 @@
-"""A worker's side of a message: the claim, and the way back for a job that must wait again."""
+"""Claims the jobs that a worker is sent, and hands back those that must wait again."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from mistral_sched.executors.run import Run
+from mistral_sched.attempts.run import Run
+from mistral_sched.config.settings import Settings
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
@@ -28,11 +28,10 @@ class Intake(Loop):
         self._worker_id = worker_id
         self._batch_size = settings.batch_size
         self._suspect_from = settings.suspect_after_crashes
-        self._on_trial = ""
+        self._isolated_job_id = ""
         self._lock = threading.Lock()
         self._claiming: set[str] = set()
         self._waiting: deque[Capture] = deque()
-        runner.on_recorded.append(self._note)
 
     def take(self, ids: Sequence[str]) -> None:
         """Start those of the jobs that still wait. After an error, call it again."""
@@ -47,7 +46,8 @@ class Intake(Loop):
         try:
             place = {job_id: index for index, job_id in enumerate(new)}
             asked_at = self._store.clock.local.monotonic()
-            captures = self._store.claim(self._worker_id(), list(place), _AHEAD) if new else []
+            me = self._worker_id()
+            captures = self._store.prefetch(me, list(place), _AHEAD, claim=True) if new else []
             if extra := self._extra_suspects(captures):
                 self._store.release(extra, started=False)  # now, before a job can kill us
                 self._waiting.extend(extra)
@@ -59,17 +59,21 @@ class Intake(Loop):
                 self._claiming.difference_update(new)
 
     def _extra_suspects(self, captures: Sequence[Capture]) -> list[Capture]:
-        """Engines send one at a time, but a dead worker's messages come back all together."""
+        """Of the jobs that were in several crashes, all but the one that may run now.
+
+        Engines send them one at a time, but a dead worker's messages come back all together.
+        """
         suspects = {c.id: c for c in captures if c.crashes >= self._suspect_from}
         with self._lock:
-            last = self._on_trial
+            last = self._isolated_job_id
             if suspects and not (last in self._claiming or self.runner.holds(last)):
-                self._on_trial = next(iter(suspects))
-            suspects.pop(self._on_trial, None)
+                self._isolated_job_id = next(iter(suspects))
+            suspects.pop(self._isolated_job_id, None)
         return list(suspects.values())
 
-    def _note(self, runs: Sequence[Run]) -> None:
-        if waiting := [run.capture for run in runs if run.due_again_at is not None]:
+    def note_recorded(self, runs: Sequence[Run]) -> None:
+        ours = [run for run in runs if run.owner is self.runner]
+        if waiting := [run.capture for run in ours if run.due_again_at is not None]:
             self._waiting.extend(waiting)
             self.wake()
 

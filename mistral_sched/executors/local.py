@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 
+from mistral_sched.attempts.run import Run
 from mistral_sched.executors.base import Driver, Executor, Reservation
-from mistral_sched.executors.run import Run
 from mistral_sched.executors.runner import Runner
 from mistral_sched.records import Capture, Timer
 from mistral_sched.stores.base import Store
@@ -35,7 +35,7 @@ class LocalExecutor(Executor):
         # The store would hand over a job that we hold a second time.
         ids = [timer.id for timer in timers if not runner.holds(timer.id)]
         asked_at = self._store.clock.local.monotonic()
-        captures = self._store.capture(owner, ids, ahead) if ids else []
+        captures = self._store.prefetch(owner, ids, ahead) if ids else []
         place = {job_id: index for index, job_id in enumerate(ids)}
         captures.sort(key=lambda capture: place[capture.id])
         runner.submit(runner.hold(captures, asked_at))
@@ -48,10 +48,10 @@ class LocalExecutor(Executor):
         with self._reserving:
             now = self._store.clock.local.monotonic()
             runs = self._runner.hold(captures[: self.room()], now, stored=False)
-            return _Places(self._runner, runs)
+            return _Reserved(self._runner, runs)
 
 
-class _Places(Reservation):
+class _Reserved(Reservation):
     def __init__(self, runner: Runner, runs: list[Run]) -> None:
         self._runner = runner
         self._runs = runs
@@ -63,4 +63,4 @@ class _Places(Reservation):
         self._runner.submit(self._runs)
 
     def cancel(self) -> None:
-        self._runner.cancel(self._runs)
+        self._runner.drop(self._runs)

@@ -11,15 +11,16 @@ import logging
 import math
 from collections.abc import Sequence
 
+from mistral_sched.attempts.outcome import Outcome
+from mistral_sched.config.settings import Settings
 from mistral_sched.executors.base import Driver, Executor, Reservation
 from mistral_sched.executors.broker import BrokerUnavailable, Outlet
+from mistral_sched.executors.in_flight import InFlight, SentJob
 from mistral_sched.executors.local import LocalExecutor
-from mistral_sched.executors.pace import Pace
+from mistral_sched.executors.rate import StartRate
 from mistral_sched.executors.runner import Runner
-from mistral_sched.executors.window import Parcel, Window
 from mistral_sched.loop import Loop
 from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, Roster, Timer
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger(__name__)
@@ -58,11 +59,11 @@ class RemoteExecutor(Executor, Loop):
         self._now = store.clock.local.monotonic
         self._owner = ""
 
-        self._window = Window(settings.resend_after, settings.pickup_job_after)
+        self._in_flight = InFlight(settings.resend_after, settings.pickup_job_after)
         self._least = settings.workers_by_queue[queue]
-        self._pace = Pace()
-        self._room_wanted = self._news = False
-        self._on_trial: set[str] = set()
+        self._rate = StartRate()
+        self._room_wanted = self._has_unsent = False
+        self._isolated_ids: set[str] = set()
         self._looked_at = -math.inf
         self._pause = _FIRST_LOOK
 
@@ -83,30 +84,32 @@ class RemoteExecutor(Executor, Loop):
         return room
 
     def _room(self) -> int:
-        recent = min(int(self._pace.at(self._now()) * _AHEAD), self._settings.batch_size)
-        return max(self._least + recent - len(self._window), 0)
+        recent = min(int(self._rate.at(self._now()) * _AHEAD), self._settings.batch_size)
+        return max(self._least + recent - len(self._in_flight), 0)
 
     def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
         self._owner = owner
         ticks = [timer for timer in timers if timer.id.startswith(SCHEDULE_PREFIX)]
         missed = self._local.dispatch(owner, ticks, ahead) if ticks else []  # they run no user code
-        if not self._window:
+        if not self._in_flight:
             self._looked_at, self._pause = self._now(), _FIRST_LOOK
-        missed += self._window.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
-        if not self._news:
-            self._news = True
+        missed += self._in_flight.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
+        if not self._has_unsent:
+            self._has_unsent = True
             self.wake()
         return missed
 
     def holds(self, job_id: str) -> bool:
-        return job_id in self._window or job_id in self._on_trial or self._local.holds(job_id)
+        return (
+            job_id in self._in_flight or job_id in self._isolated_ids or self._local.holds(job_id)
+        )
 
     def reserve(self, captures: Sequence[Capture]) -> Reservation:
         return self._local.reserve([])
 
     def wants_overdue(self) -> bool:
         # Behind a backlog every job is overdue, and to steal one would only send it twice.
-        return self._depth == 0 and not self._window
+        return self._depth == 0 and not self._in_flight
 
     def see(self, roster: Roster) -> None:
         workers = {n.id for n in roster.nodes if n.role == "worker" and self._queue in n.queues}
@@ -133,7 +136,7 @@ class RemoteExecutor(Executor, Loop):
         if self._room_wanted and self._room():
             self._room_wanted = False
             self.on_room()
-        wanted_at = -math.inf if self._news else self._measure_at
+        wanted_at = -math.inf if self._has_unsent else self._measure_at
         return min(self._look_at(), max(wanted_at, self._next_use_at)) - self._now()
 
     def finish(self) -> None:
@@ -157,13 +160,13 @@ class RemoteExecutor(Executor, Loop):
             self._outage, self._backoff = None, 0
 
     def _send(self) -> None:
-        self._news = False
-        unsent = [parcel for parcel in self._window.parcels() if parcel.to_send]
+        self._has_unsent = False
+        unsent = [job for job in self._in_flight.jobs() if job.to_send]
         # A send that fails may have arrived all the same, so in an outage each try risks one.
-        for parcels in (unsent[:1], unsent[1:]) if self._outage else (unsent,):
-            if parcels:
-                self._outlet.send([parcel.timer.id for parcel in parcels])
-                self._window.note_sent(parcels, self._now())
+        for jobs in (unsent[:1], unsent[1:]) if self._outage else (unsent,):
+            if jobs:
+                self._outlet.send([job.timer.id for job in jobs])
+                self._in_flight.note_sent(jobs, self._now())
                 self._next_use_at = self._now() + _LINGER
 
     def _measure(self) -> None:
@@ -171,54 +174,50 @@ class RemoteExecutor(Executor, Loop):
         settings = self._settings
         self._depth = depth = self._outlet.depth()
         self._measure_at = self._now() + min(settings.resend_after, settings.broker_timeout) / 3
-        if self._window:
+        if self._in_flight:
             self._look()  # or a job that has just been claimed would pass for lost
-            if lost := self._window.judge(depth, self._now()):
+            if lost := self._in_flight.mark_lost(depth, self._now()):
                 LOG.warning("The messages of %d jobs seem lost, and will be sent again", lost)
             self._send()
 
     def _look_at(self) -> float:
-        if not (self._window or self._on_trial):
+        if not (self._in_flight or self._isolated_ids):
             return math.inf
         return self._looked_at + (self._pause if self._room_wanted else _LAST_LOOK)
 
     def _look(self) -> None:
         """Learn from the store which jobs have been claimed, or cancelled."""
-        parcels = self._window.parcels()
+        jobs = self._in_flight.jobs()
         ours: dict[str, Timer] = {}
-        for batch in self._batches(parcels):
+        for batch in self._batches(jobs):
             ours |= {timer.id: timer for timer in self._store.owned(self._owner, batch)}
-        gone = [parcel for parcel in parcels if not parcel.is_for(ours.get(parcel.timer.id))]
+        gone = [job for job in jobs if not job.is_for(ours.get(job.timer.id))]
         self._follow_suspects(gone)
         self._looked_at = now = self._now()
-        self._window.remove(gone, now)
-        self._pace.note(now, len(gone))
-        brisk = 2 * len(gone) >= len(parcels) > 0
-        self._pause = _FIRST_LOOK if brisk else min(2 * self._pause, _LAST_LOOK)
+        self._in_flight.remove(gone, now)
+        self._rate.note(now, len(gone))
+        moving_fast = 2 * len(gone) >= len(jobs) > 0
+        self._pause = _FIRST_LOOK if moving_fast else min(2 * self._pause, _LAST_LOOK)
 
-    def _follow_suspects(self, gone: Sequence[Parcel]) -> None:
-        """The dispatcher runs one suspect at a time, and so must know when its run is over."""
+    def _follow_suspects(self, gone: Sequence[SentJob]) -> None:
+        """Track the jobs that run in isolation, because the dispatcher must know when each ends."""
         least = self._settings.suspect_after_crashes
-        suspects = self._on_trial | {p.timer.id for p in gone if p.timer.crashes >= least}
+        suspects = self._isolated_ids | {p.timer.id for p in gone if p.timer.crashes >= least}
         jobs = [self._store.get(job_id) for job_id in suspects]
-        self._on_trial = {job.id for job in jobs if job and job.state == "running"}
-        self._room_wanted |= self._on_trial != suspects
+        self._isolated_ids = {job.id for job in jobs if job and job.state == "running"}
+        self._room_wanted |= self._isolated_ids != suspects
 
     def _fail_unsendable(self) -> None:
         deadline, now = self._settings.send_deadline, self._now()
         if self._outage is None or now - self._outage[0] < deadline:
             return
         due_by = self._store.clock.earliest() - deadline
-        late = [parcel for parcel in self._window.parcels() if parcel.timer.run_at <= due_by]
+        late = [job for job in self._in_flight.jobs() if job.timer.run_at <= due_by]
         reason = f"it could not be sent in {deadline:g} s (send_deadline): {self._outage[1]}"
         for batch in self._batches([p for p in late if not self._runner.holds(p.timer.id)]):
-            runs = self._runner.hold(self._store.capture(self._owner, batch, 0), now)
-            for run in runs:
-                LOG.error("Job %s failed: %s", run.capture.id, reason)
-                run.outcome = Failure(reason, started=False)
-            self._runner.submit(runs)
-        self._runner.recorder.hurry()
+            for run in self._runner.hold(self._store.prefetch(self._owner, batch, 0), now):
+                self._runner.end(run, Outcome.of(Failure(reason, started=False)))
 
-    def _batches(self, parcels: Sequence[Parcel]) -> list[list[str]]:
-        ids, size = [parcel.timer.id for parcel in parcels], self._settings.batch_size
+    def _batches(self, jobs: Sequence[SentJob]) -> list[list[str]]:
+        ids, size = [job.timer.id for job in jobs], self._settings.batch_size
         return [ids[start : start + size] for start in range(0, len(ids), size)]

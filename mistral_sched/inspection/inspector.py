@@ -6,13 +6,13 @@ import math
 import time
 from typing import Any
 
-from mistral_sched.encoding import storable
+from mistral_sched.calls.encoding import storable
+from mistral_sched.config.settings import Settings
 from mistral_sched.inspection.jobs import details
 from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.overview import Overview, assemble
-from mistral_sched.inspection.reasons import Scene
+from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.job import StoredJob
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.survey import Page, Search
 
@@ -25,22 +25,22 @@ class Inspector:
         self._store = store
         self._settings = settings
 
-    def scene(self) -> Scene:
+    def view(self) -> ClusterView:
         nodes = self._store.registry.nodes()
         self._store.clock.sync(0)
         now = self._store.clock.earliest()
         members = [read_member(node, now, self._settings.engine_timeout) for node in nodes]
         members.sort(key=lambda member: (member.role, member.name, member.id))
-        return Scene(self._store, self._settings, now, members)
+        return ClusterView(self._store, self._settings, now, members)
 
     def overview(self) -> Overview:
         census = self._store.census(COUNT_EFFORT)
-        return assemble(self.scene(), census)
+        return assemble(self.view(), census)
 
     def job(self, job_id: str) -> dict[str, Any] | None:
         """All that may be shown of a job, and why it is not done."""
         job = self._store.get(storable(job_id))
-        return None if job is None else {**details(job), "reason": self.scene().explain(job)}
+        return None if job is None else {**details(job), "reason": self.view().explain(job)}
 
     def search(self, search: Search, limit: int, patience: float = math.inf) -> Page:
         """Fill a page in short steps, for at most about `patience` seconds.

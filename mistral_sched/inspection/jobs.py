@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from mistral_sched.encoding import storable
+from mistral_sched.calls.encoding import storable
 from mistral_sched.job import StoredJob
 from mistral_sched.stores.survey import Position
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from mistral_sched.inspection.jobs import summary
 from mistral_sched.inspection.members import Lateness, Member, describe_stall, serving
-from mistral_sched.inspection.reasons import Scene
+from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
 from mistral_sched.stores.survey import Census, Position, Search, Stage, Tally
@@ -46,24 +46,24 @@ class Overview:
     recurring: list[RecurringJob]
 
 
-def assemble(scene: Scene, census: Census) -> Overview:
-    members = scene.members
+def assemble(view: ClusterView, census: Census) -> Overview:
+    members = view.members
     names = {t.queue for t in census.tallies} | {name for m in members for name in m.queues}
     queues = [_queue(name, members, census) for name in sorted(names)]
     late = [member.lateness for member in members if member.lateness]
-    recurring = sorted(scene.store.schedules.all(), key=lambda schedule: schedule.name)
+    recurring = sorted(view.store.schedules.all(), key=lambda schedule: schedule.name)
     jobs = _by_stage(census.tallies)
     if "running" in census.capped:  # they may all lie past a backlog that nobody serves
         jobs["running"] = max(jobs["running"], int(sum(m.running or 0 for m in members)))
     return Overview(
         now=datetime.fromtimestamp(census.now, timezone.utc),
-        scheduler_type=scene.settings.scheduler_type,
-        problems=list(_problems(scene, queues, recurring)),
+        scheduler_type=view.settings.scheduler_type,
+        problems=list(_problems(view, queues, recurring)),
         jobs=jobs,
         capped=[stage for stage in STAGES if stage in census.capped],
         rate=round(sum(member.rate or 0 for member in members), 2),
         lateness=Lateness(max(x.median for x in late), max(x.max for x in late)) if late else None,
-        oldest_overdue=_oldest_overdue(scene, census),
+        oldest_overdue=_oldest_overdue(view, census),
         queues=queues,
         nodes=members,
         recurring=recurring,
@@ -81,20 +81,22 @@ def _queue(name: str, members: list[Member], census: Census) -> Queue:
     return Queue(name, engines, workers, _by_stage(tallies), max(waits, default=None))
 
 
-def _oldest_overdue(scene: Scene, census: Census) -> dict[str, Any] | None:
+def _oldest_overdue(view: ClusterView, census: Census) -> dict[str, Any] | None:
     due = [tally for tally in census.tallies if tally.stage == "due"]
     if not due:
         return None
     first = min(due, key=lambda tally: tally.first_run_at)
     search = Search("waiting", queue=first.queue, after=Position(first.first_run_at, ""))
-    for job in scene.store.find(search, 5, _NEARBY).jobs:  # it may have started since
+    for job in view.store.find(search, 5, _NEARBY).jobs:  # it may have started since
         if not job.blocked and (overdue := census.now - job.run_at.timestamp()) >= 0:
-            return {**summary(job), "overdue": round(overdue, 3), "reason": scene.explain(job)}
+            return {**summary(job), "overdue": round(overdue, 3), "reason": view.explain(job)}
     return None
 
 
-def _problems(scene: Scene, queues: list[Queue], recurring: list[RecurringJob]) -> Iterator[str]:
-    for member in scene.members:
+def _problems(
+    view: ClusterView, queues: list[Queue], recurring: list[RecurringJob]
+) -> Iterator[str]:
+    for member in view.members:
         if member.state == "silent":
             age = duration(member.heartbeat_age)
             yield f"The {member.role} {member.name} has been silent for {age}."
@@ -103,9 +105,9 @@ def _problems(scene: Scene, queues: list[Queue], recurring: list[RecurringJob]) 
     wanted = {queue.name for queue in queues if sum(queue.jobs.values()) > queue.jobs["failed"]}
     wanted |= {schedule.queue for schedule in recurring}
     waits = {queue.name: queue.overdue or 0 for queue in queues}
-    patience = max(scene.settings.pickup_job_after, scene.settings.heartbeat_interval)
+    patience = max(view.settings.pickup_job_after, view.settings.heartbeat_interval)
     for name in sorted(wanted):
-        if unserved := scene.unserved(name):
+        if unserved := view.unserved(name):
             yield unserved.text
         elif waits.get(name, 0) > patience:
             yield f"The queue {name} is {duration(waits[name])} behind."

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.inspection.members import Member, describe_stall, serving
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import DEFAULT_QUEUE, StoredJob
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.survey import Search
 
@@ -22,7 +22,7 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Scene:
+class ClusterView:
     """The cluster at one moment."""
 
     store: Store

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, cast
 from celery import Celery, signals
 
 from mistral_sched.api import create_scheduler
+from mistral_sched.engine.worker import Worker
 from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.executors.broker import is_job_id
 from mistral_sched.executors.celery import CeleryDriver
 from mistral_sched.executors.intake import Intake
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import DEFAULT_QUEUE
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
-from mistral_sched.schedulers.worker import Worker
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -41,7 +41,7 @@ def register(app: Celery, connection: str | Engine | None = None, **arguments: A
     scheduler = cast(WorkStealingScheduler, create_scheduler(connection, **chosen))
     driver = cast(CeleryDriver, scheduler._driver)
     driver.use(app)
-    guest = _Guest(scheduler)
+    worker = _CeleryWorker(scheduler)
 
     # Acknowledged early: the store protects the job, and so no broker timeout applies to it.
     @app.task(  # type: ignore[untyped-decorator]
@@ -49,20 +49,20 @@ def register(app: Celery, connection: str | Engine | None = None, **arguments: A
     )
     def run(*args: object, **_: object) -> None:
         if len(args) == 1 and is_job_id(args[0]):
-            guest.run(str(args[0]))
+            worker.run(str(args[0]))
         else:
             LOG.warning("Dropped a call of %s: it names no job", driver.task_name)
 
     for signal, receiver in (
-        (signals.worker_process_init, guest.on_own_process),
-        (signals.worker_process_shutdown, guest.on_shutdown),
-        (signals.worker_shutdown, guest.on_shutdown),
+        (signals.worker_process_init, worker.on_own_process),
+        (signals.worker_process_shutdown, worker.on_shutdown),
+        (signals.worker_shutdown, worker.on_shutdown),
     ):
-        signal.connect(receiver, weak=False, dispatch_uid=id(guest))
+        signal.connect(receiver, weak=False, dispatch_uid=id(worker))
     return scheduler
 
 
-class _Guest(ForkAware):
+class _CeleryWorker(ForkAware):
     """Our worker in one of Celery's processes. It joins the cluster when its first job comes."""
 
     def __init__(self, scheduler: WorkStealingScheduler) -> None:
@@ -77,7 +77,6 @@ class _Guest(ForkAware):
 
     def on_own_process(self, **_: object) -> None:
         self._one_job_at_a_time = True
-        self._scheduler._invoker.fatal = (SystemExit,)  # how Celery ends a child in mid-task
 
     def on_shutdown(self, **_: object) -> None:
         with self._lock:
@@ -108,12 +107,13 @@ class _Guest(ForkAware):
             return self._worker.intakes[DEFAULT_QUEUE]
 
     def _start(self) -> Worker:
-        scheduler, settings = self._scheduler, self._scheduler._settings
-        # Prefork children are many, and each would keep three connections just for waiting.
-        frugal = self._one_job_at_a_time
-        if frugal:
+        runtime, in_child = self._scheduler._runtime, self._one_job_at_a_time
+        settings = dataclasses.replace(runtime.settings, queues=(DEFAULT_QUEUE,))
+        if in_child:
+            # Prefork children are many, and each would keep three connections just for waiting.
             settings = dataclasses.replace(settings, session_locks=False, backend_url=None)
-        runner = scheduler._new_runner(scheduler._store, settings.in_memory_workers)
-        worker = Worker(scheduler._store, {DEFAULT_QUEUE: runner}, settings, listen=not frugal)
-        worker.start(scheduler._on_error)
+            # This is how Celery ends a child in mid-task.
+            runtime = runtime._replace(invoker=runtime.invoker.with_fatal(SystemExit))
+        worker = Worker(runtime._replace(settings=settings), driver=None, listen=not in_child)
+        worker.start()
         return worker

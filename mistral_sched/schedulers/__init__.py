@@ -1,1 +1,1 @@
-"""The two schedulers, and the interface that they share."""
+"""The two schedulers: what each does with a job that it is given."""

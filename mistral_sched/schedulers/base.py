@@ -1,4 +1,4 @@
-"""The interface of both schedulers, and all that they do alike."""
+"""All that the two schedulers do alike. `Scheduler` documents the public methods."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timedelta, timezone, tzinfo
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.calls.encoding import Encoder, check_key, storable
+from mistral_sched.calls.invocation import Invoker
+from mistral_sched.calls.loading import Loader
+from mistral_sched.config.settings import Settings
 from mistral_sched.controls import PLAIN, Controls, seconds
-from mistral_sched.encoding import Encoder, check_key, storable
+from mistral_sched.engine.base import Engine
 from mistral_sched.errors import (
     ConfigError,
     InvalidJob,
@@ -19,35 +24,23 @@ from mistral_sched.errors import (
     SchedulerError,
     StoreUnavailable,
 )
-from mistral_sched.executors.runner import Runner
 from mistral_sched.forking import ForkAware
-from mistral_sched.invocation import Invoker
 from mistral_sched.job import Health, JobContext, RecurringJob, SchedulerJob, State, StoredJob
-from mistral_sched.listeners import Audience, Listener
-from mistral_sched.loading import Loader
+from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.records import NewJob
-from mistral_sched.schedulers.engine import Engine
+from mistral_sched.scheduler import Scheduler as Scheduler
 from mistral_sched.schedulers.group_commit import GroupCommit
 from mistral_sched.schedulers.preparer import Preparer
 from mistral_sched.schedulers.recurring import Recurring, schedule_id
-from mistral_sched.settings import Settings
-from mistral_sched.stores.base import NO_SESSIONS, Filters, JobTable, Session, Store
+from mistral_sched.stores.base import NO_SESSIONS, Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.survey import Search
-
-_Self = TypeVar("_Self", bound="Scheduler")
 
 _MAX_COUNTED = 10_000
 _FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.5
 
 
-class Scheduler(ForkAware, abc.ABC):
-    """Schedules jobs and, once started, runs them. Get one from `create_scheduler`.
-
-    Every method may be called from any thread. In a forked child, the object is a client again
-    until the child starts it.
-    """
-
+class BaseScheduler(Scheduler, ForkAware):
     def __init__(
         self,
         store: Store,
@@ -64,12 +57,14 @@ class Scheduler(ForkAware, abc.ABC):
         loader = Loader(settings.allowed_modules)
         self._encoder = Encoder(loader, settings.max_job_size, context)
         self._preparer = Preparer(store.clock, self._encoder, self._check_controls)
-        self._invoker = Invoker(loader, context)
-        self._recurring = Recurring(store, self._encoder, self._left_unowned)
+        self._recurring = Recurring(store, self._encoder)
+        self._listeners = Listeners(listeners)
+        self._runtime = Runtime(
+            self, store, settings, Invoker(loader, context), self._listeners, self._left_unowned
+        )
         self._after_fork_in_child()
         self._watch_forks()
-        self._audience = Audience(listeners)
-        self._audience.attach(self)
+        self._listeners.attach(self)
 
     def _after_fork_in_child(self) -> None:
         self._lifecycle = threading.RLock()
@@ -89,28 +84,15 @@ class Scheduler(ForkAware, abc.ABC):
     def _check_controls(self, controls: Controls) -> None:
         """Raise InvalidJob unless this scheduler can honour them."""
 
-    def _new_runner(self, table: JobTable, workers: int) -> Runner:
-        return Runner(self, table, self._store.clock, self._invoker, self._settings, workers)
-
     # Lifecycle.
 
     def start(self) -> None:
-        """Begin to run jobs. Does nothing if started already.
-
-        Raises:
-            StoreUnavailable, SchemaError: The scheduler stays stopped.
-        """
         with self._lifecycle:
             if self._engine is None:
                 self._engine = self._new_engine()
-                self._engine.start(self._on_error)
-
-    def _on_error(self, error: Exception) -> None:
-        if isinstance(error, StoreUnavailable):
-            self._audience.count("store_error")
+                self._engine.start()
 
     def health(self) -> Health:
-        """Ask the store one question, and look for loops that have stalled or keep failing."""
         problems = []
         try:
             self._store.get("health")
@@ -125,11 +107,6 @@ class Scheduler(ForkAware, abc.ABC):
         return Health(self._engine is not None, tuple(problems))
 
     def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
-        """Start no more jobs, and leave the waiting ones to other engines or a restart.
-
-        With `graceful`, wait for the running jobs, at most `timeout` seconds. Those that are not
-        waited for see `should_stop`, and keep their captures until they return.
-        """
         with self._lifecycle:
             engine, self._engine = self._engine, None
             if engine is not None:
@@ -141,40 +118,20 @@ class Scheduler(ForkAware, abc.ABC):
             self._stopping = [engine for engine in self._stopping if engine not in stopped]
         self._store.close()
 
-    def __enter__(self: _Self) -> _Self:
-        self.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop(graceful=True)
-
     # Scheduling.
 
     def schedule(self, job: SchedulerJob, *, session: Session | None = None) -> StoredJob:
-        """Store a job. It is durable on return or, with a session, when that commits.
-
-        `session` is a SQLAlchemy Session or Connection, and defaults to what `session_provider`
-        returns. It is never committed or rolled back here.
-
-        If the job is skipped, the one that waits in its place is returned; but with a session
-        that is decided only after the commit.
-
-        Raises:
-            InvalidJob: Nothing was stored, and the session is untouched.
-            StoreUnavailable: The job may or may not have been stored.
-        """
         return self.schedule_many([job], session=session)[0]
 
     def schedule_many(
         self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
     ) -> list[StoredJob]:
-        """Store all of the jobs or none, as `schedule` does one."""
         kept = (engine := self._engine) is not None and engine.keeps_clock
         try:
-            new = self._preparer.prepare(list(jobs), self._audience, clock_is_kept=kept)
+            new = self._preparer.prepare(list(jobs), self._listeners, clock_is_kept=kept)
             return self._store_jobs(new, session)
-        except StoreUnavailable as error:
-            self._on_error(error)
+        except StoreUnavailable:
+            self._listeners.count("store_error")
             raise
 
     def _store_jobs(self, new: list[NewJob], session: Session | None) -> list[StoredJob]:
@@ -222,23 +179,21 @@ class Scheduler(ForkAware, abc.ABC):
             self._store.announce(Hint.JOBS)
 
     def _settle(self, keys: Collection[str | None]) -> None:
-        """After a write that stands whatever happens here."""
+        """Best effort: the next heartbeat tries again."""
         if named := [key for key in keys if key is not None]:
-            with contextlib.suppress(SchedulerError):  # an engine's heartbeat will find them
+            with contextlib.suppress(SchedulerError):
                 self._left_unowned(self._store.keys.settle(named).queues)
 
     # Changing.
 
     def cancel(self, id: str, *, session: Session | None = None) -> bool:
-        """Remove a waiting job. True means that it will not start, once any session commits.
-
-        For a running job the answer is False. It sees `should_stop`, and never starts again.
-        """
         session = self._session(session)
         job = self._store.get(_check_id(id), session)
         if job is None or job.state == "failed":
             return False
-        cancelled = self._store.cancel(job.id, session)
+        engine = self._engine if session is None else None
+        with engine.holding_back(job.id) if engine else contextlib.nullcontext():
+            cancelled = self._store.cancel(job.id, session)
         self._then(session, lambda: self._changed(job) if cancelled else self._tell_to_stop())
         return cancelled
 
@@ -250,7 +205,6 @@ class Scheduler(ForkAware, abc.ABC):
         *,
         session: Session | None = None,
     ) -> bool:
-        """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
         due, session = self._preparer.due_time(run_after, run_at), self._session(session)
         job = self._store.get(_check_id(id), session)
         if not (job and job.state == "waiting" and self._store.reschedule(job.id, due, session)):
@@ -259,7 +213,6 @@ class Scheduler(ForkAware, abc.ABC):
         return True
 
     def retry(self, id: str) -> bool:
-        """Run a failed job again now, with all its attempts. Return whether there was one."""
         job = self._store.get(_check_id(id))
         if job is None or not self._store.retry(job.id):
             return False
@@ -267,7 +220,6 @@ class Scheduler(ForkAware, abc.ABC):
         return True
 
     def purge(self, older_than: float | timedelta = 0) -> int:
-        """Remove the jobs that failed at least so long ago. Return how many."""
         age, total = seconds("older_than", older_than), 0
         while count := self._store.purge(age, self._settings.batch_size):
             total += count
@@ -302,12 +254,6 @@ class Scheduler(ForkAware, abc.ABC):
         timezone: str | tzinfo = "UTC",
         catch_up: bool = True,
     ) -> None:
-        """Schedule `job` at each tick of `cron`, in `timezone`, or else of `every`.
-
-        This adds or changes the schedule with that name, and every engine may call it at each
-        start: the next tick moves only if the times have changed. With `catch_up`, ticks that
-        were missed make one run, and without it none. The runs carry no request context.
-        """
         schedule = self._recurring.prepare(
             name, job, cron=cron, every=every, timezone=timezone, catch_up=catch_up
         )
@@ -316,22 +262,14 @@ class Scheduler(ForkAware, abc.ABC):
             self._left_unowned([schedule.queue])
 
     def remove_recurring(self, name: str) -> bool:
-        """Return whether there was such a schedule. Runs that it has made already are left."""
         return self._store.schedules.remove(schedule_id(name))
 
     def list_recurring(self) -> list[RecurringJob]:
-        """All the schedules, by name."""
         return sorted(self._store.schedules.all(), key=lambda schedule: schedule.name)
 
     # Looking.
 
     def has_scheduled_jobs(self, **filters: Any) -> bool:
-        """Whether a job that has not failed matches the filters.
-
-        `key=` matches exactly, and `key=None` means jobs with no key. `processing=True` matches
-        running jobs and `processing=False` waiting ones. Jobs scheduled in the transaction that
-        `session_provider` returns count too.
-        """
         checked = Filters()
         if "key" in filters:
             checked["key"] = check_key(filters.pop("key"))
@@ -343,13 +281,11 @@ class Scheduler(ForkAware, abc.ABC):
         return self._store.exists(checked, self._session_provider())
 
     def get(self, id: str) -> StoredJob | None:
-        """The job, or None if it has finished or never was."""
         return self._store.get(_check_id(id))
 
     def list_jobs(
         self, state: State | None = None, key: str | None = None, limit: int = 100
     ) -> list[StoredJob]:
-        """The first `limit` jobs in due order, of one state and one key if those are given."""
         if state not in (None, *get_args(State)):
             raise InvalidJob(f"state must be waiting, running or failed, not {state!r}")
         if type(limit) is not int or not 0 < limit < 2**31:
@@ -357,19 +293,12 @@ class Scheduler(ForkAware, abc.ABC):
         return self._store.find(Search(state, check_key(key)), limit).jobs
 
     def backlog(self) -> dict[str, int]:
-        """For each queue in use, how many jobs are due and wait. Counting stops at 10,000."""
         jobs = dict.fromkeys(self._settings.workers_by_queue, 0)
         for tally in self._store.census(_MAX_COUNTED).tallies:
             jobs[tally.queue] = jobs.get(tally.queue, 0) + tally.jobs * (tally.stage == "due")
         return jobs
 
     def wait(self, id: str, timeout: float | None = None) -> None:
-        """Return when the job is gone. This polls the store: it suits tests and scripts.
-
-        Raises:
-            JobFailed: The job is kept as failed.
-            TimeoutError: It was still there after `timeout` seconds.
-        """
         began, pause = time.monotonic(), _FIRST_PAUSE
         while job := self.get(id):
             if job.state == "failed":

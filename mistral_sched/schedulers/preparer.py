@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from datetime import datetime, timedelta
 
+from mistral_sched.calls.encoding import Encoder, check_key, due_time
 from mistral_sched.clock import StoreClock
 from mistral_sched.controls import Controls, controls_of
-from mistral_sched.encoding import Encoder, check_key, due_time
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import SchedulerJob
-from mistral_sched.listeners import Audience
+from mistral_sched.listeners import Listeners
 from mistral_sched.records import NewJob, new_ids
 
 _CLOCK_SYNC_AGE = 5.0
@@ -26,12 +26,12 @@ class Preparer:
         self._check_controls = check_controls
 
     def prepare(
-        self, jobs: list[SchedulerJob], audience: Audience, *, clock_is_kept: bool = False
+        self, jobs: list[SchedulerJob], listeners: Listeners, *, clock_is_kept: bool = False
     ) -> list[NewJob]:
         """Where heartbeats keep the clock, a job's successor need not wait for a reading."""
         clock, encode = self._clock, self._encoder.encode
         called_at = clock.local.monotonic()
-        context = self._encoder.save_context(audience.headers())
+        context = self._encoder.save_context(listeners.headers())
         calls, new = [], []
         try:
             for job in jobs:

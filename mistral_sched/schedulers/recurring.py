@@ -1,40 +1,31 @@
-"""Recurring jobs. A schedule is a job whose work is to insert a run, and move itself on."""
+"""Checks a schedule, and turns it into the job that stands for it. See `attempts.ticks`."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
 import reprlib
-from collections.abc import Callable, Collection
 from datetime import timedelta, tzinfo
 
-from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
-from mistral_sched.cron import FIVE_FIELDS, respell
-from mistral_sched.encoding import Encoder, check_key
-from mistral_sched.errors import InvalidJob, SchedulerError
-from mistral_sched.executors.run import Outcome
+from mistral_sched.calls.encoding import Encoder, check_key
+from mistral_sched.controls import MIN_EVERY, PLAIN, controls_of, seconds
+from mistral_sched.errors import InvalidJob
 from mistral_sched.job import SchedulerJob
-from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, NewJob, new_ids
+from mistral_sched.records import SCHEDULE_PREFIX, NewJob
 from mistral_sched.recurrence import Recurrence, is_ambiguous
+from mistral_sched.recurrence.cron import FIVE_FIELDS, respell
+from mistral_sched.recurrence.zones import zone_name
 from mistral_sched.stores.base import Store
-from mistral_sched.zones import zone_name
 
 LOG = logging.getLogger(__name__)
 
 _MAX_NAME_LENGTH = 200
-_RETRY = 0.2
-_MISSED_AFTER = 60.0
-"""A tick is missed once it is this late, or once the next is due."""
 
 
 class Recurring:
-    def __init__(
-        self, store: Store, encoder: Encoder, left_unowned: Callable[[Collection[str]], None]
-    ) -> None:
+    def __init__(self, store: Store, encoder: Encoder) -> None:
         self._store = store
         self._encoder = encoder
-        self._left_unowned = left_unowned
 
     def prepare(
         self,
@@ -78,40 +69,6 @@ class Recurring:
         ):
             raise InvalidJob(problem)
         LOG.warning("The schedule %r goes on with seconds first, but its %s", wanted.name, problem)
-
-    def tick(self, capture: Capture, controls: Controls) -> Outcome | Failure:
-        """Fire a captured schedule. The write is fenced, so each tick makes one run."""
-        try:
-            next_at, run = self._plan(capture, controls)
-        except (InvalidJob, TypeError, ArithmeticError) as error:
-            LOG.error("The schedule %s cannot tick on this engine: %s", capture.id, error)
-            return Failure(str(error), started=False, unloadable=True)
-        try:
-            ticked = self._store.schedules.tick(capture, next_at, run)
-        except SchedulerError as error:
-            LOG.warning("A tick of the schedule %s will be tried again: %s", capture.id, error)
-            ticked = False
-        queues = {controls.queue}
-        if ticked and run and run.keyed and run.key is not None:
-            with contextlib.suppress(SchedulerError):  # the next heartbeat will find the key
-                queues |= self._store.keys.settle([run.key]).queues
-        self._left_unowned(queues)
-        if not ticked:
-            self._store.clock.local.sleep(_RETRY)
-        return Outcome.TICKED if ticked else Outcome.UNSTARTED
-
-    def _plan(self, capture: Capture, controls: Controls) -> tuple[float, NewJob | None]:
-        recurrence, due = controls.recurrence, capture.run_at
-        assert recurrence is not None
-        now = self._store.clock.earliest()
-        next_at = recurrence.next_after(now, due)
-        missed = now >= min(due + _MISSED_AFTER, recurrence.next_after(due, due))
-        if missed and not recurrence.catch_up:
-            return next_at, None
-        each = controls._replace(recurrence=None)
-        run = NewJob(new_ids(1)[0], due, each.key, capture.call)
-        run.controls = each if each.in_use() else None
-        return next_at, run
 
 
 def schedule_id(name: object) -> str:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from mistral_sched import plugins
 from mistral_sched.clock import Clock
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 if TYPE_CHECKING:

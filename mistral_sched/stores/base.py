@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 from mistral_sched.clock import StoreClock
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError, InvalidJob
 from mistral_sched.job import RecurringJob, StoredJob
 from mistral_sched.records import (
+    Call,
     Capture,
     Claimant,
     Failure,
@@ -24,12 +26,9 @@ from mistral_sched.records import (
     Timer,
     new_ids,
 )
-from mistral_sched.settings import Settings
-from mistral_sched.stores.lines import Hint, HintLine, LockLine
+from mistral_sched.scheduler import Session as Session
+from mistral_sched.stores.lines import Hint, Notifications, SessionLocks
 from mistral_sched.stores.survey import Census, Page, Search
-
-Session = Any
-"""The caller's transaction, in whatever form the store can join."""
 
 NO_SESSIONS = "this store cannot join a transaction; leave out the session, or use a SQL store"
 
@@ -69,6 +68,10 @@ class JobTable(abc.ABC):
     def complete_in(self, session: Session, capture: Capture) -> bool:
         """Remove the job in the caller's transaction."""
         raise InvalidJob(NO_SESSIONS)
+
+    def read_call(self, capture: Capture) -> Call | None:
+        """The whole call of a capture whose arguments are `UNREAD`. None if the job is gone."""
+        return capture.call
 
     def is_conflict(self, error: BaseException) -> bool:
         """Whether an error from a caller's transaction says that it lost to another."""
@@ -221,9 +224,9 @@ class Store(JobTable):
     """Without one, the legacy scheduler is refused."""
     joins_transactions = False
     """Without this, sessions are refused before they reach the store."""
-    hint_line: Callable[[], HintLine] | None = None
+    hint_line: Callable[[], Notifications] | None = None
     """Makes a line that receives what is passed to `announce`, if the store can pass it on."""
-    lock_line: Callable[[], LockLine] | None = None
+    lock_line: Callable[[], SessionLocks] | None = None
 
     @classmethod
     @abc.abstractmethod
@@ -247,7 +250,9 @@ class Store(JobTable):
             )
         return self.legacy
 
-    def route_hints(self, line: Callable[[], HintLine], announce: Callable[[Hint], None]) -> None:
+    def route_hints(
+        self, line: Callable[[], Notifications], announce: Callable[[Hint], None]
+    ) -> None:
         """Give a store that cannot pass on hints another way to."""
         if self.hint_line is None:
             self.hint_line, self.announce = line, announce  # type: ignore[method-assign,assignment]
@@ -273,6 +278,15 @@ class Store(JobTable):
         `worker` becomes their owner, and no crash is counted. Jobs that another has captured,
         and those that are failed, unsettled or blocked, are passed over.
         """
+
+    def prefetch(
+        self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
+    ) -> list[Capture]:
+        """As `capture`, or `claim`, for jobs that may wait in memory before they start.
+
+        A store may give `UNREAD` for the arguments of a large call, and leave it to `read_call`.
+        """
+        return (self.claim if claim else self.capture)(owner, ids, ahead)
 
     @abc.abstractmethod
     def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:

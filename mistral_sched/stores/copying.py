@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.records import SCHEDULE_PREFIX, JobRecord, new_ids
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 _BATCH = 100  # each job may take megabytes

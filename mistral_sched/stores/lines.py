@@ -1,4 +1,4 @@
-"""Connections on which a thread waits for news, where a store has any."""
+"""Dedicated sessions, on which a thread waits for a notification or a lock."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from mistral_sched.loop import Loop
 
 
 class Hint(enum.Enum):
-    """A nudge to the engines. Losing or doubling one costs only time."""
+    """A notification to the engines. Losing or doubling one costs only time."""
 
     JOBS = "jobs"
     """There are jobs with no owner."""
@@ -23,8 +23,8 @@ class Hint(enum.Enum):
     """A running job was cancelled."""
 
 
-class Line(abc.ABC):
-    """One session, for one thread. It connects on first use, and is spent once it has raised."""
+class DedicatedSession(abc.ABC):
+    """One session, for one thread. It connects on first use, and is useless once it has raised."""
 
     @abc.abstractmethod
     def usable(self) -> bool:
@@ -38,13 +38,13 @@ class Line(abc.ABC):
     def close(self) -> None: ...
 
 
-class HintLine(Line):
+class Notifications(DedicatedSession):
     @abc.abstractmethod
     def receive(self) -> set[Hint]:
         """Wait a while for hints. The first call subscribes, and reports that any may be missed."""
 
 
-class LockLine(Line):
+class SessionLocks(DedicatedSession):
     """Locks that the store frees when their holder's connection ends."""
 
     @abc.abstractmethod
@@ -64,11 +64,11 @@ class LockLine(Line):
         """Wait a while for a lock to be free. Return whether it may be."""
 
 
-L = TypeVar("L", bound=Line)
+L = TypeVar("L", bound=DedicatedSession)
 
 
-class LineLoop(Loop, Generic[L]):
-    """A loop that blocks on a line. It opens another after an error, and stops at once."""
+class SessionLoop(Loop, Generic[L]):
+    """A loop that blocks on a session. It opens another after an error, and stops at once."""
 
     blocks = True
 
@@ -77,14 +77,14 @@ class LineLoop(Loop, Generic[L]):
         self._open_line = open_line
         self._guard = threading.Lock()
         self._line: L | None = None
-        self._hung_up = False
+        self._disconnected = False
 
     @abc.abstractmethod
     def use(self, line: L) -> float | None:
         """As `run_once`."""
 
     def line_closed(self, *, lost: bool) -> None:
-        """The line was lost, or else we hung up."""
+        """The session was lost, or else we disconnected."""
 
     def run_once(self) -> float | None:
         with self._guard:
@@ -94,25 +94,34 @@ class LineLoop(Loop, Generic[L]):
         try:
             return self.use(line)
         except SchedulerError:
-            lost = not self._hung_up
+            lost = not self._disconnected
             self.finish()
             self.line_closed(lost=lost)
             if lost:
                 raise
             return 0
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         with self._guard:
             if self._line is not None:
-                self._hung_up = True
+                self._disconnected = True
                 self._line.interrupt()
+
+    hang_up = disconnect  # its released name
 
     def stop(self) -> None:
         super().stop()
-        self.hang_up()
+        self.disconnect()
 
     def finish(self) -> None:
         with self._guard:
-            line, self._line, self._hung_up = self._line, None, False
+            line, self._line, self._disconnected = self._line, None, False
         if line is not None:
             line.close()
+
+
+# The released names.
+Line = DedicatedSession
+HintLine = Notifications
+LockLine = SessionLocks
+LineLoop = SessionLoop

@@ -10,16 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
 
+from mistral_sched.attempts import current
+from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.clock import Clock
+from mistral_sched.config.settings import load_settings
 from mistral_sched.controls import Controls
 from mistral_sched.controls import seconds as check_seconds
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.executors.local import LocalExecutor
+from mistral_sched.executors.runner import Runner
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
-from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 
 if TYPE_CHECKING:
@@ -76,7 +79,8 @@ class ManualScheduler(WorkStealingScheduler):
         self._clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
         store = open_store(connection, settings, self._clock)
         super().__init__(store, settings, session_provider, context, tuple(listeners))
-        self._runner = self._new_runner(store, 1)
+        self._attempts = AttemptServices(self._runtime, store, on_recorded=lambda _: None)
+        self._runner = Runner(self._attempts, 1, on_room=lambda: None)
         self._queues = {DEFAULT_QUEUE}
 
     @property
@@ -86,7 +90,7 @@ class ManualScheduler(WorkStealingScheduler):
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock on, and run nothing. Called by a job, this may make it time out."""
         self._clock.sleep(check_seconds("seconds", seconds))
-        self._runner.timeouts.run_once()
+        self._attempts.timeouts.run_once()
 
     def run_due(self, limit: int = 10_000) -> int:
         """Run the jobs that are due, and the due jobs that those schedule. Return how many.
@@ -97,7 +101,7 @@ class ManualScheduler(WorkStealingScheduler):
             SchedulerError: Jobs were still due after `limit` runs.
         """
         runner, ran = self._runner, 0
-        if runner.busy or runner.owns_this_thread():
+        if runner.busy or ((job := current.active.get()) and job[0].owner is runner):
             raise SchedulerError("run_due() and wait() cannot be called while a job is running")
         self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
         self._queues |= {schedule.queue for schedule in self.list_recurring()}
@@ -105,9 +109,9 @@ class ManualScheduler(WorkStealingScheduler):
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
             LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0)
-            _outside_any_event_loop(runner.workers.run_once)
-            runner.recorder.hurry()
-            runner.recorder.run_once()
+            _outside_any_event_loop(runner.threads.run_once)
+            self._attempts.recorder.hurry()
+            self._attempts.recorder.run_once()
             ran += not timer.id.startswith(SCHEDULE_PREFIX)
         return ran
 
@@ -131,8 +135,8 @@ class ManualScheduler(WorkStealingScheduler):
         super().wait(id, 0)
 
     def _tell_to_stop(self) -> None:
-        self._runner.renewer.hurry()
-        self._runner.renewer.run_once()
+        self._attempts.renewer.hurry()
+        self._attempts.renewer.run_once()
 
     def __exit__(self, *_: object) -> None:
         self.stop()

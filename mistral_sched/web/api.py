@@ -10,7 +10,8 @@ from typing import Any, get_args
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.jobs import cursor, summary, to_cursor
 from mistral_sched.job import State
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
+from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores.survey import Search
 from mistral_sched.web.activity import Activity
 from mistral_sched.web.guard import Refusal
@@ -25,6 +26,7 @@ _GONE = "There is no such job. A job that has finished is removed."
 
 class Api:
     def __init__(self, scheduler: Scheduler, allow_actions: bool) -> None:
+        assert isinstance(scheduler, BaseScheduler)
         self._scheduler = scheduler
         self._allow_actions = allow_actions
         self._inspector = Inspector(scheduler._store, scheduler._settings)

@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, quote
 
 from mistral_sched.errors import SchedulerError
 from mistral_sched.inspection.words import to_json
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.web.api import Api
 from mistral_sched.web.guard import Environ, Guard, Refusal
 

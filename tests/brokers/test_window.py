@@ -2,7 +2,7 @@
 
 import pytest
 
-from mistral_sched.executors.window import Window
+from mistral_sched.executors.in_flight import InFlight
 from mistral_sched.records import Timer
 
 DAY = 86400
@@ -10,23 +10,23 @@ DAY = 86400
 
 @pytest.fixture
 def window():
-    window = Window(resend_after=5, probe_after=60)
+    window = InFlight(resend_after=5, probe_after=60)
     window.add([Timer(0, name) for name in "abcd"])
-    window.note_sent(window.parcels(), 0)
+    window.note_sent(window.jobs(), 0)
     return window
 
 
 def resent(window, depth, *times):
     for now in times:
-        window.judge(depth, now)
-    parcels = [parcel for parcel in window.parcels() if parcel.to_send]
-    if parcels:
-        window.note_sent(parcels, times[-1])
-    return "".join(parcel.timer.id for parcel in parcels)
+        window.mark_lost(depth, now)
+    jobs = [job for job in window.jobs() if job.to_send]
+    if jobs:
+        window.note_sent(jobs, times[-1])
+    return "".join(job.timer.id for job in jobs)
 
 
 def claim(window, job_id, now):
-    window.remove([parcel for parcel in window.parcels() if parcel.timer.id == job_id], now)
+    window.remove([job for job in window.jobs() if job.timer.id == job_id], now)
 
 
 def test_age_is_no_evidence(window):
@@ -41,8 +41,8 @@ def test_a_short_queue_holds_only_the_newest(window):
 
 
 def test_a_message_that_comes_back_is_not_lost(window):
-    window.judge(0, 1)
-    window.judge(4, 2)
+    window.mark_lost(0, 1)
+    window.mark_lost(4, 2)
     assert resent(window, 0, 10) == ""
 
 
@@ -71,9 +71,7 @@ def test_one_probe_finds_a_loss_that_others_messages_hide(window):
 
 
 def test_a_job_is_sent_anew_only_with_a_new_timer(window):
-    former = window.parcels()
+    former = window.jobs()
     assert window.add([Timer(0, "a"), Timer(9, "b")]) == [Timer(0, "a")]
     window.remove(former, 1)
-    assert [(parcel.timer, parcel.to_send) for parcel in window.parcels()] == [
-        (Timer(9, "b"), True)
-    ]
+    assert [(job.timer, job.to_send) for job in window.jobs()] == [(Timer(9, "b"), True)]

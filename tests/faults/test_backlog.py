@@ -10,7 +10,7 @@ WEEK = 7 * 24 * 3600
 
 
 def count_timers(scheduler):
-    return len(scheduler._engine.lanes["default"].timers)
+    return len(scheduler._engine.queues["default"].timers)
 
 
 @pytest.mark.stores("sqlite")

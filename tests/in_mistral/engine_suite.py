@@ -19,7 +19,7 @@ from oslo_config import cfg
 
 from mistral_sched.integrations.mistral.launcher import allow_plug_in
 from mistral_sched.integrations.mistral.scheduler import MistralScheduler
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.sql import migrate, schema
 from tests.support.servers import PostgreSQL, connect, fresh_database
 

@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 from mistral_sched import ConfigError, create_scheduler
 from mistral_sched.cli.target import Target
-from mistral_sched.spelling import misspelt
+from mistral_sched.config.spelling import misspelt
 
 CONFIG = """\
 [DEFAULT]

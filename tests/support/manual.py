@@ -1,8 +1,8 @@
 """Schedulers with no threads, on a clock that moves only when told."""
 
 from mistral_sched.api import SCHEDULERS
+from mistral_sched.attempts.recorder import LINGER
 from mistral_sched.clock import Clock
-from mistral_sched.executors.recorder import LINGER
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 
@@ -37,26 +37,26 @@ class ManualEngine:
         self.scheduler = manual_client(url, clock, **options)
         self.engine = self.scheduler._engine = self.scheduler._new_engine()
         self.runner = self.engine.runners[0]
+        self.attempts = self.engine.attempts
         self.membership = getattr(self.engine, "membership", None)
 
     def stay_alive(self):
-        self.runner.renewer.run_once()
+        self.attempts.renewer.run_once()
         if self.membership:
             self.membership.run_once()
             self.engine.settler.run_once()
 
     def find_work(self):
-        for loop in reversed(self.engine.loops):
+        for loop in reversed(self.engine.feeding_loops):
             loop.run_once()
 
     def run_job(self):
-        return any(runner.workers.run_once() for runner in self.engine.runners)
+        return any(runner.threads.run_once() for runner in self.engine.runners)
 
     def record(self):
         self.clock.sleep(2 * LINGER)
-        for runner in self.engine.runners:
-            while runner.recorder.run_once() == 0:
-                pass
+        while self.attempts.recorder.run_once() == 0:
+            pass
 
     def turn(self):
         """Do everything that there is to do. Return whether a job was taken up."""
@@ -69,7 +69,7 @@ class ManualEngine:
         return ran
 
     def stop(self):
-        self.runner.close()
+        self.engine.close()
         self.record()
         self.scheduler.stop(graceful=True)
 

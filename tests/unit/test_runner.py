@@ -6,7 +6,7 @@ import pytest
 
 from mistral_sched import SchedulerJob
 from mistral_sched.executors.intake import Intake
-from mistral_sched.executors.workers import Workers
+from mistral_sched.executors.threads import ThreadPool
 from mistral_sched.records import Claimant
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 
@@ -31,7 +31,7 @@ def test_a_job_that_comes_back_waits_for_its_lost_attempt_to_end(url):
 
 def test_a_job_submitted_before_the_workers_start_is_run():
     ran = queue.SimpleQueue()
-    workers = Workers(2, ran.put)
+    workers = ThreadPool(2, ran.put)
     workers.submit(["early"])
     workers.start()
     assert ran.get(timeout=30) == "early"
@@ -66,11 +66,11 @@ def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
 
 
 @pytest.mark.stores("sqlite")
-def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_lanes(url):
-    """Each tick is a first attempt, so the two captures share a token."""
+def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_queues(url):
+    """Each tick is a first attempt, so two captures would share a token."""
     clock = ManualClock()
     engine = ManualEngine(url, clock, queues="default,other")
-    scheduler, other = engine.scheduler, engine.engine.lanes["other"]
+    scheduler, other = engine.scheduler, engine.engine.queues["other"]
     scheduler.add_recurring("n", SchedulerJob(func_name="time.time"), every=1)
     clock.sleep(1)
     engine.find_work()
@@ -79,16 +79,19 @@ def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_lanes(url
     clock.sleep(1)
     other.poller.run_once()
     other.dispatcher.run_once()
-    assert other.runner.busy
+    assert not other.runner.busy  # the engine still holds the first capture
 
     engine.record()
+    clock.sleep(1)
+    other.dispatcher.run_once()
+    assert other.runner.busy
     assert [schedule.name for schedule in scheduler.list_recurring()] == ["n"]
 
 
 @pytest.mark.stores("sqlite")
 def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypatch):
     engine = ManualEngine(url, ManualClock())
-    store, renewer = engine.scheduler._store, engine.runner.renewer
+    store, renewer = engine.scheduler._store, engine.attempts.renewer
     insert = store.insert
 
     def slow_insert(jobs):
@@ -98,7 +101,7 @@ def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypa
 
     monkeypatch.setattr(store, "insert", slow_insert)
     job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
-    assert [run.capture.id for run in engine.runner.held()] == [job.id]
+    assert [run.capture.id for run in engine.attempts.captures.valid()] == [job.id]
 
 
 @pytest.mark.stores("sqlite")

@@ -3,8 +3,8 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mistral_sched.engine.timers import TimerQueue
 from mistral_sched.records import Timer
-from mistral_sched.schedulers.timers import TimerQueue
 
 
 @given(st.integers(1, 8), st.lists(st.none() | st.integers(0, 20), max_size=60), st.data())

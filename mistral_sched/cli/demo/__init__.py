@@ -14,10 +14,11 @@ from typing import NoReturn
 from mistral_sched.api import create_scheduler
 from mistral_sched.cli.demo import jobs
 from mistral_sched.cli.demo.cluster import ENGINE_TIMEOUT, HEARTBEAT_INTERVAL, Cluster
-from mistral_sched.cli.parsing import CommandError, Commands
+from mistral_sched.cli.output import CommandError
+from mistral_sched.cli.parsing import Commands
 from mistral_sched.cli.target import Target
 from mistral_sched.job import SchedulerJob
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 
 _DELAYS = [1 + step / 4 for step in range(8)]
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mistral_sched.cli.engine import READY
-from mistral_sched.cli.parsing import CommandError
+from mistral_sched.cli.output import CommandError
 
 T = TypeVar("T")
 

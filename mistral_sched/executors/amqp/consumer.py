@@ -9,7 +9,7 @@ import time
 from collections import deque
 from typing import Any
 
-from mistral_sched.executors.amqp.link import Bell, Dialer, Link
+from mistral_sched.executors.amqp.connection import BrokerConnection, Connector, SelfPipe
 from mistral_sched.executors.broker import BrokerUnavailable, is_job_id
 from mistral_sched.executors.intake import Intake
 from mistral_sched.loop import Loop
@@ -26,55 +26,58 @@ _MAX_HELD = 0.5
 class Consumer(Loop):
     """Lets the broker deliver only as many messages as there is room for jobs.
 
-    Acknowledgements are the valve: each one withheld takes a place in the prefetch. They protect
+    It does so by withholding acknowledgements: each takes a place in the prefetch. They protect
     no job, so none is withheld for long, and a job may outlast any acknowledgement timeout.
     """
 
-    def __init__(self, dialer: Dialer, queue: Any, intake: Intake) -> None:
+    def __init__(self, connector: Connector, queue: Any, intake: Intake) -> None:
         super().__init__()
-        self._dialer = dialer
+        self._connector = connector
         self._queue = queue
         self._intake = intake
-        self._bell = Bell()
-        self._link: Link | None = None
+        self._self_pipe = SelfPipe()
+        self._connection: BrokerConnection | None = None
         self._subscription: str | None = None
         self._prefetch = 0
         self._unacknowledged: deque[tuple[int, float]] = deque()
         self._unclaimed: list[str] = []
-        intake.runner.on_room = self._bell.ring
+
+    def wake(self) -> None:
+        super().wake()
+        self._self_pipe.wake_up()
 
     def stop(self) -> None:
         super().stop()
-        self._bell.ring()
+        self._self_pipe.wake_up()
 
     def run_once(self) -> float:
         self._claim()  # those that the store could not be asked about
-        link = self._connected()
-        with link.guard():
-            self._regulate(link.channel)
-            link.receive(0 if self._unclaimed else _TICK, self._bell)
+        connection = self._connected()
+        with connection.guard():
+            self._regulate(connection.channel)
+            connection.receive(0 if self._unclaimed else _TICK, self._self_pipe)
         if not self.stopping:
             self._claim()
         return 0
 
     def finish(self) -> None:
-        if link := self._link:
-            if not (link.spent or self._unclaimed):
-                with contextlib.suppress(BrokerUnavailable), link.guard():
-                    self._acknowledge(link.channel, keep=0)
-            link.close()  # the broker gives the rest to other workers
-        self._bell.close()
+        if connection := self._connection:
+            if not (connection.broken or self._unclaimed):
+                with contextlib.suppress(BrokerUnavailable), connection.guard():
+                    self._acknowledge(connection.channel, keep=0)
+            connection.close()  # the broker gives the rest to other workers
+        self._self_pipe.close()
 
-    def _connected(self) -> Link:
-        if self._link is None or self._link.spent:
+    def _connected(self) -> BrokerConnection:
+        if self._connection is None or self._connection.broken:
             self._subscription, self._prefetch = None, 0
             self._unacknowledged.clear()
-            self._link = link = self._dialer.dial()
-            with link.guard():
-                link.channel.auto_decode = False
-                self._queue(link.channel).declare()
+            self._connection = connection = self._connector.connect()
+            with connection.guard():
+                connection.channel.auto_decode = False
+                self._queue(connection.channel).declare()
             LOG.info("Taking jobs from the queue %s", self._queue.name)
-        return self._link
+        return self._connection
 
     def _claim(self) -> None:
         self._intake.take(self._unclaimed)

@@ -9,16 +9,16 @@ from typing import Any
 
 import kombu
 
+from mistral_sched.config.settings import Settings
+from mistral_sched.executors.amqp.connection import Connector
 from mistral_sched.executors.amqp.consumer import JSON, Consumer
-from mistral_sched.executors.amqp.hints import Relay
-from mistral_sched.executors.amqp.link import Dialer
+from mistral_sched.executors.amqp.hints import HintRelay
 from mistral_sched.executors.amqp.outlet import KombuOutlet
 from mistral_sched.executors.amqp.urls import parse_transport_url
 from mistral_sched.executors.broker import Outlet
 from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import RemoteDriver
 from mistral_sched.loop import Loop
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Store
 
 
@@ -29,8 +29,8 @@ class AmqpDriver(RemoteDriver):
             functools.partial(kombu.Connection, transport="pyamqp", **host)
             for host in parse_transport_url(settings.transport_url)
         ]
-        self._dialer = Dialer(hosts, settings.broker_timeout)
-        self._relay = Relay(self._dialer, settings.broker_prefix)
+        self._connector = Connector(hosts, settings.broker_timeout)
+        self._relay = HintRelay(self._connector, settings.broker_prefix)
         store.route_hints(self._relay.line, self._relay.announce)
 
     def outlet(self, queue: str) -> Outlet:
@@ -43,10 +43,10 @@ class AmqpDriver(RemoteDriver):
                 message = channel.prepare_message(body, content_type=JSON)
                 channel.basic_publish(message, "", declared.name, mandatory=True)
 
-        return KombuOutlet(self._dialer, declared, publish)
+        return KombuOutlet(self._connector, declared, publish)
 
     def consumer(self, queue: str, intake: Intake) -> Loop:
-        return Consumer(self._dialer, self._queue(queue), intake)
+        return Consumer(self._connector, self._queue(queue), intake)
 
     def close(self) -> None:
         self._relay.close()

@@ -7,10 +7,10 @@ import logging
 import threading
 from typing import Any
 
-from mistral_sched.executors.amqp.link import Bell, Dialer, Link
+from mistral_sched.executors.amqp.connection import BrokerConnection, Connector, SelfPipe
 from mistral_sched.executors.broker import BrokerUnavailable
 from mistral_sched.forking import ForkAware
-from mistral_sched.stores.lines import Hint, HintLine
+from mistral_sched.stores.lines import Hint, Notifications
 
 LOG = logging.getLogger(__name__)
 
@@ -19,14 +19,14 @@ _MAX_QUEUED = 1000
 _BY_KEY = {hint.value: hint for hint in Hint}
 
 
-class Relay(ForkAware):
+class HintRelay(ForkAware):
     """Publishes on a thread, so that no caller waits for the broker.
 
     The thread ends when it is idle and is no daemon, so a script's last hint still goes out.
     """
 
-    def __init__(self, dialer: Dialer, prefix: str) -> None:
-        self._dialer = dialer
+    def __init__(self, connector: Connector, prefix: str) -> None:
+        self._connector = connector
         self._exchange = f"{prefix}.hints"
         self._after_fork_in_child()
         self._watch_forks()
@@ -35,10 +35,10 @@ class Relay(ForkAware):
         self._lock = threading.Lock()
         self._wanted: set[Hint | None] = set()  # None asks to hang up
         self._busy = False
-        self._link: Link | None = None
+        self._connection: BrokerConnection | None = None
 
-    def line(self) -> HintLine:
-        return _Subscription(self._dialer, self._exchange)
+    def line(self) -> Notifications:
+        return _Subscription(self._connector, self._exchange)
 
     def announce(self, hint: Hint | None) -> None:
         with self._lock:
@@ -51,7 +51,7 @@ class Relay(ForkAware):
                     self._busy = True
 
     def close(self) -> None:
-        if self._busy or self._link:
+        if self._busy or self._connection:
             self.announce(None)
 
     def _work(self) -> None:
@@ -63,37 +63,37 @@ class Relay(ForkAware):
                     return
             if hints := [hint for hint in wanted if hint]:
                 self._publish(hints)
-            if None in wanted and self._link:
-                self._link.close()
-                self._link = None
+            if None in wanted and self._connection:
+                self._connection.close()
+                self._connection = None
 
     def _publish(self, hints: list[Hint]) -> None:
-        for _ in range(2 if self._link else 1):  # an idle connection may have been cut
+        for _ in range(2 if self._connection else 1):  # an idle connection may have been cut
             try:
-                link = self._link = self._link or self._connect()
-                with link.guard(), link.confirming(len(hints)):
+                connection = self._connection = self._connection or self._connect()
+                with connection.guard(), connection.confirming(len(hints)):
                     for hint in hints:
-                        empty = link.channel.prepare_message(b"")
-                        link.channel.basic_publish(empty, self._exchange, hint.value)
+                        empty = connection.channel.prepare_message(b"")
+                        connection.channel.basic_publish(empty, self._exchange, hint.value)
                 return
             except BrokerUnavailable as error:
-                self._link = None
+                self._connection = None
                 LOG.debug("A hint may be lost: %s", error)
 
-    def _connect(self) -> Link:
-        link = self._dialer.dial(heartbeats=False)  # nobody would be there to send them
-        with link.guard():
-            link.ask_for_confirms()
-            _declare(link.channel, self._exchange)
-        return link
+    def _connect(self) -> BrokerConnection:
+        connection = self._connector.connect(heartbeats=False)  # nobody would be there to send them
+        with connection.guard():
+            connection.ask_for_confirms()
+            _declare(connection.channel, self._exchange)
+        return connection
 
 
-class _Subscription(HintLine):
-    def __init__(self, dialer: Dialer, exchange: str) -> None:
-        self._dialer = dialer
+class _Subscription(Notifications):
+    def __init__(self, connector: Connector, exchange: str) -> None:
+        self._connector = connector
         self._exchange = exchange
-        self._bell = Bell()
-        self._link: Link | None = None
+        self._self_pipe = SelfPipe()
+        self._connection: BrokerConnection | None = None
         self._interrupted = False
         self._received = set(Hint)
 
@@ -103,13 +103,13 @@ class _Subscription(HintLine):
     def receive(self) -> set[Hint]:
         if self._interrupted:
             raise BrokerUnavailable("the wait for hints was interrupted")
-        if self._link is None:
-            self._link = self._dialer.dial()
-            with self._link.guard():
-                self._subscribe(self._link.channel)
+        if self._connection is None:
+            self._connection = self._connector.connect()
+            with self._connection.guard():
+                self._subscribe(self._connection.channel)
         else:
-            with self._link.guard():
-                self._link.receive(_TICK, self._bell)
+            with self._connection.guard():
+                self._connection.receive(_TICK, self._self_pipe)
         received, self._received = self._received, set()
         return received
 
@@ -125,12 +125,12 @@ class _Subscription(HintLine):
 
     def interrupt(self) -> None:
         self._interrupted = True
-        self._bell.ring()
+        self._self_pipe.wake_up()
 
     def close(self) -> None:
-        if self._link:
-            self._link.close()
-        self._bell.close()
+        if self._connection:
+            self._connection.close()
+        self._self_pipe.close()
 
 
 def _declare(channel: Any, exchange: str) -> None:

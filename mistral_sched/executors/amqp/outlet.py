@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mistral_sched.executors.amqp.link import Dialer, Link
+from mistral_sched.executors.amqp.connection import BrokerConnection, Connector
 from mistral_sched.executors.broker import Outlet
 
 Publish = Callable[[Any, Sequence[str]], None]
@@ -13,34 +13,34 @@ Publish = Callable[[Any, Sequence[str]], None]
 
 
 class KombuOutlet(Outlet):
-    def __init__(self, dialer: Dialer, queue: Any, publish: Publish) -> None:
-        self._dialer = dialer
+    def __init__(self, connector: Connector, queue: Any, publish: Publish) -> None:
+        self._connector = connector
         self._queue = queue
         self._publish = publish
-        self._link: Link | None = None
+        self._connection: BrokerConnection | None = None
 
     def send(self, ids: Sequence[str]) -> None:
-        link = self._connected()
-        with link.guard(), link.confirming(len(ids)):
-            self._publish(link.channel, ids)
+        connection = self._connected()
+        with connection.guard(), connection.confirming(len(ids)):
+            self._publish(connection.channel, ids)
 
     def depth(self) -> int:
-        link = self._connected()
-        with link.guard():
+        connection = self._connected()
+        with connection.guard():
             # On Redis an empty queue does not exist, and so cannot be asked about passively.
-            queue = self._queue(link.channel)
+            queue = self._queue(connection.channel)
             depth: int = queue.queue_declare(passive=bool(queue.no_declare)).message_count
-            link.keep_alive()
+            connection.keep_alive()
         return depth
 
     def close(self) -> None:
-        if self._link:
-            self._link.close()
+        if self._connection:
+            self._connection.close()
 
-    def _connected(self) -> Link:
-        if self._link is None or self._link.spent:
-            self._link = link = self._dialer.dial()
-            with link.guard():
-                link.ask_for_confirms()
-                self._queue(link.channel).declare()
-        return self._link
+    def _connected(self) -> BrokerConnection:
+        if self._connection is None or self._connection.broken:
+            self._connection = connection = self._connector.connect()
+            with connection.guard():
+                connection.ask_for_confirms()
+                self._queue(connection.channel).declare()
+        return self._connection

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from oslo_config import types
 
-from mistral_sched.config import MISTRAL_PLUG_IN
+from mistral_sched.config.options import MISTRAL_PLUG_IN
 from mistral_sched.integrations import needs_extra
 
 _SERVER = "mistral-server"

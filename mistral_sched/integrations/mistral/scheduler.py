@@ -16,13 +16,13 @@ from oslo_config import cfg
 from oslo_db.exception import DBConnectionError
 
 from mistral_sched.api import create_scheduler
-from mistral_sched.config import MISTRAL_PLUG_IN
+from mistral_sched.config.options import MISTRAL_PLUG_IN
+from mistral_sched.config.settings import load_settings
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.forking import ForkAware
 from mistral_sched.integrations.mistral.context import AuthContext, as_mistral_stores
-from mistral_sched.integrations.mistral.takeover import Takeover
+from mistral_sched.integrations.mistral.importer import JobImporter
 from mistral_sched.job import SchedulerJob
-from mistral_sched.settings import load_settings
 from mistral_sched.stores.sql.mistral import MistralTables
 
 _BRIEF_DRAIN = 5.0
@@ -43,7 +43,7 @@ class MistralScheduler(base.Scheduler, ForkAware):
         self._watch_forks()
 
     def _after_fork_in_child(self) -> None:
-        self._takeover: Takeover | None = None
+        self._importer: JobImporter | None = None
 
     def schedule(self, job: base.SchedulerJob) -> None:
         serializers = job.func_arg_serializers or {}
@@ -67,19 +67,19 @@ class MistralScheduler(base.Scheduler, ForkAware):
 
     def start(self) -> None:
         self.scheduler.start()
-        if self._takeover is None:
+        if self._importer is None:
             tables = MistralTables(db.get_engine(), self._settings)
-            self._takeover = Takeover(tables, self._settings)
-            self._takeover.start()
+            self._importer = JobImporter(tables, self._settings)
+            self._importer.start()
 
     def stop(self, graceful: bool = False) -> None:
         """On SIGTERM Mistral asks for no grace, and exits. Its jobs are brief, so let them end."""
-        takeover, self._takeover = self._takeover, None
-        if takeover is not None:
-            takeover.stop()
+        importer, self._importer = self._importer, None
+        if importer is not None:
+            importer.stop()
         self.scheduler.stop(graceful=True, timeout=None if graceful else _BRIEF_DRAIN)
-        if takeover is not None and graceful:
-            takeover.join()
+        if importer is not None and graceful:
+            importer.join()
 
 
 @contextlib.contextmanager

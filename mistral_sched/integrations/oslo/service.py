@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from mistral_sched.integrations import needs_extra
-from mistral_sched.schedulers.base import Scheduler
+from mistral_sched.scheduler import Scheduler
 
 with needs_extra("oslo"):
     # Importing oslo_service.service would settle on a backend before the host has chosen one.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Collection, Iterable, Sequence
 
-from mistral_sched.records import Call, Secret
+from mistral_sched.records import UNREAD, Call, Secret
 from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.client import Client
 from mistral_sched.stores.etcd.layout import Layout, Record
@@ -82,17 +83,25 @@ class Snapshot:
                 LOG.warning("The value of %r is corrupt, and is passed over", item.key)
         return records
 
-    def with_calls(self, records: Sequence[Record]) -> list[tuple[Record, Call]]:
-        """Fetch the long calls. A job that has gone since its record was read is left out."""
+    def with_calls(
+        self, records: Sequence[Record], budget: float = math.inf
+    ) -> list[tuple[Record, Call]]:
+        """Fetch the long calls. A job that has gone since its record was read is left out.
+
+        Once `budget` bytes have been fetched, the remaining calls are left unread.
+        """
         long = [record.id for record in records if record.call is None]
-        replies = self.read(
-            [ops.get(self._keys.calls + job_id) for job_id in long], _CALLS_PER_READ
-        )
-        fetched = {
-            job_id: layout.unpack_call(item.value)
-            for job_id, reply in zip(long, replies, strict=True)
-            for item in ops.items(reply)
-        }
+        fetched: dict[str, Sequence[str | None]] = {}
+        for start in range(0, len(long), _CALLS_PER_READ):
+            some = long[start : start + _CALLS_PER_READ]
+            if budget <= 0:
+                fetched |= dict.fromkeys(some, (None, UNREAD, None, None))
+                continue
+            replies = self.read([ops.get(self._keys.calls + job_id) for job_id in some])
+            for job_id, reply in zip(some, replies, strict=True):
+                for item in ops.items(reply):
+                    fetched[job_id] = layout.unpack_call(item.value)
+                    budget -= len(item.value)
         pairs = ((record, record.call or fetched.get(record.id)) for record in records)
         return [(record, _call(record.func_name, *rest)) for record, rest in pairs if rest]
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from mistral_sched.clock import Clock, StoreClock
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.job import StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, NewJob, Timer
-from mistral_sched.settings import Settings
+from mistral_sched.records import Call, Capture, Claimant, Failure, NewJob, Timer
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.etcd import address, layout, ops
 from mistral_sched.stores.etcd.archive import EtcdArchive
@@ -28,6 +29,8 @@ from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.survey import Census, Page, Search
 
 LOG = logging.getLogger(__name__)
+
+_PREFETCH_BYTES = 2**22
 
 
 class EtcdStore(Store):
@@ -81,8 +84,23 @@ class EtcdStore(Store):
     def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
         return self._capture(worker, ids, ahead, from_anyone=True)
 
+    def prefetch(
+        self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
+    ) -> list[Capture]:
+        return self._capture(owner, ids, ahead, from_anyone=claim, budget=_PREFETCH_BYTES)
+
+    def read_call(self, capture: Capture) -> Call | None:
+        found = self._table.view(lambda view: view.with_calls(view.records([capture.id])))
+        return found[0][1] if found else None
+
     def _capture(
-        self, owner: str, ids: Sequence[str], ahead: float, *, from_anyone: bool
+        self,
+        owner: str,
+        ids: Sequence[str],
+        ahead: float,
+        *,
+        from_anyone: bool,
+        budget: float = math.inf,
     ) -> list[Capture]:
         def decide(job: Record) -> Decision:
             now, waiting = self.clock.earliest(), job.shelf is Shelf.WAITING
@@ -104,7 +122,7 @@ class EtcdStore(Store):
                 job.failures,
                 job.cancelled,
             )
-            for job, call in self._table.view(lambda snapshot: snapshot.with_calls(jobs))
+            for job, call in self._table.view(lambda snapshot: snapshot.with_calls(jobs, budget))
         ]
 
     def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:

@@ -15,13 +15,13 @@ from etcd3gw.exceptions import Etcd3Exception
 
 from mistral_sched.stores.etcd import ops
 from mistral_sched.stores.etcd.client import TRANSPORT_ERRORS, Client
-from mistral_sched.stores.lines import Hint, HintLine
+from mistral_sched.stores.lines import Hint, Notifications
 
 _RENEW_AFTER = 60.0
 """A silent watch is replaced this often, lest it be gone without a word."""
 
 
-class Watch(HintLine):
+class Watch(Notifications):
     """A watch always starts at the present, so there is no revision for a compaction to take.
 
     etcd3gw's own watcher would hide from us that the stream has ended.

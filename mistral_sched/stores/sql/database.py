@@ -10,7 +10,6 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from mistral_sched.clock import Clock, RemoteClock, StoreClock
-from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.stores.sql.dialects import dialect_for
 from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
 
@@ -27,8 +26,8 @@ class Database:
         self.timeout = timeout
         self.before_first_use: Callable[[Link], None] | None = None
         # Two pools, so that no crowd of callers can hold up a renewal.
-        self._for_callers = Pool(self.dialect, POOL_SIZE, timeout)
-        self._for_engine = Pool(self.dialect, POOL_SIZE, timeout)
+        self._for_callers = Pool(self.dialect, POOL_SIZE)
+        self._for_engine = Pool(self.dialect, POOL_SIZE)
 
         server_time = self.dialect.server_time()
         self.now: sa.ColumnElement[float]
@@ -68,7 +67,7 @@ class Database:
                     self.close()  # or each idle connection to a frozen server costs a timeout
                 cause = getattr(error, "orig", error)
                 if not self.dialect.is_conflict(cause) or time.monotonic() > give_up_at:
-                    raise self.translate(error, link) from None
+                    raise self.dialect.translate(error, link) from None
             else:
                 return result
             finally:
@@ -83,18 +82,3 @@ class Database:
     def read_clock(self, link: Link) -> None:
         """The shorter the round trip, the better we know the time, and the less late jobs are."""
         self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], link.asked_at)
-
-    def translate(self, error: Exception, link: Link | None) -> SchedulerError:
-        cause = getattr(error, "orig", error)
-        # Only the first line: the later ones may quote the statement's values.
-        reason = str(cause).strip().partition("\n")[0][:300]
-        if link is not None and link.timed_out:
-            reason = f"no answer in {self.timeout:g} s (store_timeout)"
-        if password := self.dialect.engine.url.password:
-            reason = reason.replace(password, "***")
-        if isinstance(error, sa.exc.DataError | UnicodeError):
-            return InvalidJob(f"the database cannot hold the job: {reason}")
-        problem = f"cannot use {self.dialect.location}: {reason}"
-        if fault := self.dialect.permanent_fault(cause):
-            return fault.error(f"{problem}; {fault.remedy}")
-        return StoreUnavailable(problem)

@@ -12,10 +12,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob, SchemaError
 from mistral_sched.job import StoredJob
 from mistral_sched.records import Capture, Failure, NewJob, Status, Timer
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import LegacyTable
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.database import Database
@@ -23,7 +23,7 @@ from mistral_sched.stores.sql.dialects.base import Change, Expression
 from mistral_sched.stores.sql.pool import Link, Params
 from mistral_sched.stores.sql.queries import naive_utc, read_job, select_calls, touched_at
 from mistral_sched.stores.sql.schema import jobs, nodes
-from mistral_sched.stores.sql.table import SqlTable, read_call
+from mistral_sched.stores.sql.table import SqlTable, read_call, unless_large
 from mistral_sched.stores.sql.transactions import CallerTransactions
 
 # Each column that describes the call, and its twin in the other table.
@@ -94,6 +94,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             renewed={"updated_at": now},  # not to steal by, only to tell hung from slow
             released={"processing": False},
             cancelled=sa.literal_column("0"),
+            call=(call := [calls.c[name] for name in _TWINS if name != "key"]),
         )
         self._other = other
         self._settings = settings
@@ -108,7 +109,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                 # Our estimate of the time finds the rows; the store's own clock has the last word.
                 sa.and_(~calls.c.processing, due <= now, fields[0] <= db.now),
                 {"processing": True, "updated_at": now},
-                fields,
+                [fields[0], *unless_large(call, db.dialect.length)],
                 order_by=[due],
             )
         )
@@ -191,7 +192,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         self._db.clock.sync(_SYNC_AGE)
         rows = self._db.for_engine(lambda link: self._capture(link, {"limit": limit}))
         return [
-            Capture(job_id, "", 1, run_at, 0, read_call(*call)) for job_id, run_at, _, *call in rows
+            Capture(job_id, "", 1, run_at, 0, read_call(*call)) for job_id, run_at, *call in rows
         ]
 
     def hand_over(self, owner: str, limit: int) -> list[Timer]:

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from mistral_sched.stores.lines import HintLine, Line, LockLine
-from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
-
-if TYPE_CHECKING:
-    from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.lines import DedicatedSession, Notifications, SessionLocks
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool, Server
 
 LOCK_WAIT = 15
 """Longer waits would mean fewer statements, but a waiting statement holds back vacuum."""
@@ -18,10 +14,10 @@ PING_AFTER = 60.0
 """A silent session is tested this often, lest it be gone without a word."""
 
 
-class SqlLine(Line):
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self._pool = Pool(db.dialect, 1, db.timeout)  # for its watchdog, and its care of forks
+class SqlSession(DedicatedSession):
+    def __init__(self, dialect: Server) -> None:
+        self._dialect = dialect
+        self._pool = Pool(dialect, 1)  # for its watchdog, and its care of forks
         self._link: Link | None = None
         self._interrupted = False
 
@@ -46,14 +42,14 @@ class SqlLine(Line):
                 raise ConnectionAbortedError("the session was ended")
             yield link
         except DRIVER_ERRORS as error:
-            raise self._db.translate(error, self._link) from None
+            raise self._dialect.translate(error, self._link) from None
 
 
-class SqlHintLine(SqlLine, HintLine):
+class SqlNotifications(SqlSession, Notifications):
     pass
 
 
-class SqlLockLine(SqlLine, LockLine):
+class SqlSessionLocks(SqlSession, SessionLocks):
     def keep(self) -> None:
         with self._session() as link:
             link.readable(PING_AFTER)  # the server speaks unasked only to say goodbye

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from mistral_sched.config import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
 from mistral_sched.errors import SchemaError
 from mistral_sched.stores.sql import schema
 from mistral_sched.stores.sql.database import Database

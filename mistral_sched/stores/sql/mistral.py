@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.config import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import SchemaError
-from mistral_sched.settings import Settings
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate
 from mistral_sched.stores.sql.database import Database

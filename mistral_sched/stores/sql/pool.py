@@ -14,16 +14,14 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import sqlalchemy as sa
 
+from mistral_sched.errors import SchedulerError
 from mistral_sched.forking import ForkAware
-
-if TYPE_CHECKING:
-    from mistral_sched.stores.sql.dialects.base import Dialect
 
 DRIVER_ERRORS = (sa.exc.DBAPIError, OSError, UnicodeError)
 MAX_IDLE = 60.0
@@ -36,11 +34,28 @@ Rows = Sequence[Sequence[Any]]
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
+class Server(Protocol):
+    """What a connection needs to know of its database. `dialects.base.Dialect` says more."""
+
+    embedded: ClassVar[bool]
+    survives_fork: ClassVar[bool]
+    engine: sa.Engine
+    timeout: float
+    connect_timeout: float
+    own_addresses: set[Hashable]
+
+    def fileno(self, raw: Any) -> int | None: ...
+    def set_up(self, link: Link) -> None: ...
+    def address(self, connection: sa.Connection) -> Hashable | None: ...
+    def begin(self, link: Link) -> None: ...
+    def translate(self, error: Exception, link: Link | None) -> SchedulerError: ...
+
+
 class Link:
     """One connection, in autocommit mode. It is opened on first use, by one thread at a time."""
 
-    def __init__(self, dialect: Dialect, timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, dialect: Server) -> None:
+        self.timeout = dialect.timeout
         self.deadline = math.inf
         self.timed_out = False
         self.used_at = time.monotonic()
@@ -209,10 +224,10 @@ def _duplicate(fd: int) -> socket.socket:
 class Pool(ForkAware):
     """At most `size` links, with a watchdog thread for as long as any is open."""
 
-    def __init__(self, dialect: Dialect, size: int, timeout: float) -> None:
+    def __init__(self, dialect: Server, size: int) -> None:
         self._dialect = dialect
         self._size = size
-        self._timeout = timeout
+        self._timeout = dialect.timeout
         self._inherited: list[Link] = []
         self._reset()
         self._watch_forks()
@@ -232,7 +247,7 @@ class Pool(ForkAware):
                 raise TimeoutError(f"no connection came free in {self._timeout:g} s")
             while self._idle and self._idle[-1].was_closed():
                 self._idle.pop().close()
-            link = self._idle.pop() if self._idle else Link(self._dialect, self._timeout)
+            link = self._idle.pop() if self._idle else Link(self._dialect)
             if not self._watched:
                 threading.Thread(
                     target=self._watch, name="mistral_sched-watchdog", daemon=True

@@ -10,11 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.clock import Clock, RemoteClock
+from mistral_sched.config.settings import Settings
 from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import StoredJob
 from mistral_sched.records import Capture, Claimant, Failure, NewJob, Status, Timer
-from mistral_sched.settings import Settings
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
@@ -42,7 +42,7 @@ from mistral_sched.stores.sql.schedules import SqlSchedules
 from mistral_sched.stores.sql.schema import CALL_COLUMNS, jobs
 from mistral_sched.stores.sql.sessions import Sessions
 from mistral_sched.stores.sql.survey import Survey
-from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens
+from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens, unless_large
 from mistral_sched.stores.sql.transactions import CallerTransactions
 from mistral_sched.stores.survey import Census, Page, Search
 
@@ -54,9 +54,7 @@ _MY_QUEUE = jobs.c.queue == sa.bindparam("my_queue", type_=sa.String)
 _UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
 _UNCOUNT = jobs.c.attempt - _UNCOUNTED
 _TIMER = jobs.c["id", "run_at", "crashes", "priority"]
-_CAPTURE = list(
-    jobs.c[("attempt", "run_at", "crashes", *CALL_COLUMNS, "controls", "failures", "cancelled")]
-)
+_CALL = list(jobs.c[CALL_COLUMNS])
 
 
 class SqlStore(SqlTable, Store):
@@ -78,6 +76,7 @@ class SqlStore(SqlTable, Store):
             renewed={"captured_at": db.now},
             released={"captured_at": None, "attempt": _UNCOUNT},
             cancelled=jobs.c.cancelled,
+            call=_CALL,
         )
         self.clock = db.clock
         self.registry = SqlRegistry(db, calls)
@@ -90,9 +89,9 @@ class SqlStore(SqlTable, Store):
         self._survey = Survey(db, calls)
         self._prepare(db.now)
         if hints := db.dialect.hint_line:
-            self.hint_line = functools.partial(hints, db)
+            self.hint_line = functools.partial(hints, db.dialect)
         if locks := db.dialect.lock_line:
-            self.lock_line = functools.partial(locks, db)
+            self.lock_line = functools.partial(locks, db.dialect)
 
         def check_schema(link: Link) -> None:
             migrate.ensure_current(link, db.dialect, calls)
@@ -126,10 +125,17 @@ class SqlStore(SqlTable, Store):
         due = jobs.c.run_at - seconds("ahead") <= now
         live = jobs.c.status + 0 == Status.LIVE.value
         captured = {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now}
-        self._capture = changer(Change(jobs, MINE & due, captured, _CAPTURE))
-        self._claim = changer(
-            Change(jobs, live & (WAITING | MINE) & due, captured | {"owner": ME}, _CAPTURE)
-        )
+        self._capture: dict[tuple[bool, bool], Changer] = {}  # by claim, and prefetch
+        for prefetch, call in (
+            (False, _CALL),
+            (True, unless_large(_CALL, self._db.dialect.length)),
+        ):
+            fields = [*jobs.c["attempt", "run_at", "crashes"], *call]
+            fields += jobs.c["controls", "failures", "cancelled"]
+            self._capture[False, prefetch] = changer(Change(jobs, MINE & due, captured, fields))
+            self._capture[True, prefetch] = changer(
+                Change(jobs, live & (WAITING | MINE) & due, captured | {"owner": ME}, fields)
+            )
         failed = {
             "error": sa.bindparam("reason"),
             "attempt": _UNCOUNT,
@@ -233,10 +239,15 @@ class SqlStore(SqlTable, Store):
             self._db.for_engine(self._db.read_clock)
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._capture, owner, ids, ahead)
+        return self._captures(self._capture[False, False], owner, ids, ahead)
 
     def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._claim, worker, ids, ahead)
+        return self._captures(self._capture[True, False], worker, ids, ahead)
+
+    def prefetch(
+        self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
+    ) -> list[Capture]:
+        return self._captures(self._capture[claim, True], owner, ids, ahead)
 
     def _captures(
         self, run: Changer, owner: str, ids: Sequence[str], ahead: float

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.errors import InvalidJob
-from mistral_sched.records import Call, Capture, Failure, NewJob, Secret
+from mistral_sched.records import LARGE_CALL, UNREAD, Call, Capture, Failure, NewJob, Secret
 from mistral_sched.stores.base import JobTable, Session
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
@@ -39,6 +39,7 @@ class SqlTable(JobTable):
         renewed: Mapping[str, Any],
         released: Mapping[str, Any],
         cancelled: Expression,
+        call: Sequence[Expression],
     ) -> None:
         """Describe a table.
 
@@ -48,6 +49,7 @@ class SqlTable(JobTable):
             renewed: What a renewal writes.
             released: What a release writes, given `uncounted`, the attempts to take back.
             cancelled: Whether a running job was cancelled.
+            call: The columns of a `Call`.
         """
         self._db = db
         self._transactions = transactions
@@ -60,6 +62,7 @@ class SqlTable(JobTable):
         self._release = dialect.changer(Change(table, held, released))
         self._complete = dialect.changer(Change(table, held))
         self._complete_one = table.delete().where(table.c.id == sa.bindparam("job_id"), held)
+        self._call = sa.select(*call).where(table.c.id == sa.bindparam("job_id"))
         self._held = sa.select(table.c.id).where(dialect.in_ids(table), held)
 
     @abc.abstractmethod
@@ -131,6 +134,10 @@ class SqlTable(JobTable):
             self._completing[capture.id] = transaction
         return completed
 
+    def read_call(self, capture: Capture) -> Call | None:
+        rows = self._db.for_engine(lambda link: link.rows(self._call, {"job_id": capture.id}))
+        return read_call(*rows[0]) if rows else None
+
     def is_conflict(self, error: BaseException) -> bool:
         causes = (error, getattr(error, "inner_exception", None))  # oslo.db wraps SQLAlchemy's
         return any(
@@ -182,6 +189,15 @@ def tokens(captures: Sequence[Capture]) -> Iterator[Params]:
         groups[capture.owner, capture.attempt].append(capture.id)
     for (owner, attempt), ids in groups.items():
         yield {"me": owner, "token": attempt, "ids": ids}
+
+
+def unless_large(call: Sequence[Expression], length: Callable[..., Expression]) -> list[Expression]:
+    """The columns of a `Call`, with the arguments and the context left unread if they are large."""
+    func_name, factory_name, arguments, serializers, context = call
+    size = sa.func.coalesce(length(arguments), 0) + sa.func.coalesce(length(context), 0)
+    small = size <= LARGE_CALL
+    arguments = sa.case((small, arguments), else_=UNREAD)
+    return [func_name, factory_name, arguments, serializers, sa.case((small, context))]
 
 
 def read_call(

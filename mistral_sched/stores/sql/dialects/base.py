@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from mistral_sched.errors import ConfigError
+from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.stores.sql.dialects.faults import Fault
-from mistral_sched.stores.sql.lines import SqlHintLine, SqlLockLine
+from mistral_sched.stores.sql.lines import SqlNotifications, SqlSessionLocks
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 Expression = sa.ColumnElement[Any]
@@ -65,9 +65,9 @@ class Dialect(abc.ABC):
     atomic_insert: ClassVar[bool] = True
     """Whether a batch of inserts is one statement."""
     on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
-    hint_line: ClassVar[type[SqlHintLine] | None] = None
+    hint_line: ClassVar[type[SqlNotifications] | None] = None
     """A dialect that has one also has `notify`."""
-    lock_line: ClassVar[type[SqlLockLine] | None] = None
+    lock_line: ClassVar[type[SqlSessionLocks] | None] = None
     text_from_hex: ClassVar[str | None] = None
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
     max_statement: float = math.inf
@@ -147,6 +147,21 @@ class Dialect(abc.ABC):
     def permanent_fault(self, error: BaseException) -> Fault | None:
         """What a driver's error means, if it will not pass by itself."""
 
+    def translate(self, error: Exception, link: Link | None) -> SchedulerError:
+        cause = getattr(error, "orig", error)
+        # Only the first line: the later ones may quote the statement's values.
+        reason = str(cause).strip().partition("\n")[0][:300]
+        if link is not None and link.timed_out:
+            reason = f"no answer in {self.timeout:g} s (store_timeout)"
+        if password := self.engine.url.password:
+            reason = reason.replace(password, "***")
+        if isinstance(error, sa.exc.DataError | UnicodeError):
+            return InvalidJob(f"the database cannot hold the job: {reason}")
+        problem = f"cannot use {self.location}: {reason}"
+        if fault := self.permanent_fault(cause):
+            return fault.error(f"{problem}; {fault.remedy}")
+        return StoreUnavailable(problem)
+
     def check_size(self, row: Iterable[object]) -> None:  # noqa: B027
         """Raise InvalidJob if no statement can carry the row."""
 
@@ -189,6 +204,10 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def epoch(self, column: Expression) -> Expression:
         """A column of naive UTC datetimes, as seconds since the epoch."""
+
+    def length(self, column: Expression) -> Expression:
+        """Of a text, found as cheaply as the database can."""
+        return sa.func.length(column)
 
     def same_text(self, column: Expression, value: Expression) -> Expression:
         return column == value

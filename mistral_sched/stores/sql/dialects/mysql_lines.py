@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from mistral_sched.stores.sql.lines import LOCK_WAIT, SqlLockLine
+from mistral_sched.stores.sql.lines import LOCK_WAIT, SqlSessionLocks
 
 
-class NamedLocks(SqlLockLine):
+class NamedLocks(SqlSessionLocks):
     def usable(self) -> bool:
         """A proxy greets its clients with an id of its own making. Galera's locks are per node."""
         with self._session() as link:

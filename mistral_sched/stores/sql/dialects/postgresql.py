@@ -27,7 +27,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Send,
 )
 from mistral_sched.stores.sql.dialects.postgresql_hosts import Primary, count_hosts
-from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, Notifications
+from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, ListenSession
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 _MIGRATION_LOCK = 0x6D5F7363686564  # "m_sched"
@@ -70,7 +70,7 @@ class _IdList(sa.TypeDecorator[Sequence[str]]):
 class PostgreSQL(Dialect):
     names = ("postgresql",)
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
-    hint_line = Notifications
+    hint_line = ListenSession
     lock_line = AdvisoryLocks
     text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
 
@@ -172,6 +172,9 @@ class PostgreSQL(Dialect):
 
     def epoch(self, column: Expression) -> Expression:
         return sa.func.date_part(sa.literal_column("'epoch'"), column, type_=sa.Double)
+
+    def length(self, column: Expression) -> Expression:
+        return sa.func.octet_length(column)  # unlike length(), this does not read a large value
 
     def in_ids(self, table: sa.Table) -> Expression:
         # The subquery hides the list's length from the planner, which then always uses the index.

@@ -7,7 +7,13 @@ import time
 from collections.abc import Sequence
 
 from mistral_sched.stores.lines import Hint
-from mistral_sched.stores.sql.lines import LOCK_WAIT, PING_AFTER, SqlHintLine, SqlLine, SqlLockLine
+from mistral_sched.stores.sql.lines import (
+    LOCK_WAIT,
+    PING_AFTER,
+    SqlNotifications,
+    SqlSession,
+    SqlSessionLocks,
+)
 from mistral_sched.stores.sql.pool import Link
 
 CHANNEL = "mistral_sched"
@@ -20,7 +26,7 @@ EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL;
 END $$"""
 
 
-class _DirectLine(SqlLine):
+class _DirectSession(SqlSession):
     def usable(self) -> bool:
         """A pooler greets its clients with a process id of its own making."""
         with self._session() as link:
@@ -28,7 +34,7 @@ class _DirectLine(SqlLine):
             return bool(pid == link.raw.info.backend_pid)
 
 
-class AdvisoryLocks(_DirectLine, SqlLockLine):
+class AdvisoryLocks(_DirectSession, SqlSessionLocks):
     def take(self, name: str) -> bool:
         with self._session() as link:
             return bool(link.execute(f"SELECT pg_try_advisory_lock({_key(name)})").scalar())
@@ -51,7 +57,7 @@ def _key(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big") >> 1
 
 
-class Notifications(_DirectLine, SqlHintLine):
+class ListenSession(_DirectSession, SqlNotifications):
     _payloads: list[str] | None = None
 
     def receive(self) -> set[Hint]:

@@ -1,0 +1,1 @@
+"""One captured job, from its start to its stored outcome. Begin with `pipeline`."""

@@ -1,0 +1,68 @@
+"""The captures that a process holds, and whether it may start their jobs."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+
+from mistral_sched.attempts.run import Run
+from mistral_sched.config.settings import Settings
+from mistral_sched.records import Lease
+
+LOG = logging.getLogger(__name__)
+
+
+class Captures:
+    def __init__(self, settings: Settings) -> None:
+        self.closed = False
+        """Once this is set, no job starts."""
+        self.lease: Lease | None = None
+        """A legacy engine has none."""
+        self._start_within = min(settings.captured_job_timeout, settings.engine_timeout) / 2
+        self._changed = threading.Condition()
+        self._runs: dict[str, Run] = {}
+
+    def get(self, job_id: str) -> Run | None:
+        return self._runs.get(job_id)
+
+    def valid(self) -> list[Run]:
+        """Those that are still ours, as far as we know."""
+        with self._changed:
+            return [run for run in self._runs.values() if run.stored and not run.lost]
+
+    def add(self, runs: Sequence[Run]) -> None:
+        with self._changed:
+            self._runs.update({run.capture.id: run for run in runs})
+
+    def remove(self, runs: Sequence[Run]) -> None:
+        with self._changed:
+            for run in runs:
+                if self._runs.get(run.capture.id) is run:
+                    del self._runs[run.capture.id]
+            self._changed.notify_all()
+
+    def lose(self, runs: Sequence[Run]) -> None:
+        """Mark captures that are another engine's now, or are about to be.
+
+        They stay here until they end, so that a job that comes back waits for its old attempt.
+        """
+        for run in runs:
+            run.should_stop = run.lost = True
+            if not run.finished_at:
+                LOG.warning("Job %s was taken from this engine, and may run twice", run.capture.id)
+
+    def is_open(self, now: float) -> bool:
+        return not self.closed and (self.lease is None or now <= self.lease.until)
+
+    def may_start(self, run: Run, now: float) -> bool:
+        """False after a freeze or an outage, when another engine may have the job."""
+        if run.lost or now - run.confirmed_at > self._start_within or not self.is_open(now):
+            return False
+        return self.lease is None or run.capture.owner == self.lease.owner
+
+    def wait_until_empty(self, timeout: float) -> int:
+        """Return how many are left."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._runs, timeout)
+            return len(self._runs)

@@ -1,0 +1,22 @@
+"""What a scheduler lends to the engine that runs its jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from mistral_sched.calls.invocation import Invoker
+from mistral_sched.config.settings import Settings
+from mistral_sched.listeners import Listeners
+from mistral_sched.scheduler import Scheduler
+from mistral_sched.stores.base import Store
+
+
+class Runtime(NamedTuple):
+    scheduler: Scheduler
+    store: Store
+    settings: Settings
+    invoker: Invoker
+    listeners: Listeners
+    left_unowned: Callable[[Collection[str]], None]
+    """Tells the engines that these queues have jobs with no owner."""

@@ -1,0 +1,27 @@
+"""Puts together the one pipeline, renewer, recorder and timeout watcher of an engine."""
+
+from __future__ import annotations
+
+from mistral_sched.attempts.captures import Captures
+from mistral_sched.attempts.pipeline import Pipeline
+from mistral_sched.attempts.recorder import OnRecorded, Recorder
+from mistral_sched.attempts.renewer import Renewer
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.attempts.timeouts import Timeouts
+from mistral_sched.attempts.unloadable import UnloadableFunctions
+from mistral_sched.stores.base import JobTable
+
+
+class AttemptServices:
+    def __init__(self, runtime: Runtime, table: JobTable, on_recorded: OnRecorded) -> None:
+        clock = runtime.store.clock.local
+        self.runtime = runtime
+        self.table = table
+        self.captures = Captures(runtime.settings)
+        self.unloadable = UnloadableFunctions()
+        self.timeouts = Timeouts(clock)
+        self.recorder = Recorder(runtime, table, self.captures, self.unloadable, on_recorded)
+        self.renewer = Renewer(table, self.captures, clock, runtime.settings)
+        self.pipeline = Pipeline(runtime, table, self.captures, self.timeouts, self.recorder)
+        self.loops = (self.timeouts, self.recorder, self.renewer)
+        """In the order in which they stop."""

@@ -1,0 +1,54 @@
+"""The attempt of a schedule: it inserts a run, and moves its own due time."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+
+from mistral_sched.attempts.outcome import TICKED, UNSTARTED, Outcome
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.controls import Controls
+from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.records import Call, Capture, Failure, NewJob, new_ids
+
+LOG = logging.getLogger(__name__)
+
+_RETRY = 0.2
+_MISSED_AFTER = 60.0
+"""A tick is missed once it is this late, or once the next is due."""
+
+
+def tick(runtime: Runtime, capture: Capture, call: Call, controls: Controls) -> Outcome:
+    """The write is fenced, so each tick makes one run."""
+    store = runtime.store
+    try:
+        next_at, run = _plan(capture.run_at, call, controls, store.clock.earliest())
+    except (InvalidJob, TypeError, ArithmeticError) as error:
+        return Outcome.of(Failure(str(error), started=False, unloadable=True))
+    try:
+        ticked = store.schedules.tick(capture, next_at, run)
+    except SchedulerError as error:
+        LOG.warning("A tick of the schedule %s will be tried again: %s", capture.id, error)
+        ticked = False
+    queues = {controls.queue}
+    if ticked and run and run.keyed and run.key is not None:
+        with contextlib.suppress(SchedulerError):  # the next heartbeat will find the key
+            queues |= store.keys.settle([run.key]).queues
+    runtime.left_unowned(queues)
+    if not ticked:
+        store.clock.local.sleep(_RETRY)
+    return TICKED if ticked else UNSTARTED
+
+
+def _plan(due: float, call: Call, controls: Controls, now: float) -> tuple[float, NewJob | None]:
+    """The next tick's time, and the run to insert, if any."""
+    recurrence = controls.recurrence
+    assert recurrence is not None
+    next_at = recurrence.next_after(now, due)
+    missed = now >= min(due + _MISSED_AFTER, recurrence.next_after(due, due))
+    if missed and not recurrence.catch_up:
+        return next_at, None
+    each = controls._replace(recurrence=None)
+    run = NewJob(new_ids(1)[0], due, each.key, call)
+    run.controls = each if each.in_use() else None
+    return next_at, run

@@ -1,0 +1,1 @@
+"""A function and its arguments: how they are encoded, loaded and invoked."""

@@ -1,0 +1,232 @@
+"""Checks a user's job and turns it into what is stored."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from typing import Any
+
+from mistral_sched.calls import envelope
+from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
+from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
+from mistral_sched.controls import MAX_SECONDS
+from mistral_sched.errors import InvalidJob
+from mistral_sched.job import JobContext, SchedulerJob
+from mistral_sched.records import Call, Secret
+
+MAX_KEY_LENGTH = 250
+MAX_DEPTH = 100
+_MAX_RUN_AT = 7258118400.0  # the year 2200
+_MAX_INT = 10**4000  # a little further on, Python refuses to print or parse an int
+_NUMBER = (int, float)
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+
+# ASCII output keeps NUL and unpaired surrogates away from the database.
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+class _NotJson(Exception):
+    """Says why a value would not come back from JSON as it went in."""
+
+
+class Encoder:
+    def __init__(self, loader: Loader, max_size: int, context: JobContext | None) -> None:
+        self._loader = loader
+        self._max_size = max_size
+        self._context = context
+
+    def save_context(self, headers: Mapping[str, str]) -> Secret | None:
+        saved = self._context.save() if self._context else None
+        if saved is None and not headers:
+            return None
+        try:
+            _measure(saved, self._max_size, MAX_DEPTH)
+        except _NotJson as reason:
+            raise InvalidJob(f"the request context {reason}") from None
+        return Secret(_to_json(envelope.wrap(saved, headers)))
+
+    def encode(self, job: SchedulerJob, context: Secret | None) -> Call:
+        if not isinstance(job, SchedulerJob):
+            raise InvalidJob(f"expected a SchedulerJob, not {type(job).__name__}")
+        try:
+            if job.target_factory_func_name is None:
+                factory_name = None
+                func_name = path = self._loader.path_of("func_name", job.func_name)
+            else:
+                factory_name = path = self._loader.path_of(
+                    "target_factory_func_name", job.target_factory_func_name
+                )
+                func_name = check_method_name(job.func_name)
+            arguments, serializers = _as_dict("func_args", job.func_args), None
+            if job.func_arg_serializers is not None:
+                serializers = self._serializer_paths(job.func_arg_serializers, arguments)
+                arguments = self._serialize(arguments, serializers)
+        except Unloadable as reason:
+            raise InvalidJob(_misplaced_function(job) or str(reason)) from None
+
+        text = self._arguments_json(arguments)
+        size = len(text) + len(context or "")
+        if size > self._max_size:
+            raise InvalidJob(
+                f"the arguments and context take {size} bytes, and max_job_size is "
+                f"{self._max_size}; store the data elsewhere and pass a reference"
+            )
+        if serializers or path.startswith(MAIN_PREFIXES):
+            context = _with_program(context, [path, *(serializers or {}).values()])
+        return Call(
+            func_name, factory_name, text, _to_json(serializers) if serializers else None, context
+        )
+
+    def _serializer_paths(self, given: object, arguments: dict[str, Any]) -> dict[str, str]:
+        paths = {}
+        for name, serializer in _as_dict("func_arg_serializers", given).items():
+            field = f"func_arg_serializers[{reprlib.repr(name)}]"
+            if name not in arguments or not (isinstance(serializer, str) or callable(serializer)):
+                raise InvalidJob(
+                    f"{field} must map the name of an argument in func_args to a class or its "
+                    "dotted path"
+                )
+            paths[name] = self._loader.path_of(field, serializer)
+        return paths
+
+    def _serialize(self, arguments: dict[str, Any], serializers: dict[str, str]) -> dict[str, Any]:
+        serialized = dict(arguments)
+        for name, path in serializers.items():
+            serializer = self._loader.load(path)
+            try:
+                serialized[name] = serializer().serialize(arguments[name])
+            except Exception as error:
+                raise InvalidJob(
+                    f"{path} could not serialize argument {name!r}: {type(error).__name__}"
+                ) from error
+        return serialized
+
+    def _arguments_json(self, arguments: dict[str, Any]) -> str:
+        budget = self._max_size
+        for name, value in arguments.items():
+            if type(name) is not str:
+                raise InvalidJob(f"argument names must be strings, not {reprlib.repr(name)}")
+            try:
+                budget = _measure(value, budget, MAX_DEPTH)
+            except _NotJson as reason:
+                raise InvalidJob(f"argument {reprlib.repr(name)} {reason}") from None
+        return _to_json(arguments)
+
+
+def _misplaced_function(job: SchedulerJob) -> str | None:
+    """Explain `SchedulerJob(greet)` and `SchedulerJob(900, greet)`, with or without arguments."""
+    if not (job.func_name is None or isinstance(job.func_name, Mapping)):
+        return None
+    remedy = "name the function with func_name=, as in SchedulerJob(900, func_name=greet)"
+    if callable(job.run_after) or isinstance(job.run_after, str):
+        return f"the first argument of SchedulerJob is run_after; {remedy}"
+    if job.target_factory_func_name is not None:
+        return (
+            f"the job has no function: {remedy}. The second argument is a factory, and with one "
+            "func_name must be a method's name"
+        )
+    return f"the job has no function: {remedy}"
+
+
+def _with_program(context: Secret | None, paths: Iterable[str]) -> Secret | None:
+    """Record whose `__main__` is meant. A client may also name a function of its engine's."""
+    if not any(path.startswith(MAIN_PREFIXES) and is_own(path) for path in paths):
+        return context
+    saved = envelope.context_in(json.loads(context or "null"))
+    headers = envelope.headers_in(context) | {PROGRAM_HEADER: program_name()}
+    return Secret(_to_json(envelope.wrap(saved, headers)))
+
+
+def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:
+    """When the job is due, given bounds on what the store's clock shows now."""
+    delay = job.run_after
+    if isinstance(delay, timedelta):
+        delay = delay.total_seconds()
+    elif type(delay) is bool or not isinstance(delay, _NUMBER):
+        raise InvalidJob(f"run_after must be seconds or a timedelta, not {type(delay).__name__}")
+    if not -math.inf < delay <= MAX_SECONDS:
+        raise InvalidJob("run_after must be a finite number of seconds, at most 100 years")
+    if job.run_at is None:
+        return latest + delay if delay > 0 else earliest
+    if delay:
+        raise InvalidJob("give run_after or run_at, not both")
+    if not isinstance(job.run_at, datetime) or job.run_at.utcoffset() is None:
+        raise InvalidJob(
+            "run_at must be a datetime with a time zone, such as datetime.now(timezone.utc)"
+        )
+    run_at = job.run_at.timestamp()
+    if not 0 <= run_at < _MAX_RUN_AT:
+        raise InvalidJob("run_at must lie between the years 1970 and 2200")
+    return run_at
+
+
+def check_key(key: object) -> str | None:
+    if key is None:
+        return None
+    if not isinstance(key, str):
+        raise InvalidJob(f"key must be a string, not {type(key).__name__}")
+    if len(key) > MAX_KEY_LENGTH:
+        raise InvalidJob(f"key has {len(key)} characters; the limit is {MAX_KEY_LENGTH}")
+    if not key.isprintable() and storable(key) != key:
+        raise InvalidJob("key holds a NUL or an unpaired surrogate, which databases refuse")
+    return str.__str__(key)  # the plain text of a subclass, such as an enum's member
+
+
+def storable(text: str) -> str:
+    """Escape the characters that databases refuse."""
+    return text.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+
+
+def _as_dict(field: str, mapping: object) -> dict[str, Any]:
+    if type(mapping) is dict:
+        return mapping
+    if mapping is None:
+        return {}
+    if not isinstance(mapping, Mapping):
+        raise InvalidJob(f"{field} must be a mapping, not {type(mapping).__name__}")
+    return dict(mapping)
+
+
+def _measure(value: Any, budget: int, depth: int) -> int:
+    """Check that JSON keeps `value` as it is, and return what is left of `budget`.
+
+    The size counted is a lower bound. It is there to end the walk of a huge value early.
+    """
+    kind = type(value)
+    budget -= len(value) + 2 if kind is str else 1
+    if budget < 0:
+        raise _NotJson("is larger than max_job_size; store it elsewhere and pass a reference")
+    if kind is str and not value.isascii() and _SURROGATE_PAIR.search(value):
+        raise _NotJson("holds a surrogate pair, which JSON would join into one character")
+    if kind is str or kind is bool or value is None:
+        return budget
+    if kind is int or kind is float:
+        if not (abs(value) < _MAX_INT if kind is int else math.isfinite(value)):
+            raise _NotJson("holds NaN, an infinity or a number too long for JSON; pass a string")
+        return budget
+    if kind is not dict and kind is not list:
+        raise _NotJson(
+            f"holds a {kind.__name__}, which JSON would refuse or alter; use dict, list, str, "
+            "int, float, bool and None, or name a serializer in func_arg_serializers"
+        )
+    if not depth:
+        raise _NotJson(f"is nested more than {MAX_DEPTH} deep, or contains itself; flatten it")
+    if kind is dict:
+        budget -= _measure_keys(value)
+        value = value.values()
+    for item in value:
+        budget = _measure(item, budget, depth - 1)
+    return budget
+
+
+def _measure_keys(mapping: dict[Any, Any]) -> int:
+    for name in mapping:
+        if type(name) is not str:
+            raise _NotJson(f"has a dict key of type {type(name).__name__}; use str keys")
+        if not name.isascii():
+            _measure(name, len(name) + 2, 0)
+    return sum(map(len, mapping))

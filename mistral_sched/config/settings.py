@@ -1,0 +1,257 @@
+"""Resolves keywords, the host's oslo.config and the defaults into one checked, frozen value."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import reprlib
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from urllib.parse import parse_qsl, urlencode
+
+from oslo_config import cfg, types
+
+from mistral_sched.config import options
+from mistral_sched.config.spelling import nearest
+from mistral_sched.errors import ConfigError
+from mistral_sched.job import DEFAULT_QUEUE
+
+LOG = logging.getLogger(__name__)
+
+_MAX_QUEUES = 50
+_COMMENT = re.compile(r"\s[#;]\s")
+_LOGIN = re.compile(r"://[^:/]*(:[^@]*)?@")
+_OPTIONS = {opt.dest: (opt, group) for group, opts in options.OPTIONS.items() for opt in opts}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field for each option in `config`, and `in_mistral`. Durations are in seconds."""
+
+    scheduler_type: Literal["default", "legacy"]
+    transport_url: str | None = field(repr=False)
+    connection: str | None = field(repr=False)
+    backend_url: str | None = field(repr=False)
+    fixed_delay: float
+    random_delay: float
+    batch_size: int
+    in_memory_workers: int
+    queues: tuple[str, ...]
+    captured_job_timeout: float
+    pickup_job_after: float
+    heartbeat_interval: float
+    engine_timeout: float
+    session_locks: bool
+    coordinator: str | None
+    max_in_memory_jobs: int
+    max_deliveries: int
+    max_job_size: int
+    failed_job_retention: float
+    allowed_modules: tuple[str, ...]
+    listener_classes: tuple[str, ...]
+    node_name: str
+    legacy_table: str
+    store_timeout: float
+    executor: str
+    role: Literal["engine", "worker"]
+    celery_app: str | None
+    broker_prefix: str
+    broker_timeout: float
+    quorum_queues: bool
+    resend_after: float
+    send_deadline: float
+    connection_parameters: str | None = field(default=None, repr=False)
+    """For the record: `connection` has them already."""
+    in_mistral: bool = False
+    """Whether the jobs and the config file are OpenStack Mistral's."""
+
+    @property
+    def workers_by_queue(self) -> dict[str, int]:
+        parts = (queue.partition(":") for queue in self.queues)
+        return {name: int(workers or self.in_memory_workers) for name, _, workers in parts}
+
+    @property
+    def suspect_after_crashes(self) -> int:
+        return min(2, self.max_deliveries)
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.queues) == len(self.workers_by_queue) <= _MAX_QUEUES:
+            raise ConfigError(f"queues must name from 1 to {_MAX_QUEUES} queues, each once")
+        if self.scheduler_type == "legacy" and list(self.workers_by_queue) != [DEFAULT_QUEUE]:
+            raise ConfigError(
+                "the legacy scheduler has no queues; unset queues, or use scheduler_type = default"
+            )
+        if self.scheduler_type == "legacy" and (self.executor, self.role) != ("local", "engine"):
+            raise ConfigError(
+                "the legacy scheduler has no workers; unset executor and role, or use "
+                "scheduler_type = default"
+            )
+        if self.heartbeat_interval >= self.engine_timeout:
+            raise ConfigError(
+                f"heartbeat_interval ({self.heartbeat_interval:g}) must be below engine_timeout "
+                f"({self.engine_timeout:g}), or live engines would be taken for dead; "
+                "lower the first or raise the second"
+            )
+
+
+def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Settings:
+    """Take each option from `overrides`, else from `conf`, else from its default.
+
+    An override of None asks for the default. Nothing is registered on `conf`, so the host is
+    free to define the same names in its own way, before or after this call.
+    """
+    _refuse_unknown(overrides, known=list(_OPTIONS))
+    host = None if conf is None else _HostConf(conf)
+
+    chosen: dict[str, Any] = {}
+    for name, (opt, _) in _OPTIONS.items():
+        try:
+            value = host.read(name) if host and name not in overrides else overrides.get(name)
+        except ConfigError as error:
+            # Mistral never reads this option, so its file may hold anything there.
+            if (name, chosen.get("scheduler_type")) != ("backend_url", options.MISTRAL_PLUG_IN):
+                raise
+            LOG.warning("Going on without backend_url: %s", error)
+            continue
+        if value is not None and value != "":
+            chosen[name] = _convert(opt, value)
+
+    url, parameters = chosen.get("connection"), chosen.get("connection_parameters")
+    if url and parameters and (not host or "connection_parameters" in overrides or host.suits(url)):
+        chosen["connection"] = _with_parameters(url, parameters)
+
+    defaults = {
+        name: None if opt.default is None else _convert(opt, opt.default)
+        for name, (opt, _) in _OPTIONS.items()
+    }
+    defaults["node_name"] = _default_node_name()
+    if chosen.get("scheduler_type") == "legacy":
+        defaults |= options.LEGACY_DEFAULTS
+    elif chosen.get("scheduler_type") == options.MISTRAL_PLUG_IN:
+        chosen |= {"scheduler_type": "default", "in_mistral": True}
+        defaults["legacy_table"] = options.MISTRAL_LEGACY_TABLE
+    values: dict[str, Any] = defaults | chosen
+    return Settings(**values)
+
+
+def is_set(conf: cfg.ConfigOpts, name: str) -> bool:
+    """Whether a file, the environment or the host gives the option a value."""
+    return _HostConf(conf).read(name) not in (None, "")
+
+
+def _with_parameters(url: str, parameters: str) -> str:
+    has_query = "?" in _LOGIN.sub("", url, count=1)  # a password may hold a question mark
+    return f"{url}{'&' if has_query else '?'}{urlencode(parse_qsl(parameters))}"
+
+
+def _default_node_name() -> str:
+    name = os.environ.get("POD_NAME") or socket.gethostname()
+    if index := os.environ.get("CF_INSTANCE_INDEX"):
+        name = f"{name}/{index}"
+    return "".join(filter(str.isprintable, name))[-255:]
+
+
+class _HostConf:
+    """Reads what somebody set in a host's configuration, and changes nothing in it."""
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._host = conf
+        self._private = cfg.ConfigOpts()
+        self._private([], default_config_files=[], default_config_dirs=[], use_env=conf._use_env)
+        # oslo.config has no public way to share what it parsed. Parsing the files again would
+        # lose their order, and fail once the host has changed directory or dropped privileges.
+        if conf._namespace is not None:
+            self._private._namespace = conf._namespace
+            self._private._sources = conf._sources
+        # As plain text, so that every value is checked in one place.
+        for group, opts in options.OPTIONS.items():
+            self._private.register_opts([cfg.StrOpt(opt.name) for opt in opts], group)
+
+    def read(self, name: str) -> object:
+        """Return the option's value, or None if nobody set it."""
+        value = self._value(*_OPTIONS[name])
+        if isinstance(value, str) and _COMMENT.search(value):
+            raise ConfigError(
+                f"the value of {name} seems to end in a comment, which oslo.config would take for "
+                "part of it; put the comment on a line of its own"
+            )
+        return value
+
+    def suits(self, url: str) -> bool:
+        """Whether the host's connection_parameters are for the kind of database at `url`."""
+        with contextlib.suppress(ConfigError):
+            if own := self.read("connection"):
+                return _database_kind(str(own)) == _database_kind(url)
+        return True
+
+    def _value(self, opt: cfg.Opt, group: str | None) -> object:
+        try:
+            if options.is_registered(self._host, opt.dest, group):
+                try:
+                    return _value_if_set(self._host, opt.dest, group)
+                except ValueError:
+                    pass  # The host's type may be narrower than ours: whole seconds, say.
+            return _value_if_set(self._private, opt.dest, group)
+        except (cfg.Error, RecursionError):
+            # The original error quotes what follows the $, which may be part of a password.
+            raise ConfigError(
+                f"[{group or 'DEFAULT'}] {opt.dest} contains a $ that oslo.config takes for a "
+                "reference to another option and cannot resolve; write a literal $ as $$"
+            ) from None
+
+
+def _database_kind(url: str) -> str:
+    scheme = re.split("[+:]", url, maxsplit=1)[0]
+    return {"postgres": "postgresql", "mariadb": "mysql"}.get(scheme, scheme)
+
+
+def _value_if_set(conf: cfg.ConfigOpts, name: str, group: str | None) -> object:
+    source = conf.get_location(name, group)
+    if source is None or source.location is cfg.Locations.opt_default:
+        return None
+    return conf[group][name] if group else conf[name]
+
+
+def _refuse_unknown(names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            meant = nearest(name, known)
+            hint = f"did you mean {meant}?" if meant else f"use one of {', '.join(known)}"
+            raise ConfigError(f"unknown option {name!r}; {hint}")
+
+
+def _convert(opt: cfg.Opt, value: object) -> Any:
+    try:
+        return _parse(opt.type, value)
+    except ValueError as error:
+        shown = "" if opt.secret else f" {reprlib.repr(value)}"
+        raise ConfigError(f"invalid value{shown} for option {opt.dest}: {error}") from None
+
+
+def _parse(kind: Any, value: object) -> object:
+    """Apply an oslo.config type, without its readiness to turn True into 1 or 2.5 into 2."""
+    if isinstance(kind, types.List):
+        if isinstance(value, dict):  # the natural way to write `queues` in Python
+            value = [f"{name}:{number}" for name, number in value.items()]
+        if not isinstance(value, str | list | tuple | set | frozenset):
+            raise ValueError("should be a list of strings")
+        return tuple(kind(value if isinstance(value, str) else list(value)))
+    if isinstance(kind, types.Number):
+        try:
+            number = kind.num_type(str(value))
+        except ValueError:
+            wanted = "a whole number" if kind.num_type is int else "a number"
+            raise ValueError(f"should be {wanted}") from None
+        return kind(number)
+    if isinstance(kind, types.Boolean):
+        try:
+            return kind(str(value))
+        except ValueError:
+            raise ValueError("should be true or false") from None
+    if not isinstance(value, str):
+        raise ValueError(f"should be a string, not {type(value).__name__}")
+    return kind(value)

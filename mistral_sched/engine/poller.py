@@ -1,0 +1,198 @@
+"""Finds the jobs that an engine should take: unowned, expired, overdue, or missing a timer."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+import random
+from collections.abc import Callable
+
+from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.engine.backlog import Backlog
+from mistral_sched.engine.dispatcher import Dispatcher
+from mistral_sched.engine.membership import Membership
+from mistral_sched.engine.timers import FIRST, TimerQueue
+from mistral_sched.errors import SchedulerError
+from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.loop import Loop
+from mistral_sched.records import Claimant, Roster, Timer
+
+LOG = logging.getLogger(__name__)
+
+_NEVER = 1e18  # not every database has an infinity
+
+
+class Poller(Loop):
+    """Polls slowly, and in between does only what it is asked to."""
+
+    def __init__(
+        self,
+        queue: str,
+        attempts: AttemptServices,
+        timers: TimerQueue,
+        dispatcher: Dispatcher,
+        membership: Membership,
+    ) -> None:
+        super().__init__()
+        store, settings = attempts.runtime.store, attempts.runtime.settings
+        self._store = store
+        self._listeners = attempts.runtime.listeners
+        self._unloadable = attempts.unloadable
+        self._timers = timers
+        self._dispatcher = dispatcher
+        self._membership = membership
+        self._settings = settings
+        self._queue = queue
+        # Jobs due later are left for a later poll, so a poll's cost does not grow with them.
+        self._horizon = 2 * max(
+            settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
+        )
+        self._poll_at = -math.inf
+        self._wanted: set[Callable[[], None]] = set()
+        self._steps = (
+            self._refill,
+            self._adopt,
+            self._adopt_backlog,
+            self._take_legacy,
+            self._steal,
+            self._recover,
+            self._reread,
+        )
+        self.backlog = Backlog(store, timers, dispatcher, settings.batch_size)
+
+    def want_adoption(self) -> None:
+        self._want(self._adopt)
+
+    def see(self, roster: Roster) -> None:
+        if roster.unowned_jobs:
+            self._want(self._adopt)
+        if roster.legacy_jobs:
+            self._want(self._take_legacy)
+
+    def note_backlog(self) -> None:
+        self._want(self._adopt_backlog)
+
+    def top_up(self) -> None:
+        """Fetch more jobs, if the timers that have fired have made room."""
+        if self._needs_refill():
+            self._want(self._refill)
+        if self.backlog.waits and self.backlog.jobs_wanted():
+            self._want(self._adopt_backlog)
+
+    def run_once(self) -> float:
+        settings, clock = self._settings, self._store.clock.local
+        if clock.monotonic() >= self._poll_at:
+            jitter = random.uniform(0, settings.random_delay)
+            self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
+            self._wanted |= {self._adopt, self._take_legacy, self._steal, self._recover}
+        failures = []
+        for step in self._steps:
+            if step in self._wanted and not self.stopping:
+                self._wanted.discard(step)
+                try:
+                    step()
+                except SchedulerError as error:  # it must not hold up the other steps
+                    failures.append(error)
+                    # The store may have given us jobs whose reply was lost.
+                    self._wanted |= {step, self._reread}
+        if failures:
+            raise failures[0]
+        return self._poll_at - clock.monotonic()
+
+    def _want(self, step: Callable[[], None]) -> None:
+        self._wanted.add(step)
+        self.wake()
+
+    @property
+    def _me(self) -> Claimant:
+        return Claimant(self._membership.node_id, self._queue)
+
+    def _take_all(self, take: Callable[[Claimant, int], list[Timer]]) -> int:
+        total, limit = 0, self._settings.batch_size
+        while not self.stopping:
+            timers = take(self._me, limit)
+            self._dispatcher.arm(timers)
+            self.note_progress()
+            total += len(timers)
+            if len(timers) < limit:
+                break
+        return total
+
+    def _adopt(self) -> None:
+        """Take the jobs that have no owner, but leave to any peers those that would wait here."""
+        since = self._store.clock.earliest()
+        until = since + self._horizon
+
+        def take(me: Claimant, limit: int) -> list[Timer]:
+            nonlocal since
+            timers = self._store.adopt(me, since, until, limit)
+            since = timers[-1].run_at if timers else since
+            return timers
+
+        if self._membership.alone_in(self._queue):
+            since, self.backlog.waits = FIRST.run_at, False
+        elif self._adopt_first(until):
+            return
+        self._listeners.count("adopted", self._take_all(take))
+
+    def _adopt_backlog(self) -> None:
+        self._adopt_first(self._store.clock.earliest())
+
+    def _adopt_first(self, until: float) -> bool:
+        """Take as many as are wanted. Return whether that was all there was."""
+        timers, all_taken = self.backlog.adopt(self._me, until)
+        self._dispatcher.arm(timers)
+        self._listeners.count("adopted", len(timers))
+        self.top_up()
+        return all_taken
+
+    def _take_legacy(self) -> None:
+        legacy = self._store.legacy
+        if legacy is None or self._queue != DEFAULT_QUEUE:
+            return
+        if count := self._take_all(lambda me, n: legacy.hand_over(me.owner, n)):
+            LOG.info("Took over %d jobs from the legacy scheduler's table", count)
+
+    def _steal(self) -> None:
+        settings = self._settings
+        # After an outage every capture looks expired, until its engine has had time to renew.
+        expiry = settings.captured_job_timeout
+        if self._membership.in_contact_for() < min(expiry, settings.engine_timeout):
+            expiry = _NEVER
+        overdue = settings.pickup_job_after if self._dispatcher.executor.wants_overdue() else _NEVER
+        if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
+            LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
+            self._listeners.count("stolen", count)
+
+    def _recover(self) -> None:
+        """Take the jobs whose code another engine lacked, and ours that have no timer."""
+        executor = self._dispatcher.executor
+        if executor.wants_unloadable():
+            self._take_all(functools.partial(self._unloadable.revive_others, self._store))
+        overdue = self._store.clock.earliest() - self._settings.pickup_job_after
+        ours = self._read(FIRST, overdue, self._settings.batch_size)
+        self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
+
+    def _needs_refill(self) -> bool:
+        return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2
+
+    def _refill(self) -> None:
+        until = self._store.clock.earliest() + self._horizon
+        while self._needs_refill() and self._timers.refill_at < until:
+            self._timers.refill(lambda after, limit: self._read(after, until, limit), until)
+            self._dispatcher.wake()
+
+    def _reread(self) -> None:
+        after, until = FIRST, self._store.clock.earliest() + self._horizon
+
+        def take(_me: Claimant, limit: int) -> list[Timer]:
+            nonlocal after
+            timers = self._read(after, until, limit)
+            after = timers[-1] if timers else after
+            return timers
+
+        self._take_all(take)
+
+    def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
+        return self._store.read_ahead(self._me, after, until, limit)

@@ -1,0 +1,96 @@
+"""All that an engine has for one queue: timers, an executor, and the loops that feed them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.engine.balancer import Balancer
+from mistral_sched.engine.dispatcher import Dispatcher
+from mistral_sched.engine.membership import Membership
+from mistral_sched.engine.poller import Poller
+from mistral_sched.engine.timers import TimerQueue
+from mistral_sched.executors.base import Driver, Reservation
+from mistral_sched.executors.runner import Runner
+from mistral_sched.records import LARGE_CALL, Capture, NewJob, Roster, Timer
+from mistral_sched.stores.lines import Hint
+
+
+class ServedQueue:
+    def __init__(
+        self, name: str, driver: Driver, attempts: AttemptServices, membership: Membership
+    ) -> None:
+        store, settings = driver.store, driver.settings
+        self._store = store
+        self._membership = membership
+        self.runner = Runner(attempts, settings.workers_by_queue[name], self._on_room)
+        self.executor = driver.executor(name, self.runner)
+        self.executor.on_room = self._on_room
+        self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
+        self.dispatcher = Dispatcher(
+            store, self.executor, timers, membership, settings, self._on_timers_fired
+        )
+        self.poller = Poller(name, attempts, timers, self.dispatcher, membership)
+        self.balancer = Balancer(
+            name, attempts.runtime, timers, self.dispatcher, self.poller, membership
+        )
+        self.loops = (*self.executor.loops, self.balancer, self.dispatcher, self.poller)
+
+    def _on_room(self) -> None:
+        self.dispatcher.wake()
+
+    def _on_timers_fired(self) -> None:
+        self.poller.top_up()
+
+    def see(self, roster: Roster) -> None:
+        self.executor.see(roster)
+        self.poller.see(roster)
+        self.balancer.wake()
+
+    def adopt_soon(self) -> bool:
+        """Look for jobs with no owner. Return whether there is room for one."""
+        self.poller.want_adoption()
+        return not self.poller.backlog.waits and self.executor.room() > 0
+
+    def reserve(self, owner: str, jobs: Sequence[NewJob]) -> Reservation:
+        """Mark as captured the plain jobs that are due and have a worker: one write, not two."""
+        now = self._store.clock.earliest()
+        behind = self.poller.backlog.waits or self.timers.next_at <= now  # older jobs go first
+        plain = not behind and not any(job.controls for job in jobs)
+        due = [job for job in jobs if job.run_at <= now] if plain else []
+        # Those past the first large call are captured later, and read only when they start.
+        due = list(itertools.takewhile(_is_small, due))
+        reservation = self.executor.reserve(
+            [Capture(job.id, owner, 1, job.run_at, 0, job.call) for job in due]
+        )
+        for job in due[: reservation.size]:
+            job.captured_at = now
+        return reservation
+
+    def arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
+        """Set the timers of jobs that have just been stored."""
+        if owner == self._membership.node_id and not self.dispatcher.stopping:
+            self.dispatcher.arm(
+                [Timer(j.run_at, j.id, 0, j.controls.priority if j.controls else 0) for j in jobs]
+            )
+        else:  # the engine stopped, or was evicted, while the jobs were being written
+            self._store.announce(Hint.JOBS)
+            self.poller.want_adoption()
+
+    def rearm(self, runs: Sequence[Run]) -> None:
+        """Set the timers of those of this queue's jobs that must run again."""
+        waiting = [
+            Timer(run_at, run.capture.id, run.capture.crashes, run.controls.priority)
+            for run in runs
+            if run.owner is self.runner and (run_at := run.due_again_at) is not None
+        ]
+        if waiting and self.dispatcher.stopping:
+            self._store.announce(Hint.JOBS)
+        self.dispatcher.arm(waiting)
+        self.dispatcher.note_recorded()
+
+
+def _is_small(job: NewJob) -> bool:
+    return len(job.call.arguments or "") + len(job.call.context or "") <= LARGE_CALL

@@ -1,0 +1,63 @@
+"""What engines and workers have in common: they are listed in the store, and send heartbeats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.coordination import open_coordinator
+from mistral_sched.engine.base import Engine
+from mistral_sched.engine.membership import Membership
+from mistral_sched.engine.notifications import HintReceiver
+from mistral_sched.engine.report import Report
+from mistral_sched.engine.settler import Settler
+from mistral_sched.records import Lease, Roster
+from mistral_sched.stores.lines import Hint
+
+
+class RegisteredEngine(Engine):
+    """A subclass calls `membership.join_cluster()` once nothing else can go wrong."""
+
+    keeps_clock = True  # with each heartbeat
+
+    def __init__(self, runtime: Runtime, role: str, *, listen: bool = True) -> None:
+        store, settings = runtime.store, runtime.settings
+        super().__init__(runtime, store)
+        self.membership = Membership(
+            store,
+            open_coordinator(store, settings),
+            settings,
+            role,
+            captures=self.attempts.captures,
+            report=Report(self.attempts, self.runners),
+            on_lease=self._on_lease,
+            on_roster=self._on_roster,
+        )
+        self.settler = Settler(store.keys, self.left_unowned)
+        self.lasting_loops += [self.settler, self.membership]
+        if listen and store.hint_line:
+            self.lasting_loops.append(HintReceiver(store.hint_line, self._on_hint))
+
+    def _on_hint(self, hint: Hint) -> None:
+        if hint is Hint.NODES:
+            self.membership.wake()
+        elif hint is Hint.CANCEL:
+            self.check_captures()
+
+    def _on_lease(self, lease: Lease) -> None:
+        self.attempts.captures.lease = lease
+        for runner in self.runners:
+            runner.offer_room()
+
+    def _on_roster(self, roster: Roster) -> None:
+        """Called after each heartbeat."""
+
+    def _on_recorded(self, runs: Sequence[Run]) -> None:
+        self.settler.note(runs)
+
+    def _release_waiting_jobs(self) -> None:
+        self.membership.give_up_waiting_jobs()
+
+    def _leave(self) -> None:
+        self.membership.leave()

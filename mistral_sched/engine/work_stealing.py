@@ -1,0 +1,51 @@
+"""The default scheduler's engine."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from mistral_sched.attempts.outcome import DONE
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.engine.maintenance import Maintenance
+from mistral_sched.engine.queues import ServedQueue
+from mistral_sched.engine.registered import RegisteredEngine
+from mistral_sched.executors.base import Driver
+from mistral_sched.records import Roster
+from mistral_sched.stores.lines import Hint
+
+
+class WorkStealingEngine(RegisteredEngine):
+    def __init__(self, runtime: Runtime, driver: Driver) -> None:
+        super().__init__(runtime, "engine")
+        self.queues = {
+            name: ServedQueue(name, driver, self.attempts, self.membership)
+            for name in runtime.settings.workers_by_queue
+        }
+        self.runners += [queue.runner for queue in self.queues.values()]
+        loops = [loop for queue in self.queues.values() for loop in queue.loops]
+        self.feeding_loops = (*loops, Maintenance(runtime.store, runtime.settings))
+        self.membership.join_cluster()
+
+    def left_unowned(self, queues: Collection[str]) -> None:
+        """Peers are told only of the jobs that this engine cannot start."""
+        served = [self.queues.get(name) for name in queues]
+        if not all([queue and queue.adopt_soon() for queue in served]):  # noqa: C419 - ask each
+            self._store.announce(Hint.JOBS)
+
+    def _on_hint(self, hint: Hint) -> None:
+        super()._on_hint(hint)
+        if hint is Hint.JOBS:
+            for queue in self.queues.values():
+                queue.poller.want_adoption()
+
+    def _on_roster(self, roster: Roster) -> None:
+        self.settler.see(roster)
+        for queue in self.queues.values():
+            queue.see(roster)
+
+    def _on_recorded(self, runs: Sequence[Run]) -> None:
+        super()._on_recorded(runs)
+        not_done = [run for run in runs if run.outcome is not DONE]
+        for queue in self.queues.values():
+            queue.rearm(not_done)

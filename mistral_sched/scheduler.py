@@ -1,0 +1,156 @@
+"""The interface of a scheduler, as hosts, jobs and listeners see it."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable
+from datetime import datetime, timedelta, tzinfo
+from typing import Any, TypeVar
+
+from mistral_sched.job import Health, RecurringJob, SchedulerJob, State, StoredJob
+
+Session = Any
+"""The caller's transaction, in whatever form the store can join."""
+
+_Self = TypeVar("_Self", bound="Scheduler")
+
+
+class Scheduler(abc.ABC):
+    """Schedules jobs and, once started, runs them. Get one from `create_scheduler`.
+
+    Every method may be called from any thread. In a forked child, the object is a client again
+    until the child starts it. `schedulers.base.BaseScheduler` has the code.
+    """
+
+    def __enter__(self: _Self) -> _Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(graceful=True)
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Begin to run jobs. Does nothing if started already.
+
+        Raises:
+            StoreUnavailable, SchemaError: The scheduler stays stopped.
+        """
+
+    @abc.abstractmethod
+    def health(self) -> Health:
+        """Ask the store one question, and look for loops that have stalled or keep failing."""
+
+    @abc.abstractmethod
+    def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
+        """Start no more jobs, and leave the waiting ones to other engines or a restart.
+
+        With `graceful`, wait for the running jobs, at most `timeout` seconds. Those that are not
+        waited for see `should_stop`, and keep their captures until they return.
+        """
+
+    @abc.abstractmethod
+    def schedule(self, job: SchedulerJob, *, session: Session | None = None) -> StoredJob:
+        """Store a job. It is durable on return or, with a session, when that commits.
+
+        `session` is a SQLAlchemy Session or Connection, and defaults to what `session_provider`
+        returns. It is never committed here.
+
+        If the job is skipped, the one that waits in its place is returned; but with a session
+        that is decided only after the commit.
+
+        Raises:
+            InvalidJob: Nothing was stored, and the session is untouched.
+            StoreUnavailable: The job may or may not have been stored.
+        """
+
+    @abc.abstractmethod
+    def schedule_many(
+        self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
+    ) -> list[StoredJob]:
+        """Store all of the jobs or none, as `schedule` does one."""
+
+    @abc.abstractmethod
+    def cancel(self, id: str, *, session: Session | None = None) -> bool:
+        """Remove a waiting job. True means that it will not start, once any session commits.
+
+        For a job that has started, or is about to, the answer is False. It sees `should_stop`, and
+        never starts again.
+        """
+
+    @abc.abstractmethod
+    def reschedule(
+        self,
+        id: str,
+        run_after: float | timedelta | None = None,
+        run_at: datetime | None = None,
+        *,
+        session: Session | None = None,
+    ) -> bool:
+        """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
+
+    @abc.abstractmethod
+    def retry(self, id: str) -> bool:
+        """Run a failed job again now, with all its attempts. Return whether there was one."""
+
+    @abc.abstractmethod
+    def purge(self, older_than: float | timedelta = 0) -> int:
+        """Remove the jobs that failed at least so long ago. Return how many."""
+
+    @abc.abstractmethod
+    def add_recurring(
+        self,
+        name: str,
+        job: SchedulerJob,
+        *,
+        cron: str | None = None,
+        every: float | timedelta | None = None,
+        timezone: str | tzinfo = "UTC",
+        catch_up: bool = True,
+    ) -> None:
+        """Schedule `job` at each tick of `cron`, in `timezone`, or else of `every`.
+
+        This adds or changes the schedule with that name, and every engine may call it at each
+        start: the next tick moves only if the times have changed. With `catch_up`, ticks that
+        were missed make one run, and without it none. The runs carry no request context.
+        """
+
+    @abc.abstractmethod
+    def remove_recurring(self, name: str) -> bool:
+        """Return whether there was such a schedule. Runs that it has made already are left."""
+
+    @abc.abstractmethod
+    def list_recurring(self) -> list[RecurringJob]:
+        """All the schedules, by name."""
+
+    @abc.abstractmethod
+    def has_scheduled_jobs(self, **filters: Any) -> bool:
+        """Whether a job that has not failed matches the filters.
+
+        `key=` matches exactly, and `key=None` means jobs with no key. `processing=True` matches
+        running jobs and `processing=False` waiting ones. Jobs scheduled in the transaction that
+        `session_provider` returns count too.
+        """
+
+    @abc.abstractmethod
+    def get(self, id: str) -> StoredJob | None:
+        """The job, or None if it has finished or never was."""
+
+    @abc.abstractmethod
+    def list_jobs(
+        self, state: State | None = None, key: str | None = None, limit: int = 100
+    ) -> list[StoredJob]:
+        """The first `limit` jobs in due order, of one state and one key if those are given."""
+
+    @abc.abstractmethod
+    def backlog(self) -> dict[str, int]:
+        """For each queue in use, how many jobs are due and wait. Counting stops at 10,000."""
+
+    @abc.abstractmethod
+    def wait(self, id: str, timeout: float | None = None) -> None:
+        """Return when the job is gone. This polls the store: it suits tests and scripts.
+
+        Raises:
+            JobFailed: The job is kept as failed.
+            TimeoutError: It was still there after `timeout` seconds.
+        """
