@@ -12,8 +12,11 @@ from hypothesis import settings
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import store_class
 from tests.support import conda
+from tests.support.brokers import broker, broker_proxy, rabbitmq  # noqa: F401
 from tests.support.etcd import Etcd, fresh_prefix
+from tests.support.fixtures import cluster, etcd, galera, host, journal, proxy, sql  # noqa: F401
 from tests.support.galera import GaleraCluster
+from tests.support.operations import cli, client, clock, fail_a_job, start_engine  # noqa: F401
 from tests.support.servers import (
     PREFIX,
     MariaDB,
@@ -67,8 +70,13 @@ def pytest_report_header(config):
     return [f"server: {name}"] if name else []
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The longest tests are in this directory. Begin with them, or one worker ends alone."""
+    for item in items:
+        # One worker runs them all, so that there is one broker and a test may restart it.
+        if "rabbitmq" in item.fixturenames and item.path.parent.name != "in_mistral":
+            item.add_marker(pytest.mark.xdist_group("rabbitmq"))
+    # The longest tests are in this directory. Begin with them, or one worker ends alone.
     items.sort(key=lambda item: item.path.parent.name != "tests")
 
 

@@ -15,6 +15,8 @@ from mistral_sched.integrations.oslo.db import FacadeSessions
 from mistral_sched.integrations.oslo.service import SchedulerService
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.eventlet
+
 seen = []
 gate = threading.Event()
 

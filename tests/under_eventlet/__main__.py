@@ -4,12 +4,16 @@ eventlet.monkey_patch()
 
 import os  # noqa: E402
 import sys  # noqa: E402
+from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 
 os.environ["PSYCOPG_WAIT_FUNC"] = "wait_select"
 
-SUITES = ["tests/under_eventlet", "tests/behaviour", "tests/integrations"]
+# Each is named, because `tests` alone leaves this one out.
+FOLDERS = sorted(str(init.parent) for init in Path("tests").glob("*/__init__.py"))
+FOLDERS.remove("tests/in_mistral")
+CHOICE = ["-m", "behaviour or eventlet", "-k", "postgresql or mysql"]
 
 # In this process: xdist's workers would not be patched.
-sys.exit(pytest.main(["-n0", "-k", "postgresql or mysql", *SUITES, *sys.argv[1:]]))
+sys.exit(pytest.main(["-n0", *CHOICE, *FOLDERS, *sys.argv[1:]]))

@@ -17,6 +17,8 @@ from tests.support.servers import connect, fresh_database
 from tests.support.waiting import wait_until
 from tests.under_eventlet import jobs
 
+pytestmark = pytest.mark.eventlet
+
 NEVER = 3600
 NO_RESCUE = {"fixed_delay": NEVER, "captured_job_timeout": NEVER, "engine_timeout": NEVER}
 LOCK = {

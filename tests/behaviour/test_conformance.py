@@ -1,5 +1,0 @@
-"""The SQL stores pass the conformance kit, under both schedulers."""
-
-from mistral_sched.testing.conformance import *  # noqa: F403
-
-from .databases import scheduler_type  # noqa: F401

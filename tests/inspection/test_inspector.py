@@ -1,0 +1,185 @@
+"""The overview, and the reasons why a job waits."""
+
+import json
+
+import pytest
+
+from mistral_sched import Retry, SchedulerJob
+from mistral_sched.inspection import inspector as inspector_module
+from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.inspection.members import read_member
+from mistral_sched.inspection.words import duration, to_json
+from mistral_sched.records import Node
+from mistral_sched.settings import load_settings
+from mistral_sched.stores.survey import Search
+from tests.support import plain_jobs as jobs
+from tests.support.manual import manual_client
+from tests.support.plain_jobs import job
+
+pytestmark = pytest.mark.stores("sqlite")  # test_survey.py covers what differs between stores
+
+
+@pytest.fixture
+def inspector(client):
+    return Inspector(client._store, client._settings)
+
+
+@pytest.fixture
+def why(inspector):
+    def explain(stored):
+        reason = inspector.job(stored.id)["reason"]
+        return f"{reason.code}: {reason.text}"
+
+    return explain
+
+
+def test_a_job_that_is_not_due(client, start_engine, why):
+    start_engine()
+    assert why(client.schedule(job(600))) == "not_due: It is due in 10 min."
+    assert "No live engine serves the queue mail" in why(client.schedule(job(600, queue="mail")))
+
+
+def test_a_job_that_waits_to_be_retried(start_engine, why):
+    engine = start_engine()
+    stored = engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail, retry=Retry(delay=60)))
+    engine.turn()
+    assert why(stored).startswith("not_due: Attempt 2 is due in")
+
+
+def test_a_job_in_a_queue_that_nobody_serves(client, start_engine, why):
+    start_engine()
+    stored = client.schedule(job(queue="mail"))
+    assert why(stored) == "no_engine: No live engine serves the queue mail."
+    start_engine("mailer", queues="mail")
+    assert why(stored).startswith("unowned")
+
+
+def test_a_job_with_an_engine_to_send_it_and_no_worker(client, start_engine):
+    start_engine()
+    inspector = Inspector(client._store, load_settings(executor="amqp"))
+    stored = client.schedule(job())
+    assert inspector.job(stored.id)["reason"].code == "no_worker"
+    client._store.registry.register(Node("id", "pod", role="worker"))
+    assert inspector.overview().problems == []
+
+
+def test_a_job_whose_key_is_busy(start_engine, why):
+    engine = start_engine()
+    first, second = (engine.scheduler.schedule(job(key="k", serial=True)) for _ in range(2))
+    assert why(second) == f"key_busy: Its key is busy: job {first.id} is waiting, and goes first."
+    engine.find_work()
+    engine.find_work()
+    assert f"job {first.id} is running" in why(second)
+
+
+def test_jobs_whose_owner_is_busy_and_then_dead(clock, start_engine, why):
+    owner = start_engine(in_memory_workers=1)
+    running, waiting = owner.scheduler.schedule(job()), owner.scheduler.schedule(job(1))
+    clock.sleep(2)
+    assert why(running) == "running: It is running on alpha."
+    assert why(waiting) == "workers_busy: It is due, and waits on alpha for a free worker."
+
+    clock.sleep(18)
+    assert "silent for 20 s. No live engine" in why(running)
+    start_engine("beta")
+    for stored in (running, waiting):
+        assert why(stored).startswith("owner_dead: Its owner, alpha, has been silent for 20 s.")
+
+
+def test_a_capture_that_is_not_renewed(clock, start_engine, why):
+    engine = start_engine()
+    stored = engine.scheduler.schedule(job())
+    clock.sleep(40)
+    engine.membership.run_once()
+    assert why(stored).startswith("expired: Its capture was last renewed 40 s ago")
+
+
+def test_legacy_engines_are_not_missed(url, clock):
+    client = manual_client(url, clock, scheduler_type="legacy")
+    client.schedule(job())
+    clock.sleep(1)
+    overview = Inspector(client._store, client._settings).overview()
+    client.stop()
+    assert overview.problems == []
+    assert "legacy engine's poll" in overview.oldest_overdue["reason"].text
+
+
+def test_the_overview_adds_up_what_the_nodes_report(clock, start_engine, inspector):
+    alpha, beta = start_engine("alpha"), start_engine("beta")
+    alpha.scheduler.schedule_many([job(1), job(1), SchedulerJob(1, func_name=jobs.fail)])
+    beta.scheduler.schedule(job(1.5))
+    clock.sleep(2)
+    for engine in (alpha, beta):
+        engine.find_work()
+        while engine.run_job():
+            pass
+    for engine in (alpha, beta):
+        engine.record()
+        engine.stay_alive()
+
+    overview = inspector.overview()
+
+    assert [(n.name, n.done, n.failed) for n in overview.nodes] == [("alpha", 2, 1), ("beta", 1, 0)]
+    assert overview.rate == pytest.approx(2, rel=0.1)
+    assert overview.lateness.median == pytest.approx(1, abs=0.1)
+    assert (overview.jobs["failed"], overview.problems, overview.oldest_overdue) == (1, [], None)
+
+    clock.sleep(16)
+    overview = inspector.overview()
+    assert (overview.rate, overview.lateness) == (0, None)
+    assert overview.problems[0] == "The engine alpha has been silent for 16 s."
+
+
+def test_the_overview_names_the_oldest_overdue_job(client, clock, start_engine, inspector):
+    _, oldest, _ = client.schedule_many([job(20), job(10, queue="mail"), job(30, queue="mail")])
+    client.add_recurring("nightly", job(queue="reports"), cron="@daily")
+    clock.sleep(100)
+    start_engine()
+    overview = inspector.overview()
+    assert (overview.oldest_overdue["id"], overview.oldest_overdue["overdue"]) == (oldest.id, 90)
+    assert [(q.name, q.engines, q.jobs["due"]) for q in overview.queues] == [
+        ("default", 1, 1),
+        ("mail", 0, 2),
+    ]
+    assert overview.problems == [
+        "The queue default is 80 s behind.",
+        "No live engine serves the queue mail.",
+        "No live engine serves the queue reports.",
+    ]
+
+
+def test_running_jobs_are_counted_behind_a_backlog(
+    client, clock, start_engine, inspector, monkeypatch
+):
+    monkeypatch.setattr(inspector_module, "COUNT_EFFORT", 3)
+    client.schedule_many([job(queue="unserved")] * 5)
+    clock.sleep(1)
+    engine = start_engine()
+    engine.scheduler.schedule(job())
+    engine.stay_alive()
+    assert inspector.overview().jobs["running"] == 1
+
+
+def test_a_search_goes_on_until_its_patience_ends(client, inspector, monkeypatch):
+    monkeypatch.setattr(inspector_module, "SEARCH_EFFORT", 3)
+    stored = client.schedule_many(job(n, key=f"key-{n}") for n in range(20))
+    hasty = inspector.search(Search(text="key-19"), 5, patience=0)
+    assert hasty.jobs == []
+    assert [j.id for j in inspector.search(Search(text="key-19", after=hasty.next), 5).jobs] == [
+        stored[19].id
+    ]
+    assert [j.key for j in inspector.search(Search(text=stored[7].id), 5).jobs] == ["key-7"]
+
+
+@pytest.mark.parametrize(
+    "report", [None, "", "{", "[]", '{"rate": "fast", "lateness": 3}', '{"rate": NaN}']
+)
+def test_a_report_from_another_version_is_passed_over(report):
+    member = read_member(Node("id", "name", report=report), now=1, timeout=15)
+    assert (member.state, member.rate, member.lateness) == ("live", None, None)
+    assert json.loads(to_json(member))["name"] == "name"
+
+
+def test_durations():
+    shown = [duration(s) for s in (0, 0.0042, 0.25, 1.5, 90, 600, 3 * 3600, 3 * 86400)]
+    assert shown == ["0.0 ms", "4.2 ms", "250 ms", "1.5 s", "90 s", "10 min", "3 h", "3 d"]

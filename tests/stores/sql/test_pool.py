@@ -1,0 +1,90 @@
+"""What an engine asks of its database server."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
+from mistral_sched.stores.sql import pool
+from tests.support.clusters import NO_HEARTBEATS, on_servers
+from tests.support.engines import NEVER
+from tests.support.waiting import wait_until
+
+pytestmark = on_servers
+
+LINES = {"postgresql": 3, "mysql": 2}
+POOLED = 8
+# For each connection but this one, whether it is idle inside a transaction.
+CONNECTIONS = {
+    "postgresql": """
+        SELECT state LIKE 'idle in%%' FROM pg_stat_activity WHERE datname = current_database()
+            AND backend_type = 'client backend' AND pid <> pg_backend_pid()""",
+    "mysql": """
+        SELECT command = 'Sleep' AND trx_id IS NOT NULL FROM information_schema.processlist
+            LEFT JOIN information_schema.innodb_trx ON trx_mysql_thread_id = id
+        WHERE db = DATABASE() AND id <> CONNECTION_ID()""",
+}
+
+
+def connections(sql, store_name):
+    if store_name == "mysql":
+        # innodb_trx is a copy, made anew only once nobody has read it for 0.1 s.
+        time.sleep(0.15)
+    return sql.exec_driver_sql(CONNECTIONS[store_name]).scalars().all()
+
+
+def crowd(scheduler, job):
+    def call(_):
+        scheduler.schedule(job)
+        scheduler.has_scheduled_jobs()
+
+    with ThreadPoolExecutor(30) as threads:
+        list(threads.map(call, range(150)))
+
+
+def recycle_soon(_scheduler):
+    pool.MAX_IDLE = 0.5
+
+
+def test_transaction_is_seen_to_begin_and_to_end(host, sql, store_name):
+    assert not any(connections(sql, store_name))
+    with host.begin() as transaction:
+        transaction.exec_driver_sql("INSERT INTO effects VALUES (1)")
+        wait_until(lambda: any(connections(sql, store_name)))
+    wait_until(lambda: not any(connections(sql, store_name)))
+
+
+def test_connections_are_few_never_idle_in_a_transaction_and_recycled(
+    cluster, journal, sql, store_name
+):
+    # With a shorter store_timeout the server would end a forgotten transaction, and so hide it.
+    cluster.options |= NO_HEARTBEATS | {"store_timeout": NEVER}
+    peer = cluster.start()
+    # On MariaDB the older engine has yet to hear of the newer, and so watches nobody.
+    lines = 2 * LINES[store_name] - (store_name == "mysql")
+    a = cluster.start(in_memory_workers=50)
+    peer.call(recycle_soon)
+    cluster.hold(a, "running")
+
+    a.call(crowd, cluster.job("quick", run_after=0.01))
+    journal.wait_for("end", count=150)
+    wait_until(lambda: lines < len(connections(sql, store_name)) <= lines + POOLED)
+    wait_until(lambda: not any(connections(sql, store_name)))
+
+    a.call(recycle_soon)
+    wait_until(lambda: len(connections(sql, store_name)) == lines)
+
+
+def test_lock_is_held_on_a_connection_that_probes_its_server(url):
+    """After a failover, nothing else would tell its holder in time that the lock is gone."""
+    store = open_store(url, load_settings())
+    line = store.lock_line()
+    try:
+        assert line.take("engine")
+        connection = line._link._socket
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 1
+    finally:
+        line.close()
+        store.close()

@@ -1,0 +1,243 @@
+"""Jobs that are scheduled and completed in the host's own SQL transactions."""
+
+from datetime import datetime, timezone
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy import orm
+
+from mistral_sched import CaptureLost, current_job
+from mistral_sched.stores.sql import schema
+from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.harness import (
+    HOUR,
+    call,
+    finish,
+    ids,
+    note,
+    run,
+    run_to_failure,
+    started,
+)
+from tests.support.behaviour import *  # noqa: F403
+from tests.support.databases import read_notes, write_note
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture(params=[orm.Session, sa.Connection])
+def session(request, host_engine):
+    with request.param(host_engine) as session:
+        yield session
+
+
+def test_jobs_share_the_fate_of_their_transaction(scheduler, session, host_engine, journal):
+    write_note(session, "rolled back")
+    scheduler.schedule_many([note("rolled back")] * 2, session=session)
+    session.rollback()
+
+    write_note(session, "committed")
+    with session.begin_nested():
+        released = scheduler.schedule(note("released"), session=session)
+    savepoint = session.begin_nested()
+    scheduler.schedule(note("undone"), session=session)
+    savepoint.rollback()
+    plain = scheduler.schedule(note("plain"), session=session)
+    assert (scheduler.list_jobs(), read_notes(host_engine), journal.values) == ([], [], [])
+    session.commit()
+
+    finish(scheduler, released, plain)
+    scheduler.stop(graceful=True)
+    assert sorted(journal.values) == ["plain", "released"]
+    assert (scheduler.list_jobs(), read_notes(host_engine)) == ([], ["committed"])
+
+
+@pytest.mark.stores("postgresql")
+def test_a_job_waits_for_the_outermost_commit(scheduler, host_engine, journal):
+    with host_engine.begin() as connection:
+        with orm.Session(connection, join_transaction_mode="create_savepoint") as session:
+            job = scheduler.schedule(note("inside"), session=session)
+            session.commit()
+        run(scheduler, note("outside", after=0.05))
+    finish(scheduler, job)
+
+    assert journal.values == ["outside", "inside"]
+
+
+def test_a_connection_in_autocommit_mode_needs_no_commit(scheduler, host_engine, journal):
+    with host_engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        finish(scheduler, scheduler.schedule(note("ran"), session=connection))
+
+    assert journal.values == ["ran"]
+
+
+@pytest.mark.stores("postgresql")
+def test_a_job_committed_after_its_engine_stopped_goes_to_a_peer(
+    scheduler, make, host_engine, journal
+):
+    with host_engine.begin() as connection:
+        job = scheduler.schedule(note("ran"), session=connection)
+        scheduler.stop(graceful=True)
+        peer = started(make())
+    finish(peer, job)
+
+    assert journal.values == ["ran"]
+
+
+def test_the_provided_session_is_joined_and_sees_its_own_jobs(make, client, host_engine):
+    ambient = [None]
+    scheduler = make(session_provider=lambda: ambient[-1])
+    alone = scheduler.schedule(note())
+    with orm.Session(host_engine) as session:
+        ambient.append(session)
+        scheduler.schedule(note(key="kept"))
+        savepoint = session.begin_nested()
+        scheduler.schedule(note(key="undone"))
+        savepoint.rollback()
+
+        assert scheduler.has_scheduled_jobs(key="kept", processing=False)
+        assert not scheduler.has_scheduled_jobs(key="kept", processing=True)
+        assert not scheduler.has_scheduled_jobs(key="undone")
+        assert not client.has_scheduled_jobs(key="kept")
+        session.rollback()
+        assert not scheduler.has_scheduled_jobs(key="kept")
+
+    assert ids(client.list_jobs()) == [alone.id]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_session_that_is_passed_wins_over_the_provided_one(make, host_engine):
+    with orm.Session(host_engine) as ambient, host_engine.begin() as passed:
+        scheduler = make(session_provider=lambda: ambient)
+        job = scheduler.schedule(note(), session=passed)
+        assert not ambient.in_transaction()
+
+    assert ids(scheduler.list_jobs()) == [job.id]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_an_old_snapshot_does_not_show_a_started_job_as_waiting(client, make, host_engine, journal):
+    job = client.schedule(call(jobs.hold, key="k"))
+    with host_engine.connect().execution_options(isolation_level="REPEATABLE READ") as connection:
+        caller = make(session_provider=lambda: connection)
+        caller.schedule(note(key="other", after=HOUR))
+        connection.execute(sa.select(schema.jobs)).all()
+        assert caller.has_scheduled_jobs(key="k", processing=False)
+        client.start()
+        wait_until(lambda: job.id in journal.values)
+
+        assert not caller.has_scheduled_jobs(key="k", processing=False)
+
+
+def test_complete_removes_the_job_together_with_its_effects(scheduler, host_engine, journal):
+    def body():
+        job = current_job()
+        with orm.Session(host_engine) as session, session.begin():
+            write_note(session, "effect")
+            job.complete(session)
+            job.scheduler.schedule(note("next"), session=session)
+            jobs.note(scheduler.get(job.id).state)
+        raise RuntimeError("too late to matter")
+
+    journal.action = body
+    run(scheduler, call(jobs.act))
+    wait_until(lambda: "next" in journal.values)
+    scheduler.stop(graceful=True)
+
+    assert journal.values == ["running", "next"]
+    assert (scheduler.list_jobs(), read_notes(host_engine)) == ([], ["effect"])
+
+
+def test_a_completion_that_is_rolled_back_does_not_count(scheduler, host_engine, journal):
+    def body():
+        with host_engine.begin() as connection:
+            write_note(connection, "effect")
+            current_job().complete(connection)
+            raise RuntimeError("before the commit")
+
+    journal.action = body
+
+    assert "before the commit" in run_to_failure(scheduler, call(jobs.act)).error
+    assert read_notes(host_engine) == []
+
+
+@pytest.mark.stores("sqlite")
+def test_a_job_told_to_stop_that_rolls_back_its_completion_is_kept(scheduler, host_engine, journal):
+    def body():
+        job = current_job()
+        with host_engine.connect() as connection:
+            job.complete(connection)
+            scheduler.stop()
+            jobs.note(job.should_stop)
+            connection.rollback()
+
+    journal.action = body
+    job = scheduler.schedule(call(jobs.act))
+    wait_until(lambda: journal.values)
+    scheduler.stop(graceful=True)
+
+    assert journal.values == [True]
+    assert ids(scheduler.list_jobs(state="waiting")) == [job.id]
+
+
+@pytest.mark.parametrize("scheduler_type", ["default"])
+def test_complete_raises_capture_lost_once_the_job_is_stolen(scheduler, make, host_engine, journal):
+    def body():
+        job = current_job()
+        jobs.note(f"began {job.attempt}")
+        # The first attempt tries to complete while the second is running.
+        wait_until(lambda: ("began 2" if job.attempt == 1 else "lost 1") in journal.values)
+        try:
+            with host_engine.begin() as connection:
+                write_note(connection, f"effect {job.attempt}")
+                job.complete(connection)
+        except CaptureLost:
+            jobs.note(f"lost {job.attempt}")
+            raise
+
+    journal.action = body
+    job = scheduler.schedule(call(jobs.act))
+    wait_until(lambda: journal.values)
+    thief = started(make(fixed_delay=0.05, heartbeat_interval=HOUR / 2))
+    first = schema.jobs.update().where(schema.jobs.c.attempt == 1)
+
+    def stolen():  # as if its engine had been frozen for a day; again, if a renewal undoes that
+        with host_engine.begin() as connection:
+            connection.execute(first.values(captured_at=schema.jobs.c.captured_at - 24 * HOUR))
+        return "began 2" in journal.values
+
+    wait_until(stolen)
+    finish(thief, job)
+
+    assert journal.values == ["began 1", "began 2", "lost 1"]
+    assert read_notes(host_engine) == ["effect 2"]
+
+
+def test_completing_twice_raises_capture_lost(scheduler, host_engine, journal):
+    def body():
+        with host_engine.begin() as connection:
+            current_job().complete(connection)
+        with host_engine.begin() as connection, pytest.raises(CaptureLost) as raised:
+            current_job().complete(connection)
+        jobs.note(str(raised.value))
+
+    journal.action = body
+    job = run(scheduler, call(jobs.act))
+
+    assert job.id in wait_until(lambda: journal.values)[0]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
+    client, host_engine, scheduler_type
+):
+    """A planner would rather scan such a table, and a scan meets the uncommitted row."""
+    store, due = client._store, [note(run_at=datetime(2000, 1, 1, tzinfo=timezone.utc))] * 3
+    with host_engine.begin() as connection:
+        client.schedule(note(after=60), session=connection)
+        stored = {job.id for job in client.schedule_many(due)}
+        if scheduler_type == "legacy":
+            table, captures = store.legacy, store.legacy.capture_due(3)
+        else:
+            table, captures = store, store.claim("me", list(stored), 0)
+        assert table.renew(captures).keys() == stored
+        assert table.complete(captures) == stored

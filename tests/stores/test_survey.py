@@ -1,0 +1,132 @@
+"""What every store must answer to `census` and `find`."""
+
+import collections
+
+import pytest
+
+from mistral_sched import SchedulerJob
+from mistral_sched.records import Claimant, Timer
+from mistral_sched.stores.survey import Position, Search
+from tests.support import plain_jobs as jobs
+from tests.support.manual import ManualEngine, manual_client
+from tests.support.plain_jobs import job
+from tests.support.servers import connect
+
+
+def counts(census):
+    total = collections.Counter()
+    for tally in census.tallies:
+        total[tally.queue, tally.stage] += tally.jobs
+    return total
+
+
+def pages(store, search, limit, effort=None):
+    found = [store.find(search, limit, effort)]
+    while found[-1].next:
+        found.append(store.find(search._replace(after=found[-1].next), limit, effort))
+    return [[job.id for job in page.jobs] for page in found]
+
+
+@pytest.mark.any_store
+def test_census_tells_the_stages_and_queues_apart(url, clock, client):
+    engine = ManualEngine(url, clock)
+    engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail))
+    engine.turn()
+    engine.scheduler.schedule(job())  # born captured
+    oldest = client.schedule(job(1, queue="mail"))
+    client.schedule_many([job(2, queue="mail"), job(60), job(60), job(90)])
+    client.schedule_many([job(3, key="k", serial=True), job(4, key="k", serial=True)])
+    client.add_recurring("tick", job(), every=1)
+    clock.sleep(5)
+
+    census = client._store.census(100)
+
+    assert counts(census) == {
+        ("default", "failed"): 1,
+        ("default", "running"): 1,
+        ("default", "scheduled"): 3,
+        ("default", "due"): 1,
+        ("default", "blocked"): 1,
+        ("mail", "due"): 2,
+    }
+    assert (census.now, census.capped) == (clock.now, set())
+    first = min(tally.first_run_at for tally in census.tallies if tally.queue == "mail")
+    assert first == pytest.approx(oldest.run_at.timestamp(), abs=1e-3)
+    engine.stop()
+
+
+def test_census_stops_counting_and_says_where(clock, client):
+    began = clock.now
+    client.schedule_many([*(job(n) for n in range(20, 0, -1)), job(500)])
+    clock.sleep(30)
+    census = client._store.census(5)
+    assert "due" in census.capped
+    assert "failed" not in census.capped
+    assert 0 < counts(census)["default", "due"] < 20
+    assert min(tally.first_run_at for tally in census.tallies) == began + 1
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_pages_cover_both_tables_once_despite_ties(url, clock, client, reverse):
+    legacy = manual_client(url, clock, scheduler_type="legacy")
+    stored = client.schedule_many(job(n // 4 + 0.1) for n in range(11))
+    stored += legacy.schedule_many(job(n // 2 + 0.25) for n in range(5))
+    legacy.stop()
+    in_order = [j.id for j in sorted(stored, key=lambda j: (j.run_at, j.id), reverse=reverse)]
+
+    found = pages(client._store, Search(reverse=reverse), 3)
+
+    assert found == [in_order[start : start + 3] for start in range(0, 16, 3)]
+    assert counts(client._store.census(100)) == {("default", "scheduled"): 16}
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.any_store
+def test_a_search_gives_up_and_can_be_resumed(client, reverse):
+    stored = client.schedule_many(
+        job(n // 3, key="common" if n % 19 else "rare") for n in range(40)
+    )
+    found = pages(client._store, Search(text="rare", reverse=reverse), 10, effort=5)
+    assert [] in found
+    assert [id for page in found for id in page] == [j.id for j in stored[::19]][:: 1 - 2 * reverse]
+
+
+@pytest.mark.any_store
+def test_text_is_sought_as_it_stands(url, clock, client):
+    engine = ManualEngine(url, clock)
+    failed = engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail))
+    engine.turn()
+    engine.stop()
+    keyed = client.schedule(job(1, key="Order/7 is 50% off"))
+    named = client.schedule(job(2, func_args={"to": "ada@example.org"}))
+
+    def find(text, **more):
+        return [job.id for job in client._store.find(Search(text=text, **more), 10, 100).jobs]
+
+    assert find("it BROKE") == find("jobs.fail") == [failed.id]
+    assert find("order/7") == find("%") == [keyed.id]
+    assert find("ada@") == [named.id]
+    assert find("succeed") == [keyed.id, named.id]
+    assert find("a_a@") == find("\\'") == find("succeed", state="failed") == []
+
+
+@pytest.mark.stores("mysql")
+def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, client):
+    client.schedule_many(job(n) for n in range(10_000))
+    clock.sleep(5000)
+    with connect(url) as sql:
+        sql.exec_driver_sql("ANALYZE TABLE scheduled_jobs")
+    store, middle = client._store, Position(clock.now, "")
+    me = Claimant("me")
+    store.adopt(me, clock.now, clock.now + 9000, 100)
+
+    def entries_read():
+        status = "SHOW SESSION STATUS WHERE variable_name RLIKE 'Handler_(read_(next|prev)|icp_at)'"
+        return sum(int(n) for _, n in store._db.for_caller(lambda link: link.execute(status).all()))
+
+    before = entries_read()
+    store.census(50)
+    assert len(store.read_ahead(me, Timer(clock.now, ""), clock.now + 9000, 50)) == 50
+    for reverse in (False, True):
+        store.find(Search(text="absent", after=middle, reverse=reverse), 10, 50)
+    assert 200 < entries_read() - before < 2000
