@@ -6,7 +6,8 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob, current_job
-from mistral_sched.engine import balancer, preparer
+from mistral_sched.engine import balancer
+from mistral_sched.schedulers import preparer
 from tests.support import jobs
 from tests.support.clusters import NO_HEARTBEATS, column, on_servers
 from tests.support.engines import NEVER, NO_RESCUE
