@@ -1,11 +1,14 @@
 """${message}"""
 
-import sqlalchemy as sa
-from alembic import op
+from mistral_sched.stores.sql.migration.additions import Addition
 
-revision = ${repr(up_revision)}
-down_revision = ${repr(down_revision)}
+revision = "${up_revision}"
+down_revision = "${down_revision}"
+compatible_from = None  # or the oldest revision whose engines may start on this one
+
+ADDITIONS: list[Addition] = []
 
 
-def upgrade() -> None:
-    ${upgrades if upgrades else "pass"}
+def unknown_before(status: int, controls: dict[str, object]) -> list[str]:
+    """What the revision before this one would not understand of a job."""
+    return []

@@ -1,36 +1,81 @@
-"""Create, upgrade and inspect the schema, and copy jobs to another store."""
+"""Create, upgrade, downgrade and inspect the schema, and copy jobs to another store."""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import time
 from argparse import Namespace
 
-from mistral_sched.cli.output import CommandError, escape, print_fields, print_json
+from mistral_sched.cli.output import CommandError, complain, escape, print_fields, print_json
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.config.settings import Settings, load_settings
+from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.stores import copying, open_store, store_class
+
+_NO_TABLES = "none"
 
 
 def register(commands: Commands) -> None:
     group = commands.group("db", __doc__)
-    group.add("upgrade", upgrade)
+    parser = group.add("upgrade", upgrade)
+    parser.add_argument("--sql", action="store_true", help="print the statements, and run none")
+    parser.add_argument(
+        "--from",
+        dest="since",
+        metavar="REVISION",
+        help=f"with --sql, start from this revision, or from `{_NO_TABLES}`, and do not connect",
+    )
+    group.add("downgrade", downgrade).add_argument(
+        "--to", metavar="REVISION", help="default: the one before this version's"
+    )
     add_json(group.add("current", current))
-    group.add("copy", copy).add_argument(
+    parser = group.add("copy", copy)
+    parser.add_argument(
         "--to", required=True, metavar="URL", help="the other store; its schema is created"
+    )
+    parser.add_argument(
+        "--to-schema", metavar="NAME", help="its PostgreSQL schema (default: the option schema)"
     )
 
 
-def upgrade(_: Namespace, target: Target) -> None:
+def upgrade(args: Namespace, target: Target) -> None:
     """Create or upgrade the tables, and print the schema's revision."""
     url = target.url(create=True)
-    print(store_class(url).upgrade(url, target.settings))
+    store = store_class(url, target.settings)
+    if args.sql:
+        store.upgrade_sql(url, target.settings, None)  # if it has none, ask the store nothing
+        since = args.since or _stored_revision(target) or _NO_TABLES
+        statements = store.upgrade_sql(url, target.settings, None if since == _NO_TABLES else since)
+        print(f"-- Upgrades mistral-sched from revision {since}. Stop at the first error.")
+        for statement in statements:
+            print(f"\n{statement};")
+    elif args.since is not None:
+        raise CommandError("--from is only for --sql; leave it out")
+    else:
+        print(escape(store.upgrade(url, target.settings)))
+
+
+def _stored_revision(target: Target) -> str | None:
+    try:
+        url = target.url()
+        return store_class(url).revision(url, target.settings)
+    except (ConfigError, StoreUnavailable) as error:
+        complain(f"warning: assuming that there are no tables, unless --from says more: {error}")
+        return None
+
+
+def downgrade(args: Namespace, target: Target) -> None:
+    """Go back to an earlier schema, unless jobs would lose something, and print its revision."""
+    url = target.url()
+    print(escape(store_class(url, target.settings).downgrade(url, target.settings, args.to)))
 
 
 def current(args: Namespace, target: Target) -> None:
     """Print the schema's revision."""
     url = target.url()
-    revision = store_class(url).revision(url, target.settings)
+    revision = store_class(url, target.settings).revision(url, target.settings)
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     if args.json:
@@ -41,7 +86,8 @@ def current(args: Namespace, target: Target) -> None:
 
 def copy(args: Namespace, target: Target) -> None:
     """Copy a stopped cluster's jobs and schedules to another store. It is safe to repeat."""
-    if args.to == target.url():
+    settings = _settings_of_copy(args, target.settings)
+    if (args.to, settings.schema) == (target.url(), target.settings.schema):
         raise CommandError("--to names the store that is being copied; give another")
     source, shown_at = target.store(), 0.0
     source.registry.nodes()  # if it is unusable, create nothing
@@ -52,8 +98,8 @@ def copy(args: Namespace, target: Target) -> None:
             shown_at = time.monotonic()
             print(f"Copied {count:,} so far...", file=sys.stderr)
 
-    store_class(args.to).upgrade(args.to, target.settings)
-    copied = copying.copy(source, open_store(args.to, target.settings), target.settings, progress)
+    store_class(args.to, settings).upgrade(args.to, settings)
+    copied = copying.copy(source, open_store(args.to, settings), target.settings, progress)
     print_fields(
         {
             "jobs": copied.jobs,
@@ -63,3 +109,9 @@ def copy(args: Namespace, target: Target) -> None:
         }
     )
     print("Checked: the target has each of them, unchanged. The source keeps them too.")
+
+
+def _settings_of_copy(args: Namespace, settings: Settings) -> Settings:
+    inherited = settings.schema if args.to.startswith("postgres") else None
+    schema = load_settings(schema=args.to_schema).schema or inherited
+    return dataclasses.replace(settings, schema=schema)

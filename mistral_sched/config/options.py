@@ -65,6 +65,17 @@ class _TableName(types.String):
         return name
 
 
+class _SchemaName(types.String):
+    def __call__(self, value: Any) -> str:
+        name = super().__call__(value)
+        if not re.fullmatch(r"(?!pg_)[A-Za-z_][A-Za-z0-9_-]{0,62}", name):
+            raise ValueError(
+                "should be at most 63 letters, digits, dashes and underscores, not starting with "
+                "a digit, a dash or pg_"
+            )
+        return name
+
+
 class _Queue(types.String):
     def __call__(self, value: Any) -> str:
         name, colon, workers = (part.strip() for part in str(value).partition(":"))
@@ -267,6 +278,12 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         default="delayed_calls",
         help="Table in which the legacy scheduler keeps its jobs. With scheduler_type = "
         "mistral_sched, the default is OpenStack Mistral's delayed_calls_v2.",
+    ),
+    cfg.Opt(
+        "schema",
+        type=_SchemaName(),
+        help="PostgreSQL schema that holds the scheduler's tables; `db upgrade` creates it. If "
+        "unset, the search path decides. Other stores refuse this option.",
     ),
     cfg.Opt(
         "store_timeout",

@@ -68,6 +68,7 @@ class Settings:
     """For the record: `connection` has them already."""
     in_mistral: bool = False
     """Whether the jobs and the config file are OpenStack Mistral's."""
+    schema: str | None = None
 
     @property
     def workers_by_queue(self) -> dict[str, int]:

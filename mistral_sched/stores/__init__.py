@@ -9,13 +9,14 @@ from mistral_sched import plugins
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
-from mistral_sched.stores.base import Store
+from mistral_sched.stores.base import NO_SCHEMAS, Store
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
 
 
-def store_class(connection: str | Engine) -> type[Store]:
+def store_class(connection: str | Engine, settings: Settings | None = None) -> type[Store]:
+    """With `settings`, refuse a store that would ignore one of them."""
     scheme = re.match(r"(\w+)(\+\w+)?://", str(getattr(connection, "url", connection)))
     if not scheme:
         raise ConfigError(
@@ -23,11 +24,13 @@ def store_class(connection: str | Engine) -> type[Store]:
             f"the known stores are {', '.join(plugins.names('store'))}"
         )
     found: type[Store] = plugins.load("store", scheme[1])
+    if settings and settings.schema is not None and not getattr(found, "takes_schema", False):
+        raise ConfigError(NO_SCHEMAS)
     return found
 
 
 def open_store(connection: str | Engine, settings: Settings, clock: Clock | None = None) -> Store:
     """Open a store. With `clock`, that clock stands in for the store's own."""
-    make: Any = store_class(connection)
+    make: Any = store_class(connection, settings)
     store: Store = make(connection, settings, clock)
     return store

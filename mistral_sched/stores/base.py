@@ -31,6 +31,7 @@ from mistral_sched.stores.lines import Hint, Notifications, SessionLocks
 from mistral_sched.stores.survey import Census, Page, Search
 
 NO_SESSIONS = "this store cannot join a transaction; leave out the session, or use a SQL store"
+NO_SCHEMAS = "the option schema works only on PostgreSQL; unset it for this store"
 
 
 class Filters(TypedDict, total=False):
@@ -224,6 +225,8 @@ class Store(JobTable):
     """Without one, the legacy scheduler is refused."""
     joins_transactions = False
     """Without this, sessions are refused before they reach the store."""
+    takes_schema = False
+    """Without this, the option `schema` is refused before it reaches the store."""
     hint_line: Callable[[], Notifications] | None = None
     """Makes a line that receives what is passed to `announce`, if the store can pass it on."""
     lock_line: Callable[[], SessionLocks] | None = None
@@ -237,6 +240,22 @@ class Store(JobTable):
     @abc.abstractmethod
     def revision(cls, url: str, settings: Settings) -> str | None:
         """The schema's revision, or None if it has not been created."""
+
+    @classmethod
+    def upgrade_sql(cls, url: str, settings: Settings, since: str | None) -> list[str]:
+        """The statements that upgrade from a revision, or from nothing. It does not connect."""
+        raise ConfigError("this store has no SQL to print; run `db upgrade` without --sql")
+
+    @classmethod
+    def downgrade(cls, url: str, settings: Settings, to: str | None) -> str:
+        """Go back to a revision, by default the one before this version's, and return it.
+
+        Raise SchemaError, and change nothing, while jobs would lose something.
+        """
+        raise ConfigError(
+            "this store has no `db downgrade`; if `db current` prints what it did before the "
+            "upgrade, none is needed"
+        )
 
     def check_writable(self) -> None:
         """Raise a SchedulerError if an engine could not write here. Nothing is changed."""

@@ -29,6 +29,7 @@ NAMES = {
     ".integrations.oslo.service": ["SchedulerService"],
     ".integrations.prometheus": ["PrometheusListener"],
     ".loop": ["Loop"],
+    ".migrations": ["include_object", "upgrade"],
     ".stores.base": ["Archive", "JobTable", "Keys", "Registry", "Schedules", "Store"],
     ".testing": ["ManualScheduler"],
     ".web": ["create_app"],

@@ -18,7 +18,7 @@ MIGRATIONS = {"0001_initial.py": "fe52940934b8d1b2"}
 def test_the_migrations_are_as_they_were_released():
     scripts = (HERE.parent.parent / "migrations" / "versions").glob("[0-9]*.py")
     digests = {path.name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in scripts}
-    assert digests == MIGRATIONS
+    assert digests.items() >= MIGRATIONS.items()
 
 
 def test_the_current_format_has_a_record():

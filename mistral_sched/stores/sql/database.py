@@ -20,9 +20,14 @@ POOL_SIZE = 4
 
 class Database:
     def __init__(
-        self, connection: str | sa.Engine, timeout: float, clock: Clock | None = None
+        self,
+        connection: str | sa.Engine,
+        timeout: float,
+        clock: Clock | None = None,
+        *,
+        schema: str | None = None,
     ) -> None:
-        self.dialect = dialect_for(connection, timeout)
+        self.dialect = dialect_for(connection, timeout, schema)
         self.timeout = timeout
         self.before_first_use: Callable[[Link], None] | None = None
         # Two pools, so that no crowd of callers can hold up a renewal.
@@ -45,7 +50,11 @@ class Database:
     def for_engine(self, work: Callable[[Link], T]) -> T:
         return self.run(self._for_engine, work)
 
-    def run(self, pool: Pool, work: Callable[[Link], T]) -> T:
+    def outside_transaction(self, work: Callable[[Link], T]) -> T:
+        """For work that begins its own transactions, even behind a pooler."""
+        return self.run(self._for_callers, work, bare=True)
+
+    def run(self, pool: Pool, work: Callable[[Link], T], *, bare: bool = False) -> T:
         """Only a conflict is retried: after any other error, a write may have landed."""
         give_up_at = time.monotonic() + self.timeout
         while True:
@@ -56,7 +65,7 @@ class Database:
                     check(link)
                     self.before_first_use = None
                 link.connect()
-                if link.needs_transaction:
+                if link.needs_transaction and not bare:
                     with link.transaction():
                         result = work(link)
                 else:

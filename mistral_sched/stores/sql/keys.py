@@ -27,7 +27,7 @@ def lock(db: Database, link: Link, names: Iterable[str]) -> None:
     rows = sorted({zlib.crc32(name.encode()) % _LOCKS for name in names})
     values = ", ".join(f"({row})" for row in rows)
     link.execute(
-        f"INSERT INTO {locks.name} (id) VALUES {values} "
+        f"INSERT INTO {db.dialect.qualified(locks)} (id) VALUES {values} "
         f"{db.dialect.on_conflict} turn = NOT {locks.name}.turn"
     )
 

@@ -121,7 +121,8 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         """Learn the limits of the real table, which may be Mistral's and narrower than ours."""
         name = self._table.name
         with link.bounded():
-            types = {c["name"]: c["type"] for c in sa.inspect(link.connection).get_columns(name)}
+            found = sa.inspect(link.connection).get_columns(name, self._db.dialect.schema_for(name))
+        types = {column["name"]: column["type"] for column in found}
         if missing := sorted(set(self._table.c.keys()) - set(types)):
             raise SchemaError(
                 f"the table {name} has no column {', '.join(missing)}; "

@@ -77,8 +77,12 @@ LAYOUTS = {
 
 class MistralTables:
     def __init__(self, connection: str | sa.Engine, settings: Settings) -> None:
-        self._db = db = Database(connection, settings.store_timeout)
+        self._db = db = Database(connection, settings.store_timeout, schema=settings.schema)
         self._settings = settings
+        self._layouts = {
+            name: layout._replace(table=db.dialect.placed(layout.table))
+            for name, layout in LAYOUTS.items()
+        }
         calls = legacy_table(settings.legacy_table)
         db.before_first_use = lambda link: migrate.ensure_current(link, db.dialect, calls)
 
@@ -87,12 +91,12 @@ class MistralTables:
 
     def has_jobs(self) -> bool:
         """Whether the table of Mistral's default scheduler holds any."""
-        statement = sa.select(_scheduled_jobs.c.id).limit(1)
+        statement = sa.select(self._layouts["default"].table.c.id).limit(1)
         return bool(self._db.for_engine(lambda link: link.rows(statement)))
 
     def take_over(self) -> int:
         """Move a batch of jobs from that table to ours, with no owner, and return how many."""
-        db, settings, layout = self._db, self._settings, LAYOUTS["default"]
+        db, settings, layout = self._db, self._settings, self._layouts["default"]
         theirs = layout.table.c
         due, captured = db.dialect.epoch(theirs.execute_at), db.dialect.epoch(theirs.captured_at)
         # A live Mistral engine goes on reporting an immediate job as waiting until it gets to it.
@@ -116,7 +120,7 @@ class MistralTables:
 
         No engine of ours may be live: a captured job is taken to have lost its engine.
         """
-        db, layout = self._db, LAYOUTS[scheduler_type]
+        db, layout = self._db, self._layouts[scheduler_type]
         limits = db.for_caller(lambda link: _limits(link, layout.table.name))
         fits = (
             sa.func.coalesce(sa.func.char_length(jobs.c[ours]), 0) <= limits[name]

@@ -10,9 +10,15 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-REVISION = "0001"
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
+
+REVISION = "0002"
 VERSION_TABLE = "mistral_sched_version"
 DEFAULT_LEGACY_TABLE = "delayed_calls"
+MISTRAL_TABLES = (MISTRAL_LEGACY_TABLE, "scheduled_jobs_v2")
+"""These stay where Mistral put them, whatever the option `schema` says."""
+MISTRAL_SCHEMA = "mistral_sched host"
+"""Stands for their schema in a `schema_translate_map`."""
 CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "context")
 
 # Byte order for ids: it is the order of timers, and the cheapest to index.
@@ -20,7 +26,7 @@ _ID = sa.String(36).with_variant(sa.String(36, collation="C"), "postgresql")
 _TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 _DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
 _ANY_TEXT = {"any_text": True}  # marks what may be other than ASCII
-_OPTIONS: dict[str, Any] = {
+TABLE_OPTIONS: dict[str, Any] = {
     f"{dialect}_{option}": value
     for dialect in ("mysql", "mariadb")
     for option, value in {
@@ -59,6 +65,7 @@ jobs = sa.Table(
     sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
     sa.Column("cancelled", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("scheduled_jobs_due", "status", "run_at"),
+    sa.Index("scheduled_jobs_queue", "status", "queue", "run_at"),
     sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
     sa.Index(
         "scheduled_jobs_urgent",
@@ -67,7 +74,7 @@ jobs = sa.Table(
         postgresql_where=sa.text("priority > 0"),
         sqlite_where=sa.text("priority > 0"),
     ),
-    **_OPTIONS,
+    **TABLE_OPTIONS,
 )
 
 nodes = sa.Table(
@@ -82,7 +89,7 @@ nodes = sa.Table(
     sa.Column("queues", _TEXT, nullable=False),
     sa.Column("role", sa.String(16), nullable=False),
     sa.Column("report", _TEXT),
-    **_OPTIONS,
+    **TABLE_OPTIONS,
 )
 
 # Rows that exist to be locked. Each stands for the keys that hash to it.
@@ -91,7 +98,7 @@ locks = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("turn", sa.Boolean, nullable=False, server_default=sa.false()),
-    **_OPTIONS,
+    **TABLE_OPTIONS,
 )
 
 
@@ -112,8 +119,15 @@ def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
         sa.Column("updated_at", _DATETIME),
         sa.Index(sa.schema.conv(f"{name}_due"), "execution_time"),
         sa.Index(sa.schema.conv(f"{name}_key"), "key"),
-        **_OPTIONS,
+        **TABLE_OPTIONS,
     )
 
 
-legacy_table(DEFAULT_LEGACY_TABLE, metadata)
+_calls = legacy_table(DEFAULT_LEGACY_TABLE, metadata)
+
+
+def is_ours(table: sa.Table) -> bool:
+    """Of a reflected table. A legacy table may have any name, so its columns tell."""
+    if table.name == VERSION_TABLE or table.name in metadata.tables:
+        return True
+    return table.name not in MISTRAL_TABLES and set(table.c.keys()) == set(_calls.c.keys())

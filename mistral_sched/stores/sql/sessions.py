@@ -28,7 +28,8 @@ class Joined(NamedTuple):
         self, table: sa.Table, statement: sa.Executable, params: Params | None = None
     ) -> sa.CursorResult[Any]:
         """Name the table's schema, so that no search path or default database can mislead."""
-        options = {"schema_translate_map": {None: self.schemas[table.name]}}
+        schema = self.schemas[table.name]
+        options = {"schema_translate_map": {None: schema, table.schema: schema}}
         return self.connection.execute(statement, params, execution_options=options)
 
     def note_write(self) -> None:

@@ -59,12 +59,13 @@ _CALL = list(jobs.c[CALL_COLUMNS])
 
 class SqlStore(SqlTable, Store):
     joins_transactions = True
+    takes_schema = True  # and the dialect has the last word
 
     def __init__(
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
-        db = Database(connection, settings.store_timeout, clock)
-        self._calls = calls = schema.legacy_table(settings.legacy_table)
+        db = Database(connection, settings.store_timeout, clock, schema=settings.schema)
+        self._calls = calls = db.dialect.placed(schema.legacy_table(settings.legacy_table))
         sessions = Sessions(db, (jobs, calls))
         transactions = CallerTransactions(db.dialect, sessions)
         super().__init__(
@@ -105,11 +106,21 @@ class SqlStore(SqlTable, Store):
 
     @classmethod
     def upgrade(cls, url: str, settings: Settings) -> str:
-        return migrate.upgrade(url, settings.legacy_table, settings.store_timeout)
+        return migrate.upgrade(
+            url, settings.legacy_table, settings.store_timeout, schema=settings.schema
+        )
+
+    @classmethod
+    def upgrade_sql(cls, url: str, settings: Settings, since: str | None) -> list[str]:
+        return migrate.upgrade_sql(url, settings.legacy_table, since, settings.schema)
+
+    @classmethod
+    def downgrade(cls, url: str, settings: Settings, to: str | None) -> str:
+        return migrate.downgrade(url, settings.store_timeout, to=to, schema=settings.schema)
 
     @classmethod
     def revision(cls, url: str, settings: Settings) -> str | None:
-        return migrate.current(url, settings.store_timeout)
+        return migrate.current(url, settings.store_timeout, schema=settings.schema)
 
     def _prepare(self, now: Expression) -> None:
         """Build the statements once: that costs more than running them."""

@@ -7,6 +7,7 @@ import re
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
+from mistral_sched.stores.base import NO_SCHEMAS
 from mistral_sched.stores.sql.dialects.base import Dialect
 from mistral_sched.stores.sql.dialects.mysql import MySQL
 from mistral_sched.stores.sql.dialects.postgresql import PostgreSQL
@@ -16,7 +17,7 @@ from mistral_sched.stores.sql.dialects.sqlite import SQLite
 _DIALECTS = {name: dialect for dialect in (SQLite, PostgreSQL, MySQL) for name in dialect.names}
 
 
-def dialect_for(connection: str | sa.Engine, timeout: float) -> Dialect:
+def dialect_for(connection: str | sa.Engine, timeout: float, schema: str | None = None) -> Dialect:
     if isinstance(connection, sa.Engine):
         url, host = connection.url, connection
     else:
@@ -25,7 +26,12 @@ def dialect_for(connection: str | sa.Engine, timeout: float) -> Dialect:
         raise ConfigError(
             f"{url.get_backend_name()} is not supported; use one of {', '.join(_DIALECTS)}"
         )
-    return _DIALECTS[url.get_backend_name()](url, host, timeout)
+    kind = _DIALECTS[url.get_backend_name()]
+    if schema is None:
+        return kind(url, host, timeout)
+    if kind is not PostgreSQL:
+        raise ConfigError(NO_SCHEMAS)
+    return PostgreSQL(url, host, timeout, schema)
 
 
 def _parse(text: str) -> sa.URL:

@@ -17,6 +17,7 @@ from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreU
 from mistral_sched.stores.sql.dialects.faults import Fault
 from mistral_sched.stores.sql.lines import SqlNotifications, SqlSessionLocks
 from mistral_sched.stores.sql.pool import Link, Params, Rows
+from mistral_sched.stores.sql.schema import MISTRAL_SCHEMA, MISTRAL_TABLES
 
 Expression = sa.ColumnElement[Any]
 Query = Any  # a Select; SQLAlchemy 2.0 and 2.1 spell its type differently
@@ -72,6 +73,8 @@ class Dialect(abc.ABC):
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
     max_statement: float = math.inf
     """In bytes. It is known once a connection has been set up."""
+    schema: str | None = None
+    """The option of that name."""
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
         self.timeout = timeout
@@ -169,6 +172,28 @@ class Dialect(abc.ABC):
     def migration_lock(self, link: Link) -> AbstractContextManager[None]:
         """Keep other upgrades out."""
 
+    def is_migration_conflict(self, error: BaseException) -> bool:
+        """Whether a migration should start over."""
+        return self.is_conflict(error)
+
+    # The option `schema`. Statements name it, because no search path holds behind a pooler.
+
+    def schema_for(self, table: str) -> str | None:
+        """None leaves the table to the search path."""
+        return None if table in MISTRAL_TABLES else self.schema
+
+    def qualified(self, table: sa.Table, schema: str | None = None) -> str:
+        """The table's name, for SQL that SQLAlchemy does not write."""
+        quote = self.engine.dialect.identifier_preparer.quote
+        schema = schema or self.schema_for(table.name)
+        return quote(table.name) if schema is None else f"{quote(schema)}.{quote(table.name)}"
+
+    def placed(self, table: sa.Table) -> sa.Table:
+        """The table to build statements from. One of Mistral's is kept out of our schema."""
+        if self.schema is None or table.name not in MISTRAL_TABLES:
+            return table
+        return table.to_metadata(sa.MetaData(), schema=MISTRAL_SCHEMA)
+
     # Callers' connections.
 
     def address(self, connection: sa.Connection) -> Hashable | None:
@@ -238,8 +263,7 @@ class Dialect(abc.ABC):
         With `schema` it is for a caller's connection, whose settings are not ours to choose.
         """
         quote = self.engine.dialect.identifier_preparer.quote
-        name = quote(table.name) if schema is None else f"{quote(schema)}.{quote(table.name)}"
-        into = f"INSERT INTO {name} ({', '.join(map(quote, columns))})"
+        into = f"INSERT INTO {self.qualified(table, schema)} ({', '.join(map(quote, columns))})"
         insert = self._inserter(into, table, columns)
         if schema is None or self.text_from_hex is None:
             return insert

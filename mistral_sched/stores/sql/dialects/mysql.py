@@ -20,6 +20,7 @@ from mistral_sched.stores.sql.dialects.mysql_lines import NamedLocks
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
 _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or Galera conflict
+_DONE_BY_ANOTHER = (1050, 1060, 1061, 1062, 1091)  # exists already, or is gone already
 _FAULTS = {
     **dict.fromkeys((1045, 1130, 1698), faults.LOGIN),
     **dict.fromkeys((1046, 1049), faults.NO_DATABASE),
@@ -96,6 +97,10 @@ class MySQL(Dialect):
         while not self._galera and link.execute(f"SELECT GET_LOCK('{name}', 60)").scalar() == 0:
             pass
         yield
+
+    def is_migration_conflict(self, error: BaseException) -> bool:
+        raced = self._galera and bool(error.args) and error.args[0] in _DONE_BY_ANOTHER
+        return raced or self.is_conflict(error)
 
     def address(self, connection: sa.Connection) -> Hashable:
         raw: Any = connection.connection.dbapi_connection

@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -29,8 +30,12 @@ from mistral_sched.stores.sql.dialects.base import (
 from mistral_sched.stores.sql.dialects.postgresql_hosts import Primary, count_hosts
 from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, ListenSession
 from mistral_sched.stores.sql.pool import Link, Params, Rows
+from mistral_sched.stores.sql.schema import MISTRAL_SCHEMA, MISTRAL_TABLES
 
-_MIGRATION_LOCK = 0x6D5F7363686564  # "m_sched"
+# "m_sched2". Version 0.1.0 waits for "m_sched" within a statement, which an index build would
+# wait for in turn.
+TRY_MIGRATION_LOCK = f"SELECT pg_try_advisory_xact_lock({0x6D5F736368656432})"
+_LOCK_POLL = 0.1
 _CONFLICTS = ("40001", "40P01", "55P03")  # serialization failure, deadlock, lock timeout
 _FAULTS = {
     "42501": faults.NO_GRANT,
@@ -49,6 +54,9 @@ _OLDEST = 9_06_00
 _LEAST_CONNECT_TIMEOUT = 2  # libpq's own
 
 _STARTED_AT = "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint"
+_SCHEMA_OF = (
+    "SELECT nspname FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid WHERE c.oid ="
+)
 _EXACT_FLOATS = "extra_float_digits = 3"
 _SESSION_TIMEOUTS = ("idle_session_timeout", "transaction_timeout")
 
@@ -74,7 +82,10 @@ class PostgreSQL(Dialect):
     lock_line = AdvisoryLocks
     text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
 
-    def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
+    def __init__(
+        self, url: sa.URL, host: sa.Engine | None, timeout: float, schema: str | None = None
+    ) -> None:
+        self.schema = schema
         self._hosts = count_hosts(url)
         self._primary = Primary()
         super().__init__(url, host, timeout)
@@ -108,6 +119,7 @@ class PostgreSQL(Dialect):
             link.execute("SET client_encoding = 'UTF8'")
             if hasattr(raw, "set_client_encoding"):  # psycopg2 does not notice
                 raw.set_client_encoding("UTF8")
+        self._name_schemas(link)
         names = ("extra_float_digits", *_SESSION_TIMEOUTS)
         settings = ", ".join(f"current_setting('{name}', true)" for name in names)
         question = f"SELECT pg_backend_pid(), {_STARTED_AT}, {settings}"
@@ -124,6 +136,14 @@ class PostgreSQL(Dialect):
             if value not in (None, "0"):  # it would end the sessions that hold locks, or listen
                 link.execute(f"SET {name} = 0")
 
+    def _name_schemas(self, link: Link) -> None:
+        if self.schema is None:
+            return
+        question = sa.text(f"{_SCHEMA_OF} to_regclass(:name)")
+        mistrals = link.execute(question, {"name": MISTRAL_TABLES[0]}).scalar()
+        schemas = {None: self.schema, MISTRAL_SCHEMA: mistrals}
+        link.connection.execution_options(schema_translate_map=schemas)
+
     def begin(self, link: Link) -> None:
         link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
         limit = math.ceil(self.timeout * 1000)
@@ -135,7 +155,7 @@ class PostgreSQL(Dialect):
         return bool(raw.autocommit)
 
     def is_conflict(self, error: BaseException) -> bool:
-        return _code(error) in _CONFLICTS
+        return is_conflict(error)
 
     def permanent_fault(self, error: BaseException) -> faults.Fault | None:
         if code := _code(error):
@@ -144,10 +164,21 @@ class PostgreSQL(Dialect):
 
     @contextlib.contextmanager
     def migration_lock(self, link: Link) -> Iterator[None]:
-        with link.transaction():
-            link.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-            link.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-            yield
+        """Held by a transaction, as a pooler needs, so on a second connection.
+
+        CREATE INDEX CONCURRENTLY runs outside a transaction, and waits for every statement that
+        began before it. So others poll for the lock: one that blocked would deadlock with it.
+        """
+        if link.execute("SELECT pg_backend_pid()").scalar() == link.raw.info.backend_pid:
+            link.execute("SET statement_timeout = 0")  # a pooler would give this to others
+        with contextlib.closing(Link(self)) as holder:
+            while True:
+                with holder.transaction():
+                    if holder.execute(TRY_MIGRATION_LOCK).scalar():
+                        holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+                        yield
+                        return
+                time.sleep(_LOCK_POLL)
 
     def address(self, connection: sa.Connection) -> Hashable:
         info = getattr(connection.connection.dbapi_connection, "info", None)
@@ -161,11 +192,8 @@ class PostgreSQL(Dialect):
         return {tuple(identity): None}
 
     def schema_of(self, link: Link, table: sa.Table) -> str:
-        statement = sa.text(
-            "SELECT nspname FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid "
-            "WHERE c.oid = CAST(quote_ident(:name) AS regclass)"
-        )
-        return str(link.rows(statement, {"name": table.name})[0][0])
+        statement = sa.text(f"{_SCHEMA_OF} CAST(:name AS regclass)")
+        return str(link.rows(statement, {"name": self.qualified(table)})[0][0])
 
     def server_time(self) -> Expression:
         return self.epoch(sa.func.statement_timestamp())
@@ -221,6 +249,10 @@ class PostgreSQL(Dialect):
 
     def notify(self, link: Link, payload: str) -> None:
         link.execute(sa.select(sa.func.pg_notify(CHANNEL, payload)))
+
+
+def is_conflict(error: BaseException) -> bool:
+    return _code(error) in _CONFLICTS
 
 
 def _code(error: BaseException) -> str | None:

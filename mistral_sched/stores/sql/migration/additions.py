@@ -1,0 +1,97 @@
+"""What a migration may add: things that older engines do not notice.
+
+Adding and removing both look first, so a migration that was cut short can start over.
+"""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import sqlalchemy as sa
+
+from mistral_sched.stores.sql.migration.ddl import Ddl
+from mistral_sched.stores.sql.schema import TABLE_OPTIONS
+
+
+class Addition(abc.ABC):
+    @abc.abstractmethod
+    def add(self, ddl: Ddl) -> None: ...
+
+    @abc.abstractmethod
+    def remove(self, ddl: Ddl) -> None: ...
+
+
+class NewColumn(Addition):
+    """A nullable column, which no database rewrites the table for.
+
+    In the jobs' table, a value in it stops a downgrade, unless it is `disposable`.
+    """
+
+    def __init__(self, table: str, column: sa.Column[Any], *, disposable: bool = False) -> None:
+        if not column.nullable:
+            raise ValueError(f"{column.name} must be nullable: older engines do not fill it")
+        self.table, self.column, self.disposable = table, column, disposable
+        sa.Table(table, sa.MetaData(), column)  # only a table's column can be compiled
+
+    def add(self, ddl: Ddl) -> None:
+        if not ddl.has_column(self.table, self.column.name):
+            definition = ddl.compile(sa.schema.CreateColumn(self.column))
+            ddl.run_briefly(f"ALTER TABLE {ddl.qualified(self.table)} ADD COLUMN {definition}")
+
+    def remove(self, ddl: Ddl) -> None:
+        if ddl.has_column(self.table, self.column.name):
+            name = ddl.quote(self.column.name)
+            ddl.run_briefly(f"ALTER TABLE {ddl.qualified(self.table)} DROP COLUMN {name}")
+
+
+class NewTable(Addition):
+    """A table; its indexes are additions of their own.
+
+    A row in it stops a downgrade, unless it is `disposable`.
+    """
+
+    def __init__(self, name: str, *parts: sa.schema.SchemaItem, disposable: bool = False) -> None:
+        self.table = sa.Table(name, sa.MetaData(), *parts, **TABLE_OPTIONS)
+        self.disposable = disposable
+
+    def add(self, ddl: Ddl) -> None:
+        if not ddl.has_table(self.table.name):
+            ddl.run_briefly(ddl.compile(sa.schema.CreateTable(in_schema(self.table, ddl))))
+
+    def remove(self, ddl: Ddl) -> None:
+        if ddl.has_table(self.table.name):
+            ddl.run_briefly(f"DROP TABLE {ddl.qualified(self.table.name)}")
+
+
+class NewIndex(Addition):
+    """An index, built while writers go on. MySQL has no partial ones, and ignores `where`."""
+
+    def __init__(self, table: str, name: str, *columns: str, where: str | None = None) -> None:
+        self.table, self.name, self.columns, self.where = table, name, columns, where
+
+    def add(self, ddl: Ddl) -> None:
+        if ddl.is_invalid(self.name):
+            self.remove(ddl)
+        if ddl.has_index(self.table, self.name):
+            return
+        columns = ", ".join(map(ddl.quote, self.columns))
+        statement = f"CREATE {_index(ddl)} {self.name} ON {ddl.qualified(self.table)} ({columns})"
+        if ddl.on_mysql:
+            statement += " ALGORITHM=INPLACE LOCK=NONE"
+        elif self.where:
+            statement += f" WHERE {self.where}"
+        ddl.run(statement)
+
+    def remove(self, ddl: Ddl) -> None:
+        if ddl.has_index(self.table, self.name) or ddl.is_invalid(self.name):
+            of_table = f" ON {ddl.qualified(self.table)}" if ddl.on_mysql else ""
+            ddl.run(f"DROP {_index(ddl)} {ddl.qualified(self.name)}{of_table}")
+
+
+def in_schema(table: sa.Table, ddl: Ddl) -> sa.Table:
+    return table.to_metadata(sa.MetaData(), schema=ddl.schema) if ddl.schema else table
+
+
+def _index(ddl: Ddl) -> str:
+    return "INDEX CONCURRENTLY" if ddl.on_postgresql and not ddl.in_transaction else "INDEX"
