@@ -80,6 +80,33 @@ def fill(url):
         manual_client(url, clock, scheduler_type="legacy").schedule(job("legacy"))
 
 
+def assert_every_job_runs(url):
+    """Of a store that `fill` has written, in any version."""
+    on_sql = not url.startswith("etcd")
+    calls.clear()
+    clock = ManualClock()
+    clock.sleep(86400)
+    engine = ManualEngine(url, clock, queues="default,mail", listeners=[Tagging()])
+    scheduler = engine.scheduler
+    (unique,) = scheduler.list_jobs(key="unique")
+    assert scheduler.schedule(job("twin", key="unique", if_waiting="skip")).id == unique.id
+    assert scheduler.has_scheduled_jobs(key="\N{SNOWMAN}")
+
+    for _ in range(10):
+        clock.sleep(3)
+        engine.turn()
+
+    names = ["retried", "running", "plain", "urgent", "first", "second", "unique", "tagged"]
+    names += ["often", "nightly", *["legacy"] * on_sql]
+    rich = [("rich", {1}), ("long", "x" * 600), ("headers", {"tag": "kept"})]
+    assert sorted(calls, key=str) == sorted([*zip(names), *rich], key=str)
+    assert calls.index(("first",)) < calls.index(("second",))
+    left = {job.key: (job.state, job.failures) for job in scheduler.list_jobs()}
+    assert left == {"failed": ("failed", 1), "retried": ("failed", 2)}
+    assert [schedule.name for schedule in scheduler.list_recurring()] == ["nightly", "often"]
+    engine.stop()
+
+
 def _etcd(url):
     client = manual_client(url, ManualClock())._store._client
     return client, client.address.prefix

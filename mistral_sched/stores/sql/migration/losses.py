@@ -53,8 +53,8 @@ def _jobs(ddl: Ddl, connection: sa.Connection, undone: Sequence[Script]) -> Iter
         for addition in _kept(undone, NewColumn)
         if addition.table == jobs.name and ddl.has_column(jobs.name, addition.column.name)
     ]
-    columns = map(sa.column, ("id", "status", "controls", *added))
-    table = sa.table(jobs.name, *columns, schema=ddl.schema)
+    names = ("id", "status", "controls", *added)
+    table = sa.table(jobs.name, *(sa.column(name) for name in names), schema=ddl.schema)
     filled = [table.c[name].is_not(None) for name in added]
     page = (
         sa.select(table.c.id, table.c.status, table.c.controls, *filled)

@@ -1,0 +1,82 @@
+"""What the tests of migrations share."""
+
+import signal
+import tempfile
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from mistral_sched.cli import main
+from mistral_sched.testing.conformance.harness import finish, note
+from tests.support.servers import Server, _find, connect
+
+INDEX = "scheduled_jobs_queue"
+
+
+def execute(url, *statements):
+    with connect(url) as connection:
+        for statement in statements:
+            result = connection.exec_driver_sql(statement)
+        return result.all() if result.returns_rows else None
+
+
+def engine_of(url, **options):
+    """A host's engine, with transactions."""
+    with connect(url) as connection:
+        return sa.create_engine(connection.engine.url, poolclass=sa.NullPool, **options)
+
+
+def tables(url, schema=None):
+    with connect(url) as connection:
+        return set(sa.inspect(connection).get_table_names(schema))
+
+
+def layout(url, schema=None):
+    """The columns and the indexes of each table."""
+    with connect(url) as connection:
+        found = sa.inspect(connection)
+        return {
+            table: (
+                [(c["name"], str(c["type"])) for c in found.get_columns(table, schema)],
+                sorted(index["name"] for index in found.get_indexes(table, schema)),
+            )
+            for table in found.get_table_names(schema)
+        }
+
+
+def command(capsys, *words):
+    """The exit status, standard output and standard error of `mistral-sched`."""
+    capsys.readouterr()
+    return main([str(word) for word in words]), *capsys.readouterr()
+
+
+def assert_runs_a_job(scheduler):
+    with scheduler:
+        finish(scheduler, scheduler.schedule(note()))
+
+
+class Pooler(Server):
+    """PgBouncer in transaction mode, handing out its connections in turn."""
+
+    package = "pgbouncer"
+    url_template = ""
+    ready_message = "process up"
+    stop_signal = kill_signal = signal.SIGKILL
+
+    def __init__(self, url):
+        super().__init__()
+        self._target = sa.make_url(url)
+        self.url = self._target.set(host="127.0.0.1", port=self.port).render_as_string(False)
+
+    def _initialize(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
+        to = self._target
+        login = f"user={to.username}" + (f" password={to.password}" if to.password else "")
+        (self.directory / "pooler.ini").write_text(
+            f"[databases]\n* = host={to.host} port={to.port or 5432} {login}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+
+    def _serve_command(self):
+        return [_find("pgbouncer", ["/usr/sbin"]), "pooler.ini"]

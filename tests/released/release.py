@@ -1,0 +1,83 @@
+"""The released commit, installed from git, and run in processes of its own."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMMIT = "a35340c051b1f9cc4918b2383abf08c5e107fd20"
+ROOT = Path(__file__).parents[2]
+CACHE = ROOT / ".tox" / "released"
+PATIENCE = 60
+
+
+class Release:
+    """It uses our dependencies, and its own `mistral_sched` and `tests`."""
+
+    def __init__(self, directory):
+        self._site = _install()
+        self._options = {"cwd": directory, "env": {**os.environ, "PYTHONPATH": str(self._site)}}
+        self._directory = directory
+        self._processes = []
+
+    def run(self, *args):
+        """Run Python to its end."""
+        command = [sys.executable, *map(str, args)]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=PATIENCE, **self._options
+        )
+
+    def output(self, *args):
+        done = self.run(*args)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def start(self, *args):
+        with (self._directory / f"released-{len(self._processes)}.log").open("wb") as log:
+            command = [sys.executable, *map(str, args)]
+            self._processes.append(
+                subprocess.Popen(command, stdout=log, stderr=log, **self._options)
+            )
+        return self._processes[-1]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.wait()
+        for log in sorted(self._directory.glob("released-*.log")):
+            print(f"--- {log.name}\n{log.read_text()[-5000:]}")  # pytest shows it on a failure
+
+
+def _install():
+    site = CACHE / COMMIT
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # against pytest's other workers
+        if not site.exists():
+            _build(CACHE / "build").rename(site)
+            shutil.rmtree(CACHE / "build")
+    return site
+
+
+def _build(directory):
+    archive = None
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        archive = subprocess.check_output(["git", "archive", COMMIT], cwd=ROOT)
+    if archive is None:
+        reason = f"NOT TESTED: git has no commit {COMMIT}; fetch the whole history"
+        if os.environ.get("CI"):
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(reason)
+    shutil.rmtree(directory, ignore_errors=True)
+    source, site = directory / "source", directory / "site"
+    source.mkdir(parents=True)
+    subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
+    subprocess.run([*install, "--target", site, source], check=True)
+    (source / "tests").rename(site / "tests")
+    return site
