@@ -136,7 +136,8 @@ def test_upgrades_that_start_together_all_succeed(empty_url):
         process.join()
 
     assert [process.exitcode for process in upgraders] == [0] * UPGRADERS
-    assert execute(empty_url, f"SELECT * FROM {schema.VERSION_TABLE}") == [(schema.REVISION,)]
+    stamps = execute(empty_url, f"SELECT version_num FROM {schema.VERSION_TABLE}")
+    assert stamps == [(schema.REVISION,)]
     assert_runs_a_job(create_scheduler(empty_url))
 
 
