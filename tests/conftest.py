@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sqlalchemy as sa
 from hypothesis import settings
 
 from mistral_sched.settings import load_settings
@@ -33,6 +37,7 @@ SQL_STORES = STORES[:3]
 # What `--server` can put in MariaDB's place, and what it can install.
 MYSQL_SERVERS = {"galera": GaleraCluster, "mysql-server": MySQL}
 PACKAGES = ("mysql-server", "postgresql", "rabbitmq-server")
+TEMPLATES = pytest.StashKey[str]()
 
 # These have tox environments of their own, which name them.
 collect_ignore = ["in_mistral", "under_eventlet"]
@@ -52,6 +57,21 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    _choose_server(config)
+    if worker := getattr(config, "workerinput", None):
+        config.stash[TEMPLATES] = worker["templates"]
+    else:
+        directory = tempfile.TemporaryDirectory(prefix="mistral-sched-")
+        config.add_cleanup(directory.cleanup)
+        config.stash[TEMPLATES] = directory.name
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["templates"] = node.config.stash[TEMPLATES]
+
+
+def _choose_server(config):
     choice = config.getoption("server", "")
     package, _, version = choice.partition("=")
     if choice not in ("", "galera") and not (package in PACKAGES and version):
@@ -80,6 +100,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name != "tests")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the modules and tests again
+
+
 def pytest_generate_tests(metafunc):
     """Give `store_name` each SQL store; with `any_store` each store; or those in `stores`."""
     if "store_name" not in metafunc.fixturenames:
@@ -95,7 +119,13 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def shared_server():
+def new_server(pytestconfig):
+    """A function from a store's name to a server that has not been started."""
+    return lambda name: SERVERS[name](templates=pytestconfig.stash[TEMPLATES])
+
+
+@pytest.fixture(scope="session")
+def shared_server(new_server):
     """A function from a store's name to its server, started when first needed."""
     with contextlib.ExitStack() as stack:
 
@@ -104,7 +134,7 @@ def shared_server():
             if given := os.environ.get(f"MISTRAL_SCHED_TEST_{name.upper()}"):
                 fresh = fresh_prefix if name == "etcd" else fresh_database
                 return SimpleNamespace(url=given, database=lambda: fresh(given))
-            return stack.enter_context(started(SERVERS[name]()))
+            return stack.enter_context(started(new_server(name)))
 
         yield server
 
@@ -124,15 +154,43 @@ def empty_url(store_name, shared_server, tmp_path):
             yield url
 
 
-@pytest.fixture
-def url(empty_url):
-    """The URL of a fresh database with the current schema."""
-    store_class(empty_url).upgrade(empty_url, load_settings())
-    return empty_url
+@pytest.fixture(scope="session")
+def template(shared_server, tmp_path_factory):
+    """A function from a SQL store's name to that of a database with the current schema."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def database(name):
+            if name == "sqlite":
+                url = f"sqlite:///{tmp_path_factory.mktemp('template') / 'jobs.db'}"
+            else:
+                url = stack.enter_context(shared_server(name).database())
+            return sa.make_url(_upgraded(url)).database
+
+        yield database
 
 
 @pytest.fixture
-def own_server(store_name):
+def url(request, store_name, shared_server, template, tmp_path):
+    """The URL of a fresh database with the current schema: a copy, which is cheaper to make."""
+    # etcd has no tables, and a Galera node might copy them before it has caught up.
+    copyable = store_name != "etcd" and SERVERS.get(store_name) is not GaleraCluster
+    if "empty_url" in request.fixturenames or not copyable:  # a test with both gets one database
+        yield _upgraded(request.getfixturevalue("empty_url"))
+    elif store_name == "sqlite":
+        yield f"sqlite:///{shutil.copy(template('sqlite'), tmp_path / 'jobs.db')}"
+    else:
+        with fresh_database(shared_server(store_name).url, like=template(store_name)) as url:
+            yield url
+
+
+def _upgraded(url):
+    store_class(url).upgrade(url, load_settings())
+    return url
+
+
+@pytest.fixture
+def own_server(store_name, new_server):
     """A running server that this test alone uses, and so may stop, kill and restart."""
-    with started(SERVERS[store_name]()) as server:
+    with started(new_server(store_name)) as server:
         yield server

@@ -12,7 +12,8 @@ from mistral_sched import SchedulerJob, create_scheduler
 from mistral_sched.cli import build_parser, main
 from mistral_sched.cli.job_input import job_from_flags, read_jobs
 from mistral_sched.job import Retry
-from tests.cli.test_main import client, read_until, shell, start_blocked_job  # noqa: F401
+from tests.cli.test_main import client, shell, start_blocked_job  # noqa: F401
+from tests.support.shell import read_until
 from tests.support.waiting import wait_until
 
 # ruff: noqa: F811

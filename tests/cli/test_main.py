@@ -4,8 +4,6 @@ import contextlib
 import http.client
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import sqlalchemy as sa
@@ -13,65 +11,10 @@ import sqlalchemy as sa
 from mistral_sched import SchedulerJob, create_scheduler
 from mistral_sched.stores.sql.schema import REVISION
 from tests.support.servers import connect
+from tests.support.shell import Shell, read_until
 from tests.support.waiting import wait_until
 
 SQLITE = "sqlite:///jobs.db"
-APP = """
-import pathlib, time
-
-def write(text):
-    pathlib.Path("written").write_text(text)
-
-def fail_until_fixed():
-    if not pathlib.Path("fixed").exists():
-        raise ValueError("bad \\x1b[2J news")
-
-def block():
-    write("started")
-    while not pathlib.Path("gate").exists():
-        time.sleep(0.01)
-"""
-
-
-class Shell:
-    """Runs the installed command in a directory that holds a job module."""
-
-    def __init__(self, directory):
-        self.directory = directory
-        self.env = {k: v for k, v in os.environ.items() if not k.startswith("OS_")}
-        self.processes = []
-        (directory / "app.py").write_text(APP)
-
-    def spawn(self, *args, **options):
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        command = [os.path.join(os.path.dirname(sys.executable), "mistral-sched"), *args]
-        process = subprocess.Popen(command, cwd=self.directory, env=self.env, text=True, **options)
-        self.processes.append(process)
-        return process
-
-    def ok(self, *args):
-        process = self.spawn(*args)
-        out, err = process.communicate()
-        assert process.returncode == 0, err
-        return out.strip()
-
-    def fails(self, *args):
-        process = self.spawn(*args)
-        _, err = process.communicate()
-        assert process.returncode in (1, 2)
-        assert len(err.splitlines()) == 1, err
-        assert "unexpected" not in err
-        return err
-
-    def engine(self):
-        self.env["OS_SCHEDULER__HEARTBEAT_INTERVAL"] = "0.2"
-        process = self.spawn("engine")
-        read_until(process.stderr, "Engine ready")
-        return process
-
-
-def read_until(stream, text):
-    assert any(text in line for line in stream), f"the process ended without saying {text!r}"
 
 
 @pytest.fixture

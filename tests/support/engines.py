@@ -35,12 +35,18 @@ NO_RESCUE = {"fixed_delay": NEVER, "captured_job_timeout": NEVER, "engine_timeou
 """Options under which no poll or timeout can make up for a lost timer or a lost capture."""
 
 # Importing takes most of a second, and forking from a process that has done it next to nothing.
-_PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
     [
         __name__,
         "pytest",
+        "alembic.command",
+        "kombu.transport.pyamqp",
+        "mistral_sched.cli",
+        "mistral_sched.stores.etcd.store",
         "mistral_sched.stores.sql.store",
+        "sqlalchemy.dialects.mysql",
+        "sqlalchemy.dialects.postgresql",
         "sqlalchemy.dialects.sqlite",
         "psycopg2.extras",
         "pymysql",
@@ -112,8 +118,8 @@ class EngineProcess:
     def __init__(self, factory, connection, options, log_path):
         self._log_path = log_path
         log_path.touch()
-        self._pipe, theirs = _PROCESSES.Pipe()
-        self._process = _PROCESSES.Process(
+        self._pipe, theirs = PROCESSES.Pipe()
+        self._process = PROCESSES.Process(
             target=_serve, args=(theirs, log_path, factory, connection, options)
         )
         with theirs:

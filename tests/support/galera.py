@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from tests.support.servers import (
     Throwaway,
     _free_port,
     connect,
+    copy_data,
     fresh_database,
 )
 from tests.support.waiting import wait_until
@@ -115,8 +115,7 @@ class GaleraNode(MariaDB):
 
     def copy_data_from(self, stopped_node):
         self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
-        # Not shutil, which would lose the owner and fill in the sparse files.
-        subprocess.run(["cp", "-a", stopped_node.directory / "data", self.directory], check=True)
+        copy_data(stopped_node.directory / "data", self.directory / "data")
 
     def _serve_command(self):
         peers = ",".join(peer.group_address for peer in self.peers if peer.running)

@@ -1,6 +1,7 @@
 """Throwaway database servers, started from the installed binaries, and throwaway databases."""
 
 import contextlib
+import fcntl
 import glob
 import importlib.util
 import os
@@ -47,7 +48,8 @@ class Server(Throwaway):
     """A server on a loopback port, with its data in a temporary directory.
 
     `durable` makes commits wait for the disk; without it they survive `kill()`, though not a power
-    cut. `settings` are passed to the server under its own names.
+    cut. `settings` are passed to the server under its own names. `templates` is a directory in
+    which the first server of a kind leaves its new data, for later ones to copy.
     """
 
     package: str
@@ -56,8 +58,9 @@ class Server(Throwaway):
     stop_signal: signal.Signals
     kill_signal: signal.Signals
 
-    def __init__(self, *, durable=False, settings=None):
+    def __init__(self, *, durable=False, settings=None, templates=None):
         self.durable = durable
+        self.templates = templates
         self.settings = dict(settings or {})
         self.port = _free_port()
         self.url = self.url_template.format(port=self.port)
@@ -121,7 +124,19 @@ class Server(Throwaway):
 
     def _initialize(self):
         self.directory = Path(tempfile.mkdtemp(prefix="mistral-sched-"))
-        self._run(self._initialize_command())
+        if self.templates is None:
+            self._run(self._initialize_command())
+            return
+        template = Path(self.templates, type(self).__name__)
+        with template.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if template.exists():
+                copy_data(template, self.directory / "data")
+            else:
+                self._run(self._initialize_command())
+                unfinished = Path(tempfile.mkdtemp(dir=self.templates), "data")
+                copy_data(self.directory / "data", unfinished)
+                unfinished.rename(template)
 
     def _run(self, command):
         """Run a command to its end, under the server's account and in its directory."""
@@ -131,7 +146,7 @@ class Server(Throwaway):
         self.kill()
 
     def _spawn(self, command):
-        guard = [sys.executable, "-I", GUARD, os.getpid(), self.directory, int(self.kill_signal)]
+        guard = [sys.executable, "-IS", GUARD, os.getpid(), self.directory, int(self.kill_signal)]
         with (self.directory / "log").open("wb") as log:
             self._guard = subprocess.Popen(
                 [str(word) for word in (*guard, *command)],
@@ -263,12 +278,15 @@ def started(server):
 
 
 @contextlib.contextmanager
-def fresh_database(server_url, before_drop=lambda: None):
-    """Give the URL of a new database on a server; drop it afterwards, even if it is in use."""
+def fresh_database(server_url, before_drop=lambda: None, like=None):
+    """Give the URL of a new database on a server; drop it afterwards, even if it is in use.
+
+    `like` names a database on that server whose tables and rows it starts with.
+    """
     url = sa.make_url(server_url)
     name = f"mistral_sched_test_{secrets.token_hex(6)}"
     with connect(url) as admin:
-        admin.exec_driver_sql(f"CREATE DATABASE {name}")
+        _create_database(admin, name, like)
     try:
         yield url.set(database=name).render_as_string(hide_password=False)
     finally:
@@ -295,12 +313,30 @@ def host_engine(url, idle_in_transaction):
     return sa.create_engine(url, connect_args=args)
 
 
+def copy_data(source, target):
+    # Not shutil, which would lose the owner and fill in the sparse files.
+    subprocess.run(["cp", "-a", source, target], check=True)
+
+
 def _with_driver(url):
     url = sa.make_url(url)
     if url.drivername == "postgresql":
         driver = "psycopg2" if importlib.util.find_spec("psycopg2") else "psycopg"
         url = url.set(drivername=f"postgresql+{driver}")
     return url
+
+
+def _create_database(admin, name, like):
+    run = admin.exec_driver_sql
+    if like is None:
+        run(f"CREATE DATABASE {name}")
+    elif admin.dialect.name == "postgresql":
+        run(f"CREATE DATABASE {name} TEMPLATE {like}")
+    else:
+        run(f"CREATE DATABASE {name}")
+        for table in run(f"SHOW TABLES FROM {like}").scalars().all():
+            run(f"CREATE TABLE {name}.{table} LIKE {like}.{table}")
+            run(f"INSERT INTO {name}.{table} SELECT * FROM {like}.{table}")
 
 
 def _drop_database(admin, name):
