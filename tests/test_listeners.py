@@ -231,7 +231,9 @@ def test_health_names_a_stalled_loop(url, monkeypatch):
     monkeypatch.setattr(Maintenance, "run_once", lambda _: free.wait(60) and None)
     with create_scheduler(url, store_timeout=0.25) as scheduler:
         wait_until(
-            lambda: any("chores loop has been stalled" in p for p in scheduler.health().problems)
+            lambda: any(
+                "maintenance loop has been stalled" in p for p in scheduler.health().problems
+            )
         )
         free.set()
         wait_until(scheduler.health)

@@ -56,7 +56,8 @@ def test_flags_and_lines_describe_the_same_job(tmp_path):
     at = datetime(2100, 1, 1, tzinfo=timezone.utc)
     wanted = SchedulerJob(**fields, run_at=at, retry=Retry(**retry))
     assert job_from_flags(build_parser().parse_args(shlex.split(flags))) == wanted
-    assert list(read_jobs(str(path), SchedulerJob(run_after=5)).values()) == [wanted]
+    read = read_jobs(str(path), SchedulerJob(run_after=5), max_job_size=10_000)
+    assert list(read.values()) == [wanted]
 
 
 def test_a_job_is_shown_with_its_controls_and_a_skip_prints_the_waiting_one(cli):

@@ -1,8 +1,9 @@
 """An engine that stops hands its jobs on at once, with no timeout to wait for."""
 
+from operator import methodcaller
+
 import pytest
 
-from mistral_sched import Scheduler
 from tests.support.engines import NO_RESCUE
 
 
@@ -38,7 +39,7 @@ def test_restart_takes_the_jobs_that_were_waiting(cluster, journal, busy, same_p
     assert journal.counts("start") == {"blocker": 1}
 
     restarted = busy if same_process else cluster.start()
-    restarted.call(Scheduler.start)
+    restarted.call(methodcaller("start"))
     cluster.drain()
 
     assert journal.runs("due") == journal.runs("soon") == [(restarted.pid, 1)]

@@ -214,5 +214,5 @@ def test_a_server_that_never_answers_is_given_up_on(closed_port, scheme, given_a
 @pytest.mark.parametrize("name", ["absent/jobs.db", "text.db"])
 def test_an_unusable_sqlite_file_is_named(tmp_path, name):
     (tmp_path / "text.db").write_text("not a database " * 100)
-    with pytest.raises(StoreUnavailable, match=name):
+    with pytest.raises(ConfigError, match=name):
         create_scheduler(f"sqlite:///{tmp_path / name}")

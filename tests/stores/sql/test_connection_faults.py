@@ -2,11 +2,12 @@
 
 import contextlib
 import time
+from operator import methodcaller
 
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched import Scheduler, StoreUnavailable
+from mistral_sched import StoreUnavailable
 from tests.support.engines import LEASE, NO_RESCUE
 from tests.support.waiting import wait_until
 
@@ -77,7 +78,7 @@ def test_calls_give_up_during_an_outage_and_work_resumes_after_it(cluster, journ
     journal.open_gate("ends meanwhile")
     while time.monotonic() < ends_at:  # the connections that were open, and then new ones
         with pytest.raises(StoreUnavailable):
-            a.call(Scheduler.has_scheduled_jobs)
+            a.call(methodcaller("has_scheduled_jobs"))
         time.sleep(0.1)
     proxy.resume()
     cluster.drain()
