@@ -96,8 +96,10 @@ def pytest_collection_modifyitems(items):
         # One worker runs them all, so that there is one broker and a test may restart it.
         if "rabbitmq" in item.fixturenames and item.path.parent.name != "in_mistral":
             item.add_marker(pytest.mark.xdist_group("rabbitmq"))
-    # The longest tests are in this directory. Begin with them, or one worker ends alone.
-    items.sort(key=lambda item: item.path.parent.name != "tests")
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        legacy = item.path.name == "test_conformance.py" and "legacy" in params.values()
+        if legacy and params.get("store_name") != "postgresql":
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -115,7 +117,14 @@ def pytest_generate_tests(metafunc):
         raise ValueError(f"unknown stores {sorted(unknown)}; choose from {STORES}")
     if "own_server" in metafunc.fixturenames:
         names = [name for name in names if name in SERVERS]
-    metafunc.parametrize("store_name", names)
+    # `./run test` has time for one store, except in the conformance kit.
+    quick = ["postgresql"] if "postgresql" in names else names[:1]
+    if metafunc.function.__module__.startswith("mistral_sched.testing.conformance"):
+        quick = names
+    metafunc.parametrize(
+        "store_name",
+        [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names],
+    )
 
 
 @pytest.fixture(scope="session")

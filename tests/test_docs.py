@@ -73,6 +73,7 @@ def environment(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.mark.slow
 @each_page
 def test_the_examples_run(page, tmp_path, environment):
     for language, indented in BLOCK.findall(page.read_text()):

@@ -9,6 +9,8 @@ import venv
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -36,6 +38,7 @@ def build_wheel(directory):
     return next(directory.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_runs_the_demo_and_leaves_nothing_behind(tmp_path):
     home, scratch = tmp_path / "venv", tmp_path / "scratch"
     scratch.mkdir()

@@ -25,6 +25,7 @@ def wait_while_renewed(cluster, stored, leases):
 
 
 @pytest.mark.stores("sqlite")
+@pytest.mark.slow
 def test_job_due_ten_timeouts_ahead_runs_once_from_its_own_timer(cluster, journal):
     a = cluster.start(fixed_delay=NEVER)
     cluster.start(pickup_job_after=LEASE)
@@ -38,6 +39,7 @@ def test_job_due_ten_timeouts_ahead_runs_once_from_its_own_timer(cluster, journa
 
 
 @pytest.mark.stores("mysql")
+@pytest.mark.slow
 def test_healthy_job_of_five_timeouts_starts_once_while_a_peer_polls(cluster, journal):
     a, _ = cluster.start(), cluster.start(pickup_job_after=LEASE)
 
@@ -81,6 +83,7 @@ def test_graceful_stop_keeps_a_job_of_three_timeouts_to_its_end(cluster, journal
 
 
 @pytest.mark.stores("sqlite")
+@pytest.mark.slow
 def test_twenty_one_second_jobs_on_two_workers_all_run_however_late(cluster, journal):
     a = cluster.start(in_memory_workers=2, fixed_delay=NEVER)
     jobs = [cluster.job(f"job-{n}", run_after=0.1, seconds=1) for n in range(20)]

@@ -34,6 +34,7 @@ def wait_for_group(backend, size):
         driver.stop()
 
 
+@pytest.mark.slow
 def test_an_outage_evicts_nobody_and_then_the_group_alone_reveals_a_crash(
     backend, cluster, journal
 ):
@@ -61,6 +62,7 @@ def test_an_outage_evicts_nobody_and_then_the_group_alone_reveals_a_crash(
 
 
 @pytest.mark.parametrize("rescue", ["captured_job_timeout", "engine_timeout"])
+@pytest.mark.slow
 def test_with_the_backend_down_engines_start_and_recover_jobs(cluster, journal, rescue):
     never = {"captured_job_timeout": NEVER, "engine_timeout": NEVER}
     del never[rescue]

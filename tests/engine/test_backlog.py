@@ -14,6 +14,7 @@ def count_timers(scheduler):
 
 
 @pytest.mark.stores("sqlite")
+@pytest.mark.slow
 def test_million_distant_jobs_fill_no_memory_and_hold_up_no_job_or_stop(cluster, journal, sql):
     sql.exec_driver_sql("PRAGMA synchronous = OFF")
     sql.exec_driver_sql(

@@ -171,6 +171,7 @@ def test_successor_needs_no_connection_but_the_jobs_own(cluster, journal, url, p
 
 
 @pytest.mark.usefixtures("host")
+@pytest.mark.slow
 def test_500_jobs_share_a_successor_and_none_waits_for_it(cluster, journal, url):
     cluster.options |= NO_RESCUE
     a, _ = cluster.start(), cluster.start()

@@ -112,6 +112,7 @@ def test_heartbeats_settle_the_keys_of_a_caller_that_died_after_its_commit(clust
     assert journal.counts("start") == {"3": 1}
 
 
+@pytest.mark.slow
 def test_four_processes_share_one_schedule_and_outlive_each_other(cluster, journal):
     engines = [cluster.start() for _ in range(4)]
     for engine in engines:
@@ -126,6 +127,7 @@ def test_four_processes_share_one_schedule_and_outlive_each_other(cluster, journ
     assert [schedule.name for schedule in cluster.client.list_recurring()] == ["n"]
 
 
+@pytest.mark.slow
 def test_thirty_ticks_on_four_engines_make_thirty_runs(url, cluster, journal):
     clock = ManualClock()
     began = clock.now

@@ -14,7 +14,7 @@ from tests.support.clusters import column, members, on_servers
 from tests.support.engines import LEASE, NEVER
 from tests.support.servers import host_engine
 
-pytestmark = on_servers
+pytestmark = [pytest.mark.slow, on_servers]
 
 
 def freeze():

@@ -90,6 +90,7 @@ def test_switching_all_engines_at_once_runs_each_waiting_job_once(cluster, old, 
 
 
 @either_direction
+@pytest.mark.slow
 def test_switching_one_engine_at_a_time_runs_each_waiting_job_once(cluster, journal, old, new):
     engines, names = start_with_waiting_jobs(cluster, old)
 

@@ -12,7 +12,7 @@ from tests.support.engines import LEASE, Cluster
 from tests.support.servers import connect
 from tests.support.waiting import wait_until
 
-pytestmark = on_servers
+pytestmark = [pytest.mark.slow, on_servers]
 
 LOCK_HOLDERS = """
     SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock'

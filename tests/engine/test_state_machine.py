@@ -244,6 +244,7 @@ def quick_url(url, store_name):
 
 
 @pytest.mark.timeout(600)  # it needs much processor time, which a busy machine is slow to give
+@pytest.mark.slow
 def test_guarantees_hold_in_any_history(quick_url, store_name):
     explore(quick_url, examples=40 if store_name == "sqlite" else 10)
 

@@ -138,6 +138,7 @@ class ControlledCluster(Cluster):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_controls_hold_in_any_history(quick_url, store_name):
     explore(quick_url, examples=20 if store_name == "sqlite" else 5, machine=ControlledCluster)
 

@@ -13,7 +13,7 @@ from tests.support.engines import LEASE, NEVER, NO_RESCUE, PATIENCE
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
-pytestmark = [pytest.mark.stores("postgresql"), pytest.mark.usefixtures("broker")]
+pytestmark = [pytest.mark.slow, pytest.mark.stores("postgresql"), pytest.mark.usefixtures("broker")]
 
 
 def many(cluster, count, **arguments):

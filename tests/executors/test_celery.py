@@ -18,7 +18,7 @@ from tests.support.redis import Redis
 from tests.support.servers import started
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.stores("postgresql")
+pytestmark = [pytest.mark.slow, pytest.mark.stores("postgresql")]
 
 
 class Site(contextlib.ExitStack):

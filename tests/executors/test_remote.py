@@ -17,7 +17,7 @@ from tests.support.jobs import EVERY_GATE
 from tests.support.servers import _free_port
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.stores("postgresql")
+pytestmark = [pytest.mark.slow, pytest.mark.stores("postgresql")]
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from mistral_sched import create_scheduler
 from tests.support.servers import connect
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.eventlet
+pytestmark = [pytest.mark.slow, pytest.mark.eventlet]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GREEN_ENGINE = """

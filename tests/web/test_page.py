@@ -13,7 +13,7 @@ from mistral_sched.web.server import Server
 from tests.support.plain_jobs import job
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.stores("sqlite")
+pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 FLAGS = ("headless=new", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server")
