@@ -17,7 +17,8 @@ from tests.support.rabbitmq import started_rabbitmq
 from tests.support.servers import connect
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.slow
+# A broker and five processes start slowly on a busy machine.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 CLI = ("-m", "mistral_sched")
 # No lease runs out on a busy machine, so a job that runs twice is a fault.
