@@ -35,7 +35,9 @@ NO_RESCUE = {"fixed_delay": NEVER, "captured_job_timeout": NEVER, "engine_timeou
 """Options under which no poll or timeout can make up for a lost timer or a lost capture."""
 
 # Importing takes most of a second, and forking from a process that has done it next to nothing.
-PROCESSES = multiprocessing.get_context("forkserver")
+# Under eventlet there is no fork server, but this module must still load.
+_CAN_FORK = "forkserver" in multiprocessing.get_all_start_methods()
+PROCESSES = multiprocessing.get_context("forkserver" if _CAN_FORK else "spawn")
 PROCESSES.set_forkserver_preload(
     [
         __name__,
