@@ -164,7 +164,7 @@ def test_a_legacy_table_with_a_narrow_charset_can_be_asked_about_any_key(empty_u
     ("version", "refusal"),
     [
         ("10.5.27-MariaDB-log", r"MariaDB 10\.5\.27, and the oldest that works is 10\.6"),
-        ("5.7.44-48-57", r"MySQL 5\.7\.44, and the oldest that works is 8\.0\.1"),
+        ("5.7.44-48-57", r"MySQL 5\.7\.44, and the oldest that works is 8\.0\.4"),
     ],
 )
 @pytest.mark.stores("mysql")

@@ -14,7 +14,7 @@ from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.lines import PING_AFTER
 from mistral_sched.stores.sql.pool import MAX_IDLE, Link
 
-_OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 1)}  # the first with SKIP LOCKED
+_OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 4)}  # the first with SKIP LOCKED and JSON_TABLE
 _QUOTING_MODES = {"ANSI_QUOTES", "NO_BACKSLASH_ESCAPES"}  # SQLAlchemy has adapted to these
 _FRESH_READS = 3  # wsrep_sync_wait for reads, updates and deletes; an insert reads nothing
 _READ = ("version", "sql_mode", "max_allowed_packet", "wsrep_on", "wsrep_sync_wait")
