@@ -13,7 +13,15 @@ from mistral_sched.errors import (
     SchemaError,
     StoreUnavailable,
 )
-from mistral_sched.job import Health, JobContext, RecurringJob, Retry, SchedulerJob, StoredJob
+from mistral_sched.job import (
+    Health,
+    JobContext,
+    Limit,
+    RecurringJob,
+    Retry,
+    SchedulerJob,
+    StoredJob,
+)
 from mistral_sched.listeners import Attempt, Listener
 
 if TYPE_CHECKING:
@@ -30,6 +38,7 @@ __all__ = [
     "InvalidJob",
     "JobContext",
     "JobFailed",
+    "Limit",
     "Listener",
     "RecurringJob",
     "Retry",

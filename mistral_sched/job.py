@@ -32,6 +32,23 @@ class Retry:
     max_delay: float | timedelta | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """Bounds, across the whole cluster, the jobs that share a name. Give one number or both.
+
+    Attributes:
+        name: What is limited, such as a customer or an API.
+        concurrent: At most so many run at once.
+        rate: At most so many start in any span of `per`.
+        per: In seconds or as a timedelta.
+    """
+
+    name: str
+    concurrent: int | None = None
+    rate: int | None = None
+    per: float | timedelta = 1
+
+
 @dataclass(slots=True)
 class SchedulerJob:
     """A call to make later. It is checked when it is scheduled.
@@ -53,6 +70,7 @@ class SchedulerJob:
         priority: From 0 to 100. Of the due jobs in a queue, the highest starts first.
         timeout: An attempt that takes longer is told to stop, and counts as a failure.
         queue: Only the engines that serve this queue run the job.
+        limit: The job waits, holding no worker, until this lets it start.
     """
 
     run_after: float | timedelta = 0
@@ -69,6 +87,7 @@ class SchedulerJob:
     priority: int = 0
     timeout: float | timedelta | None = None
     queue: str = DEFAULT_QUEUE
+    limit: Limit | None = None
 
 
 @dataclass(slots=True)
@@ -97,6 +116,7 @@ class StoredJob:
     """How many attempts have raised or timed out. Those lost with their engine do not count."""
     blocked: bool = False
     """It waits for its turn among the jobs with its key."""
+    limit: Limit | None = None
 
     @property
     def func_args(self) -> dict[str, Any]:
@@ -119,6 +139,7 @@ class RecurringJob:
     next_run_at: datetime
     error: str | None = None
     """Why the schedule has stopped, if it has."""
+    paused: bool = False
 
 
 @dataclass(frozen=True, slots=True)

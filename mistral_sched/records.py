@@ -55,10 +55,17 @@ class NewJob:
     owner: str | None = None
     captured_at: float | None = None
     controls: Controls | None = None
+    settled: Status | None = None
+    """Set by a store that settles a keyed job before it writes it."""
 
     @property
     def queue(self) -> str:
         return self.controls.queue if self.controls else DEFAULT_QUEUE
+
+    @property
+    def line(self) -> str:
+        """The queue to store it in. It differs from `queue` only for a job with a limit."""
+        return self.controls.line if self.controls else DEFAULT_QUEUE
 
     @property
     def keyed(self) -> bool:
@@ -175,6 +182,26 @@ class Roster(NamedTuple):
     """A job in the legacy table is due soon."""
     parked_jobs: bool = False
     """A job is unsettled or blocked."""
+    admission: bool = False
+    """A job has a limit, or a note is due soon. See `stores.base.Admission`."""
+
+
+class Note(NamedTuple):
+    """A small record that engines share: a pause, the use of a limit, or a wake-up."""
+
+    name: str
+    version: str
+    due_at: float
+    """From when engines should look at it."""
+    value: str = ""
+
+
+class LineHead(NamedTuple):
+    """The first job in a limit's line that has no live owner."""
+
+    line: str
+    run_at: float
+    controls: str
 
 
 # Not os.urandom(), which lets go of the GIL and so costs each schedule() two thread switches.

@@ -154,3 +154,26 @@ class Scheduler(abc.ABC):
             JobFailed: The job is kept as failed.
             TimeoutError: It was still there after `timeout` seconds.
         """
+
+    @abc.abstractmethod
+    def pause_queue(self, name: str) -> None:
+        """Start no more of the queue's jobs, anywhere, until it is resumed. Running jobs finish.
+
+        This returns once every live engine and worker knows: at most `engine_timeout` later.
+        """
+
+    @abc.abstractmethod
+    def resume_queue(self, name: str) -> None:
+        """Undo `pause_queue`, if it was called."""
+
+    @abc.abstractmethod
+    def pause_recurring(self, name: str) -> bool:
+        """Drop the schedule's ticks until it is resumed. Return whether it exists."""
+
+    @abc.abstractmethod
+    def resume_recurring(self, name: str) -> bool:
+        """Go on from the next tick. Return whether there is such a schedule."""
+
+    @abc.abstractmethod
+    def run_recurring(self, name: str) -> StoredJob | None:
+        """Make one run now, even if paused, and move no tick. None if it does not exist."""

@@ -31,7 +31,12 @@ def stamp(url, revision):
 
 def differences(connection):
     context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
-    return compare_metadata(context, schema.metadata)
+    name = connection.dialect.name
+
+    def is_meant(change):  # MySQL goes without the partial indexes
+        return change[0] == "add_index" and name not in change[1].info.get("dialects", [name])
+
+    return [change for change in compare_metadata(context, schema.metadata) if not is_meant(change)]
 
 
 def describe_index(index):

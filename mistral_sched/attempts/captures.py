@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mistral_sched.attempts.run import Run
 from mistral_sched.config.settings import Settings
@@ -19,6 +19,8 @@ class Captures:
         """Once this is set, no job starts."""
         self.lease: Lease | None = None
         """A legacy engine has none."""
+        self.paused: Mapping[str, str] = {}
+        """The queues that are paused, and the version of each pause."""
         self._start_within = min(settings.captured_job_timeout, settings.engine_timeout) / 2
         self._changed = threading.Condition()
         self._runs: dict[str, Run] = {}
@@ -52,12 +54,16 @@ class Captures:
             if not run.finished_at:
                 LOG.warning("Job %s was taken from this engine, and may run twice", run.capture.id)
 
-    def is_open(self, now: float) -> bool:
-        return not self.closed and (self.lease is None or now <= self.lease.until)
+    def is_open(self, queue: str, now: float) -> bool:
+        if self.closed or queue in self.paused:
+            return False
+        return self.lease is None or now <= self.lease.until
 
     def may_start(self, run: Run, now: float) -> bool:
         """False after a freeze or an outage, when another engine may have the job."""
-        if run.lost or now - run.confirmed_at > self._start_within or not self.is_open(now):
+        if run.lost or now - run.confirmed_at > self._start_within:
+            return False
+        if not self.is_open(run.controls.queue, now):
             return False
         return self.lease is None or run.capture.owner == self.lease.owner
 

@@ -18,11 +18,13 @@ from mistral_sched.attempts.timeouts import Timeouts
 from mistral_sched.calls import envelope
 from mistral_sched.calls.invocation import Raised, describe
 from mistral_sched.calls.programs import PROGRAM_HEADER
+from mistral_sched.controls import Quota
 from mistral_sched.errors import SchedulerError, StoreUnavailable
 from mistral_sched.listeners import Attempt
 from mistral_sched.records import UNREAD, Call, Failure
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import JobTable
+from mistral_sched.stores.limits import Limits
 
 LOG = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Pipeline:
         runtime: Runtime,
         table: JobTable,
         captures: Captures,
+        limits: Limits,
         timeouts: Timeouts,
         recorder: Recorder,
     ) -> None:
@@ -47,6 +50,7 @@ class Pipeline:
         self._runtime = runtime
         self._table = table
         self._captures = captures
+        self._limits = limits
         self._timeouts = timeouts
         self._recorder = recorder
         self._store_clock = runtime.store.clock
@@ -62,7 +66,7 @@ class Pipeline:
         except BaseException as error:
             self._timeouts.unwatch(run)
             outcome = self._failed(run, Failure(describe(error)))
-        if run.timed_out and not run.controls.serial:  # it has ended already
+        if run.timed_out and not run.controls.exclusive:  # it has ended already
             run.owner.set_stuck(run, stuck=False)
         else:
             self.end(run, outcome)
@@ -80,6 +84,8 @@ class Pipeline:
             return UNSTARTED
         if run.controls.recurrence:
             return tick(self._runtime, run.capture, call, run.controls)
+        if run.controls.limit and not self._admit(run, call, run.controls.limit):
+            return UNSTARTED
         self._begin(run, call, lateness)
         outcome = self._judge(run, self._call(run, call))
         if run.tell_listeners:
@@ -111,6 +117,15 @@ class Pipeline:
             LOG.warning("Job %s cannot be read for now: %s", run.capture.id, error)
             return None
         return call if self._captures.may_start(run, self._clock.monotonic()) else None
+
+    def _admit(self, run: Run, call: Call, limit: Quota) -> bool:
+        self._runtime.invoker.preload(call)  # or a slow import would delay a start that is counted
+        try:
+            admitted = self._limits.admit(run.capture, limit)
+        except SchedulerError as error:
+            LOG.warning("The limit of job %s cannot be read for now: %s", run.capture.id, error)
+            return False
+        return admitted and self._captures.may_start(run, self._clock.monotonic())
 
     def _begin(self, run: Run, call: Call, lateness: float) -> None:
         self.lateness.append(lateness)
@@ -156,8 +171,11 @@ class Pipeline:
         """End the attempt without its call, because a thread cannot be killed."""
         run.outcome = self._failed(run, Failure(f"timed out after {run.controls.timeout:g} s"))
         run.time_out()
-        if run.controls.serial:
-            LOG.warning("Job %s keeps its key, and its worker, until it returns", run.capture.id)
+        if run.controls.exclusive:
+            LOG.warning(
+                "Job %s keeps its key or its limit, and its worker, until it returns",
+                run.capture.id,
+            )
         else:
             run.owner.set_stuck(run, stuck=True)
             self.end(run, run.outcome)

@@ -50,7 +50,7 @@ class Recorder(Loop):
 
     def add(self, run: Run) -> None:
         self._finished.append(run)
-        if run.controls.serial:  # the next job with its key waits for this outcome
+        if run.controls.exclusive:
             self.hurry()
         elif self._idle or len(self._finished) >= self._batch_size:
             self.wake()

@@ -10,6 +10,7 @@ from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.attempts.timeouts import Timeouts
 from mistral_sched.attempts.unloadable import UnloadableFunctions
 from mistral_sched.stores.base import JobTable
+from mistral_sched.stores.limits import Limits
 
 
 class AttemptServices:
@@ -19,9 +20,12 @@ class AttemptServices:
         self.table = table
         self.captures = Captures(runtime.settings)
         self.unloadable = UnloadableFunctions()
+        self.limits = Limits(runtime.store)
         self.timeouts = Timeouts(clock)
         self.recorder = Recorder(runtime, table, self.captures, self.unloadable, on_recorded)
         self.renewer = Renewer(table, self.captures, clock, runtime.settings)
-        self.pipeline = Pipeline(runtime, table, self.captures, self.timeouts, self.recorder)
+        self.pipeline = Pipeline(
+            runtime, table, self.captures, self.limits, self.timeouts, self.recorder
+        )
         self.loops = (self.timeouts, self.recorder, self.renewer)
         """In the order in which they stop."""

@@ -9,7 +9,9 @@ from mistral_sched.attempts.outcome import TICKED, UNSTARTED, Outcome
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.controls import Controls
 from mistral_sched.errors import InvalidJob, SchedulerError
-from mistral_sched.records import Call, Capture, Failure, NewJob, new_ids
+from mistral_sched.records import Call, Capture, Failure, NewJob
+from mistral_sched.stores import pauses
+from mistral_sched.stores.recurring import run_of
 
 LOG = logging.getLogger(__name__)
 
@@ -26,11 +28,13 @@ def tick(runtime: Runtime, capture: Capture, call: Call, controls: Controls) -> 
     except (InvalidJob, TypeError, ArithmeticError) as error:
         return Outcome.of(Failure(str(error), started=False, unloadable=True))
     try:
+        if pauses.is_paused(store, pauses.SCHEDULE, capture.id):
+            run = None
         ticked = store.schedules.tick(capture, next_at, run)
     except SchedulerError as error:
         LOG.warning("A tick of the schedule %s will be tried again: %s", capture.id, error)
         ticked = False
-    queues = {controls.queue}
+    queues = {controls.queue, run.line if run else controls.queue}
     if ticked and run and run.keyed and run.key is not None:
         with contextlib.suppress(SchedulerError):  # the next heartbeat will find the key
             queues |= store.keys.settle([run.key]).queues
@@ -48,7 +52,4 @@ def _plan(due: float, call: Call, controls: Controls, now: float) -> tuple[float
     missed = now >= min(due + _MISSED_AFTER, recurrence.next_after(due, due))
     if missed and not recurrence.catch_up:
         return next_at, None
-    each = controls._replace(recurrence=None)
-    run = NewJob(new_ids(1)[0], due, each.key, call)
-    run.controls = each if each.in_use() else None
-    return next_at, run
+    return next_at, run_of(call, controls, due)

@@ -57,6 +57,11 @@ class Invoker:
     def with_fatal(self, *errors: type[BaseException]) -> Invoker:
         return Invoker(self._loader, self._context, errors)
 
+    def preload(self, call: Call) -> None:
+        """Import what the call needs. `invoke` reports any failure."""
+        with contextlib.suppress(Unloadable):
+            self._load(call.factory_name or call.func_name, call)
+
     def invoke(self, call: Call, on_task: OnTask) -> Failure | None:
         """Make the call. Whatever goes wrong is returned, never raised."""
         try:

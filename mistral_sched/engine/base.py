@@ -14,10 +14,13 @@ from mistral_sched.attempts.outcome import UNSTARTED
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.controls import LIMITED
 from mistral_sched.errors import SchedulerError, StoreUnavailable
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
-from mistral_sched.stores.base import JobTable
+from mistral_sched.stores import limits
+from mistral_sched.stores.base import JobTable, Store
+from mistral_sched.stores.lines import Hint
 
 LOG = logging.getLogger(__name__)
 
@@ -55,6 +58,10 @@ class Engine(abc.ABC):
 
     def _leave(self) -> None:  # noqa: B027
         """The last job is recorded."""
+
+    def read_pauses(self) -> str:
+        """Obey the stored pauses now. Return the id under which this engine is listed, if any."""
+        return ""
 
     # Cancelling.
 
@@ -169,6 +176,16 @@ class Engine(abc.ABC):
             LOG.warning("%d jobs were not recorded, and may run again", left)
         for runner in self.runners:
             runner.threads.stop()
+
+
+def announce_unowned(store: Store, queues: Collection[str]) -> None:
+    """Tell other processes that these queues, or lines of limits, have jobs with no owner."""
+    lines = [name for name in queues if name.startswith(LIMITED)]
+    if len(lines) < len(queues):
+        store.announce(Hint.JOBS)
+    if lines:
+        with contextlib.suppress(SchedulerError):  # a sweep will find them
+            limits.wake_others(store, lines)
 
 
 def _tell_peers(step: Callable[[], None]) -> None:

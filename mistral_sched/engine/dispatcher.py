@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
-from mistral_sched.config.settings import Settings
+from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.engine.membership import Membership
 from mistral_sched.engine.timers import TimerQueue
 from mistral_sched.executors.base import Executor
 from mistral_sched.executors.rate import StartRate
 from mistral_sched.loop import Loop
 from mistral_sched.records import Timer
-from mistral_sched.stores.base import Store
 
 LEAD = 0.01
 """Jobs are captured this long before they are due, or up to twice that to share a statement.
@@ -27,16 +26,18 @@ _CLOCK_AGE = 5.0
 class Dispatcher(Loop):
     def __init__(
         self,
-        store: Store,
+        queue: str,
+        attempts: AttemptServices,
         executor: Executor,
         timers: TimerQueue,
         membership: Membership,
-        settings: Settings,
         on_fired: Callable[[], None],
     ) -> None:
         super().__init__()
+        self._queue = queue
         self._on_fired = on_fired
-        self._store = store
+        self._store = attempts.runtime.store
+        self._captures = attempts.captures
         self.executor = executor
         self._timers = timers
         self._membership = membership
@@ -46,25 +47,32 @@ class Dispatcher(Loop):
         self._rate = StartRate()
         # A job that kills its process takes its neighbours with it. Those that were in more than
         # one crash run one at a time, so that only the culprit reaches max_deliveries.
-        self._suspect_from = settings.suspect_after_crashes
+        self._suspect_from = attempts.runtime.settings.suspect_after_crashes
         self._suspects: dict[str, Timer] = {}
         self._isolated_job_id = ""
 
-    def arm(self, timers: Iterable[Timer]) -> None:
-        if self._timers.add(timers):
+    def arm(self, timers: Iterable[Timer], *, keep: bool = False) -> None:
+        if self._timers.add(timers, keep=keep):
             self.wake()
+
+    @property
+    def paused(self) -> bool:
+        return self._queue in self._captures.paused
+
+    def room(self) -> int:
+        return 0 if self.paused else self.executor.room()
 
     def jobs_wanted(self) -> int:
         """About how many due jobs this engine would start soon."""
         pace = self._rate.at(self._store.clock.local.monotonic())
-        return self.executor.room() + int(pace * _SOON)
+        return self.room() + int(pace * _SOON)
 
     def run_once(self) -> float:
         clock = self._store.clock
         if self._missed and clock.local.monotonic() >= self._retry_at:
             self._rearm_missed()
         now = clock.earliest()
-        room = self.executor.room()
+        room = self.room()
         due = (
             self._timers.pop_due(now + 2 * LEAD, room) if self._timers.next_at <= now + LEAD else []
         )
@@ -108,7 +116,7 @@ class Dispatcher(Loop):
         try:
             missed = self.executor.dispatch(self._membership.node_id, due, 2 * LEAD)
         except Exception:
-            self._timers.add(due)
+            self._timers.add(due, keep=True)
             raise
         now = self._store.clock.local.monotonic()
         self._rate.note(now, len(due) - len(missed))
@@ -123,5 +131,7 @@ class Dispatcher(Loop):
         if ours:
             self._read_clock(_MAX_SLEEP)
         asked = set(ids)
-        self._timers.add([*ours, *(timer for timer in self._missed if timer.id not in asked)])
+        self._timers.add(
+            [*ours, *(timer for timer in self._missed if timer.id not in asked)], keep=True
+        )
         self._missed = []

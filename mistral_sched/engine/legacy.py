@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.config.settings import Settings
-from mistral_sched.engine.base import Engine
+from mistral_sched.engine.base import Engine, announce_unowned
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.executors.runner import Runner
 from mistral_sched.job import DEFAULT_QUEUE
@@ -66,7 +66,9 @@ class LegacyEngine(Engine):
     def __init__(self, runtime: Runtime) -> None:
         store, settings = runtime.store, runtime.settings
         super().__init__(runtime, store.require_legacy())
-        runner = Runner(self.attempts, settings.workers_by_queue[DEFAULT_QUEUE], self._on_room)
+        runner = Runner(
+            DEFAULT_QUEUE, self.attempts, settings.workers_by_queue[DEFAULT_QUEUE], self._on_room
+        )
         self.runners.append(runner)
         self.importer = LegacyImporter(store, settings)
         self.poller = LegacyPoller(store, runner, settings)
@@ -78,7 +80,7 @@ class LegacyEngine(Engine):
 
     def left_unowned(self, queues: Collection[str]) -> None:
         self.importer.wake()
-        self._store.announce(Hint.JOBS)
+        announce_unowned(self._store, queues)
 
     def _release_waiting_jobs(self) -> None:
         """Waiting jobs are nobody's here. Work-stealing peers need telling to look, though."""

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from mistral_sched.attempts.captures import Captures
 from mistral_sched.config.settings import Settings
@@ -14,11 +14,14 @@ from mistral_sched.coordination.base import Coordinator
 from mistral_sched.engine.report import Report
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
-from mistral_sched.records import Lease, Node, Roster, new_ids
+from mistral_sched.records import Lease, Node, Note, Roster, new_ids
+from mistral_sched.stores import pauses
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
 LOG = logging.getLogger(__name__)
+
+_MAX_NOTES = 1000  # pauses come first
 
 
 class Membership(Loop):
@@ -34,7 +37,7 @@ class Membership(Loop):
         captures: Captures,
         report: Report,
         on_lease: Callable[[Lease], None],
-        on_roster: Callable[[Roster], None],
+        on_roster: Callable[[Roster, Sequence[Note]], None],
     ) -> None:
         super().__init__()
         self._captures = captures
@@ -44,6 +47,7 @@ class Membership(Loop):
         self.node_id = new_ids(1)[0]
         self._node = Node("", settings.node_name, queues=(*settings.workers_by_queue,), role=role)
         self._peers: list[Node] = []
+        self._notes: list[Note] = []
         self._store = store
         self._coordinator = coordinator
         self._settings = settings
@@ -74,6 +78,7 @@ class Membership(Loop):
         try:
             self._see_peers(self._store.registry.nodes())
             self._store.registry.register(self._node._replace(id=node_id, coordinator=watched_by))
+            self.read_notes()  # after registering, so that a pause either is seen or waits for us
         except BaseException:
             self._coordinator.leave()
             raise
@@ -116,7 +121,7 @@ class Membership(Loop):
         evicted = [node for node in dead if self._store.registry.evict(node)]
         for node in evicted:
             LOG.warning("Engine %s (%r) is dead; its jobs will be adopted", node.id, node.name)
-        self._on_roster(roster)
+        self._on_roster(roster, self._notes)
         if evicted:
             self._store.announce(Hint.NODES)
             return 0
@@ -149,10 +154,26 @@ class Membership(Loop):
                 self.note_outage()
             self._last_beat = roster.now
             self._see_peers(roster.nodes)
+            self._see_notes(self._due_notes() if roster.admission else [])  # before the lease
             if node.id == self.node_id:
                 listed = any(other.id == node.id for other in roster.nodes)
                 self._renew_lease((node.id, asked_at if listed else -math.inf))
             return roster
+
+    def read_notes(self) -> None:
+        with self._beating:
+            self._see_notes(self._due_notes())
+
+    def _due_notes(self) -> list[Note]:
+        admission = self._store.admission
+        soon = self._store.clock.earliest() + 2 * self._settings.heartbeat_interval
+        return admission.notes("", soon, _MAX_NOTES) if admission else []
+
+    def _see_notes(self, notes: list[Note]) -> None:
+        self._notes, paused = notes, pauses.among(notes, pauses.QUEUE)
+        if paused != self._captures.paused:
+            self._captures.paused = paused
+            self.wake()  # whoever paused is waiting for our next report
 
     def _missed_beats(self, now: float) -> bool:
         return now - self._last_beat > 2 * self._settings.heartbeat_interval

@@ -128,6 +128,8 @@ class Poller(Loop):
             nonlocal since
             timers = self._store.adopt(me, since, until, limit)
             since = timers[-1].run_at if timers else since
+            if len(timers) == limit and since <= self._store.clock.earliest():
+                self._adopt_urgent(me, limit)  # it would wait for the whole backlog to be adopted
             return timers
 
         if self._membership.alone_in(self._queue):
@@ -135,6 +137,11 @@ class Poller(Loop):
         elif self._adopt_first(until):
             return
         self._listeners.count("adopted", self._take_all(take))
+
+    def _adopt_urgent(self, me: Claimant, limit: int) -> None:
+        urgent = self._store.adopt_urgent(me, limit)
+        self._dispatcher.arm(urgent)
+        self._listeners.count("adopted", len(urgent))
 
     def _adopt_backlog(self) -> None:
         self._adopt_first(self._store.clock.earliest())
@@ -160,7 +167,8 @@ class Poller(Loop):
         expiry = settings.captured_job_timeout
         if self._membership.in_contact_for() < min(expiry, settings.engine_timeout):
             expiry = _NEVER
-        overdue = settings.pickup_job_after if self._dispatcher.executor.wants_overdue() else _NEVER
+        wants_overdue = self._dispatcher.executor.wants_overdue() and not self._dispatcher.paused
+        overdue = settings.pickup_job_after if wants_overdue else _NEVER
         if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
             LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
             self._listeners.count("stolen", count)

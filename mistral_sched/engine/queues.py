@@ -25,12 +25,12 @@ class ServedQueue:
         store, settings = driver.store, driver.settings
         self._store = store
         self._membership = membership
-        self.runner = Runner(attempts, settings.workers_by_queue[name], self._on_room)
+        self.runner = Runner(name, attempts, settings.workers_by_queue[name], self._on_room)
         self.executor = driver.executor(name, self.runner)
         self.executor.on_room = self._on_room
         self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
         self.dispatcher = Dispatcher(
-            store, self.executor, timers, membership, settings, self._on_timers_fired
+            name, attempts, self.executor, timers, membership, self._on_timers_fired
         )
         self.poller = Poller(name, attempts, timers, self.dispatcher, membership)
         self.balancer = Balancer(
@@ -48,26 +48,40 @@ class ServedQueue:
         self.executor.see(roster)
         self.poller.see(roster)
         self.balancer.wake()
+        self.dispatcher.wake()  # a pause may have ended
 
     def adopt_soon(self) -> bool:
         """Look for jobs with no owner. Return whether there is room for one."""
         self.poller.want_adoption()
-        return not self.poller.backlog.waits and self.executor.room() > 0
+        return not self.poller.backlog.waits and self.dispatcher.room() > 0
 
     def reserve(self, owner: str, jobs: Sequence[NewJob]) -> Reservation:
-        """Mark as captured the plain jobs that are due and have a worker: one write, not two."""
+        """Mark as captured the jobs that are due and have a worker: one write, not two."""
         now = self._store.clock.earliest()
         behind = self.poller.backlog.waits or self.timers.next_at <= now  # older jobs go first
-        plain = not behind and not any(job.controls for job in jobs)
-        due = [job for job in jobs if job.run_at <= now] if plain else []
+        # The store may refuse a keyed job its capture, and a reservation is all or nothing.
+        simple = len(jobs) == 1 or not any(job.controls for job in jobs)
+        due = [job for job in jobs if job.run_at <= now] if simple and not behind else []
         # Those past the first large call are captured later, and read only when they start.
         due = list(itertools.takewhile(_is_small, due))
         reservation = self.executor.reserve(
-            [Capture(job.id, owner, 1, job.run_at, 0, job.call) for job in due]
+            [
+                Capture(j.id, owner, 1, j.run_at, 0, j.call, j.controls and j.controls.to_json())
+                for j in due
+            ]
         )
         for job in due[: reservation.size]:
             job.captured_at = now
         return reservation
+
+    def take_stored(self, owner: str, jobs: Sequence[NewJob], reservation: Reservation) -> None:
+        """Start the jobs that were stored as captured, and arm those that are ours and wait."""
+        if reservation.size == 1 and not any(job.captured_at for job in jobs):
+            reservation.cancel()
+        else:
+            reservation.start()
+        if reservation.size < len(jobs):
+            self.arm(owner, [job for job in jobs if job.captured_at is None and job.owner])
 
     def arm(self, owner: str, jobs: Sequence[NewJob]) -> None:
         """Set the timers of jobs that have just been stored."""
@@ -80,11 +94,13 @@ class ServedQueue:
             self.poller.want_adoption()
 
     def rearm(self, runs: Sequence[Run]) -> None:
-        """Set the timers of those of this queue's jobs that must run again."""
+        """Set the timers of those of this queue's jobs that must run again, and have no limit."""
         waiting = [
             Timer(run_at, run.capture.id, run.capture.crashes, run.controls.priority)
             for run in runs
-            if run.owner is self.runner and (run_at := run.due_again_at) is not None
+            if run.owner is self.runner
+            and run.controls.line == run.controls.queue
+            and (run_at := run.due_again_at) is not None
         ]
         if waiting and self.dispatcher.stopping:
             self._store.announce(Hint.JOBS)

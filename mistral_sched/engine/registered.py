@@ -8,11 +8,13 @@ from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.engine.base import Engine
+from mistral_sched.engine.limiter import Limiter
 from mistral_sched.engine.membership import Membership
 from mistral_sched.engine.notifications import HintReceiver
+from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.report import Report
 from mistral_sched.engine.settler import Settler
-from mistral_sched.records import Lease, Roster
+from mistral_sched.records import Lease, Note, Roster
 from mistral_sched.stores.lines import Hint
 
 
@@ -35,9 +37,16 @@ class RegisteredEngine(Engine):
             on_roster=self._on_roster,
         )
         self.settler = Settler(store.keys, self.left_unowned)
-        self.lasting_loops += [self.settler, self.membership]
+        self.queues: dict[str, ServedQueue] = {}
+        """A worker serves none."""
+        self.limiter = Limiter(self.attempts, self.queues, lambda: self.membership.node_id)
+        self.lasting_loops += [self.settler, self.limiter, self.membership]
         if listen and store.hint_line:
             self.lasting_loops.append(HintReceiver(store.hint_line, self._on_hint))
+
+    def read_pauses(self) -> str:
+        self.membership.read_notes()
+        return self.membership.node_id
 
     def _on_hint(self, hint: Hint) -> None:
         if hint is Hint.NODES:
@@ -50,11 +59,12 @@ class RegisteredEngine(Engine):
         for runner in self.runners:
             runner.offer_room()
 
-    def _on_roster(self, roster: Roster) -> None:
+    def _on_roster(self, roster: Roster, notes: Sequence[Note]) -> None:
         """Called after each heartbeat."""
 
     def _on_recorded(self, runs: Sequence[Run]) -> None:
         self.settler.note(runs)
+        self.limiter.note_recorded(runs)
 
     def _release_waiting_jobs(self) -> None:
         self.membership.give_up_waiting_jobs()

@@ -15,6 +15,7 @@ class Report:
     def __init__(self, attempts: AttemptServices, runners: Sequence[Runner]) -> None:
         self._tally = attempts.recorder.tally
         self._lateness = attempts.pipeline.lateness
+        self._captures = attempts.captures
         self._runners = runners
         self._clock = attempts.runtime.store.clock.local
         self._since = self._clock.monotonic()
@@ -33,6 +34,7 @@ class Report:
             self._since, self._ended = now, done + failed
         running = sum(runner.busy for runner in runners)
         report = {"done": done, "failed": failed, "running": running, **self._recent}
+        report["pauses"] = list(self._captures.paused.values())
         # By place in `Node.queues`, which has the runners' order.
         if stalled := [place for place, runner in enumerate(runners) if runner.stalled]:
             report["stalled"] = stalled

@@ -20,7 +20,8 @@ class TimerQueue:
     """The nearest `capacity` of an engine's jobs.
 
     Every job up to a watermark is here. Those beyond it are only in the store, and `refill`
-    reads them in as their time nears. A timer is a hint: the store decides at the capture.
+    reads them in as their time nears. Up to `capacity` jobs with a priority are kept even beyond
+    the watermark. A timer is a hint: the store decides at the capture.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -28,6 +29,7 @@ class TimerQueue:
         self._lock = threading.Lock()
         self._heaps: dict[int, list[Timer]] = {}  # by priority; none is empty
         self._known: set[Timer] = set()
+        self._kept: set[Timer] = set()
         self._watermark = _EVERYTHING
 
     def __len__(self) -> int:
@@ -50,19 +52,28 @@ class TimerQueue:
     @property
     def refill_at(self) -> float:
         """When the first job that was left in the store is due; never while we are half full."""
-        return self._watermark.run_at if len(self) <= self._capacity // 2 else math.inf
+        return self._watermark.run_at if self._size() <= self._capacity // 2 else math.inf
 
-    def add(self, timers: Iterable[Timer]) -> bool:
-        """Return whether the next timer to fire has changed, or a timer was left in the store."""
+    def _size(self) -> int:
+        return len(self._known) - len(self._kept)
+
+    def add(self, timers: Iterable[Timer], *, keep: bool = False) -> bool:
+        """Return whether the next timer to fire has changed, or a timer was left in the store.
+
+        `keep` is for jobs that `refill` would not find.
+        """
         with self._lock:
             first, dropped = self._first(), False
             for timer in timers:
-                if timer > self._watermark:
+                if keep or (timer.priority and len(self._kept) < self._capacity):
+                    self._kept.add(timer)
+                elif timer > self._watermark:
                     dropped = True
-                elif timer not in self._known:
+                    continue
+                if timer not in self._known:
                     self._known.add(timer)
                     heapq.heappush(self._heaps.setdefault(timer.priority, []), timer)
-                    if len(self._known) > self._capacity:
+                    if len(self._known) > self._capacity + len(self._kept):
                         self._shed()
             return dropped or self._first() is not first
 
@@ -76,6 +87,8 @@ class TimerQueue:
                 if not heap:
                     del self._heaps[priority]
             self._known.difference_update(due)
+            if self._kept:
+                self._kept.difference_update(due)
         return due
 
     def pop_surplus(self, until: float, keep: int, tolerate: int) -> list[Timer]:
@@ -92,7 +105,7 @@ class TimerQueue:
     def refill(self, read: Callable[[Timer, int], list[Timer]], until: float) -> None:
         """Add what `read(after, limit)` finds beyond the watermark and due by `until`."""
         with self._lock:
-            after, limit = self._watermark, max(self._capacity - len(self._known), 1)
+            after, limit = self._watermark, max(self._capacity - self._size(), 1)
             # Accept every timer for now: the read may not see a job that commits meanwhile.
             self._watermark = _EVERYTHING
         reached = after
@@ -106,16 +119,16 @@ class TimerQueue:
 
     def _shed(self) -> None:
         """Drop the farthest quarter, so that sorting is rare."""
-        self._lower_watermark(
-            sorted(itertools.chain(*self._heaps.values()))[max(self._capacity * 3 // 4, 1) - 1]
-        )
+        timers = (t for t in itertools.chain(*self._heaps.values()) if t not in self._kept)
+        self._lower_watermark(sorted(timers)[max(self._capacity * 3 // 4, 1) - 1])
 
     def _lower_watermark(self, to: Timer) -> None:
         self._watermark = min(self._watermark, to)
-        self._remove([timer for timer in self._known if timer > self._watermark])
+        self._remove([timer for timer in self._known - self._kept if timer > self._watermark])
 
     def _remove(self, timers: list[Timer]) -> None:
         self._known.difference_update(timers)
+        self._kept.difference_update(timers)
         for priority in {timer.priority for timer in timers}:
             if left := [timer for timer in self._heaps.pop(priority) if timer in self._known]:
                 heapq.heapify(left)

@@ -7,18 +7,19 @@ from collections.abc import Collection, Sequence
 from mistral_sched.attempts.outcome import DONE
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.controls import LIMITED
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.registered import RegisteredEngine
 from mistral_sched.executors.base import Driver
-from mistral_sched.records import Roster
+from mistral_sched.records import Note, Roster
 from mistral_sched.stores.lines import Hint
 
 
 class WorkStealingEngine(RegisteredEngine):
     def __init__(self, runtime: Runtime, driver: Driver) -> None:
         super().__init__(runtime, "engine")
-        self.queues = {
+        self.queues |= {
             name: ServedQueue(name, driver, self.attempts, self.membership)
             for name in runtime.settings.workers_by_queue
         }
@@ -29,7 +30,9 @@ class WorkStealingEngine(RegisteredEngine):
 
     def left_unowned(self, queues: Collection[str]) -> None:
         """Peers are told only of the jobs that this engine cannot start."""
-        served = [self.queues.get(name) for name in queues]
+        if lines := [name for name in queues if name.startswith(LIMITED)]:
+            self.limiter.want(lines)
+        served = [self.queues.get(name) for name in queues if not name.startswith(LIMITED)]
         if not all([queue and queue.adopt_soon() for queue in served]):  # noqa: C419 - ask each
             self._store.announce(Hint.JOBS)
 
@@ -38,8 +41,11 @@ class WorkStealingEngine(RegisteredEngine):
         if hint is Hint.JOBS:
             for queue in self.queues.values():
                 queue.poller.want_adoption()
+        elif hint is Hint.LIMITS and self._store.admission:
+            self.limiter.want_notes()
 
-    def _on_roster(self, roster: Roster) -> None:
+    def _on_roster(self, roster: Roster, notes: Sequence[Note]) -> None:
+        self.limiter.see(roster, notes)
         self.settler.see(roster)
         for queue in self.queues.values():
             queue.see(roster)

@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.engine.base import announce_unowned
 from mistral_sched.engine.registered import RegisteredEngine
 from mistral_sched.executors.base import Driver
 from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
-from mistral_sched.stores.lines import Hint
 
 
 class Worker(RegisteredEngine):
@@ -23,7 +23,7 @@ class Worker(RegisteredEngine):
         self.intakes: dict[str, Intake] = {}
         self._consumers: dict[str, Loop] = {}
         for queue, size in runtime.settings.workers_by_queue.items():
-            runner = Runner(self.attempts, size, functools.partial(self._on_room, queue))
+            runner = Runner(queue, self.attempts, size, functools.partial(self._on_room, queue))
             intake = Intake(self._store, runner, lambda: self.membership.node_id, runtime.settings)
             self.runners.append(runner)
             self.intakes[queue] = intake
@@ -34,8 +34,7 @@ class Worker(RegisteredEngine):
         self.membership.join_cluster()
 
     def left_unowned(self, queues: Collection[str]) -> None:
-        if queues:
-            self._store.announce(Hint.JOBS)
+        announce_unowned(self._store, queues)
 
     def _on_room(self, queue: str) -> None:
         if consumer := self._consumers.get(queue):

@@ -23,9 +23,12 @@ _MAX_QUEUED = 1.0
 class Runner:
     """`on_room` is called when `room()` may have grown, if it was last found to be nil."""
 
-    def __init__(self, attempts: AttemptServices, size: int, on_room: Callable[[], None]) -> None:
+    def __init__(
+        self, queue: str, attempts: AttemptServices, size: int, on_room: Callable[[], None]
+    ) -> None:
         self.on_room = on_room
         self.threads = ThreadPool(size, attempts.pipeline.run)
+        self._queue = queue
         self._size = size
         self._pipeline = attempts.pipeline
         self._captures = attempts.captures
@@ -57,7 +60,7 @@ class Runner:
         prefetch = min(int(workers * _PREFETCH / self._duration), 2 * batch) if quick else 0
         room = workers + prefetch - len(self._unfinished)
         # While the workers have plenty, wait until there is room for a worthwhile batch.
-        if 2 * room <= prefetch or not self._captures.is_open(self._clock.monotonic()):
+        if 2 * room <= prefetch or not self._captures.is_open(self._queue, self._clock.monotonic()):
             return 0
         return min(room, batch)
 
@@ -153,8 +156,10 @@ class Runner:
     def stalled(self) -> bool:
         """Whether every worker is held by a job that has timed out."""
         stuck = len(self._stuck)
-        serial = sum(run.timed_out for run in list(self._unfinished))  # these get no spare thread
-        return stuck + serial >= self._size + min(stuck, self._size)
+        exclusive = sum(
+            run.timed_out for run in list(self._unfinished)
+        )  # these get no spare thread
+        return stuck + exclusive >= self._size + min(stuck, self._size)
 
     def trouble(self) -> str | None:
         if (stuck := len(self._stuck)) > self._size:

@@ -15,8 +15,8 @@ from mistral_sched.calls.encoding import Encoder, check_key, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import PLAIN, Controls, seconds
-from mistral_sched.engine.base import Engine
+from mistral_sched.controls import PLAIN, Controls, line_of, seconds
+from mistral_sched.engine.base import Engine, announce_unowned
 from mistral_sched.errors import (
     ConfigError,
     InvalidJob,
@@ -25,15 +25,26 @@ from mistral_sched.errors import (
     StoreUnavailable,
 )
 from mistral_sched.forking import ForkAware
-from mistral_sched.job import Health, JobContext, RecurringJob, SchedulerJob, State, StoredJob
+from mistral_sched.job import (
+    Health,
+    JobContext,
+    Limit,
+    RecurringJob,
+    SchedulerJob,
+    State,
+    StoredJob,
+)
 from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.records import NewJob
 from mistral_sched.scheduler import Scheduler as Scheduler
 from mistral_sched.schedulers.group_commit import GroupCommit
+from mistral_sched.schedulers.pauses import check_queue, wait_until_known
 from mistral_sched.schedulers.preparer import Preparer
-from mistral_sched.schedulers.recurring import Recurring, schedule_id
-from mistral_sched.stores.base import NO_SESSIONS, Filters, Session, Store
+from mistral_sched.schedulers.recurring import Recurring
+from mistral_sched.stores import pauses, recurring
+from mistral_sched.stores.base import NO_SESSIONS, Admission, Filters, Session, Store
 from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.recurring import schedule_id
 from mistral_sched.stores.survey import Search
 
 _MAX_COUNTED = 10_000
@@ -76,13 +87,16 @@ class BaseScheduler(Scheduler, ForkAware):
     def _new_engine(self) -> Engine: ...
 
     @abc.abstractmethod
-    def _insert(self, jobs: Sequence[NewJob]) -> None: ...
+    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
+        """For each job that was skipped, return the id of the one that waits in its place."""
 
     @abc.abstractmethod
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None: ...
 
     def _check_controls(self, controls: Controls) -> None:
         """Raise InvalidJob unless this scheduler can honour them."""
+        if controls.limit:
+            self._admission()
 
     # Lifecycle.
 
@@ -141,9 +155,8 @@ class BaseScheduler(Scheduler, ForkAware):
         skipped: dict[str, str] = {}
         if (session := self._session(session)) is not None:
             self._insert_in(session, new)
-        elif keys := {job.key for job in controlled if job.keyed and job.key is not None}:
-            queues, skipped = self._store.keys.settle(keys, new)
-            self._left_unowned(queues | {job.queue for job in new if not job.keyed})
+        elif any(job.keyed for job in controlled):
+            skipped = self._insert(new)
         elif len(new) == 1:
             self._group_commit.write(new[0])
         else:
@@ -161,6 +174,7 @@ class BaseScheduler(Scheduler, ForkAware):
         if controls := job.controls:
             stored.queue, stored.priority = controls.queue, controls.priority
             stored.serial = controls.serial
+            stored.limit = controls.limit and Limit(*controls.limit)
         if job.id in skipped:
             stored.id = skipped[job.id]
             with contextlib.suppress(SchedulerError):  # the write itself has succeeded
@@ -175,8 +189,8 @@ class BaseScheduler(Scheduler, ForkAware):
     def _left_unowned(self, queues: Collection[str]) -> None:
         if queues and (engine := self._engine):
             engine.left_unowned(queues)
-        elif queues:
-            self._store.announce(Hint.JOBS)
+        else:
+            announce_unowned(self._store, queues)
 
     def _settle(self, keys: Collection[str | None]) -> None:
         """Best effort: the next heartbeat tries again."""
@@ -234,7 +248,9 @@ class BaseScheduler(Scheduler, ForkAware):
     def _changed(self, job: StoredJob, *, moved: bool = False) -> None:
         if job.serial or job.blocked:
             self._settle([job.key])
-        if moved:
+        if job.limit:  # the job may have been the one that the limit had room for
+            self._left_unowned([line_of(job.limit, job.queue)])
+        elif moved:
             self._left_unowned([job.queue])
 
     def _tell_to_stop(self) -> None:
@@ -262,10 +278,49 @@ class BaseScheduler(Scheduler, ForkAware):
             self._left_unowned([schedule.queue])
 
     def remove_recurring(self, name: str) -> bool:
-        return self._store.schedules.remove(schedule_id(name))
+        removed = self._store.schedules.remove(schedule_id(name))
+        if self._store.admission:
+            pauses.resume(self._store.admission, pauses.SCHEDULE, schedule_id(name))
+        return removed
 
     def list_recurring(self) -> list[RecurringJob]:
-        return sorted(self._store.schedules.all(), key=lambda schedule: schedule.name)
+        return recurring.listed(self._store)
+
+    def run_recurring(self, name: str) -> StoredJob | None:
+        if (run := self._recurring.run_now(name)) is None:
+            return None
+        if run.controls:
+            self._check_controls(run.controls)
+        return self._store_jobs([run], None)[0]
+
+    # Pauses.
+
+    def pause_queue(self, name: str) -> None:
+        note = pauses.pause(self._admission(), pauses.QUEUE, check_queue(name))
+        wait_until_known(self._store, self._settings, name, note, self._spread_pauses())
+
+    def resume_queue(self, name: str) -> None:
+        pauses.resume(self._admission(), pauses.QUEUE, check_queue(name))
+        self._spread_pauses()
+
+    def pause_recurring(self, name: str) -> bool:
+        admission = self._admission()
+        if exists := self._recurring.find(name) is not None:
+            pauses.pause(admission, pauses.SCHEDULE, schedule_id(name))
+        return exists
+
+    def resume_recurring(self, name: str) -> bool:
+        pauses.resume(self._admission(), pauses.SCHEDULE, schedule_id(name))
+        return self._recurring.find(name) is not None
+
+    def _admission(self) -> Admission:
+        return self._store.require_admission()
+
+    def _spread_pauses(self) -> str:
+        """Return the id of this process's engine, which knows at once."""
+        self._store.announce(Hint.NODES)
+        engine = self._engine
+        return engine.read_pauses() if engine else ""
 
     # Looking.
 

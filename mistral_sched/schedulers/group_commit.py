@@ -24,7 +24,7 @@ class GroupCommit:
     Nobody waits for company: a lone caller writes at once.
     """
 
-    def __init__(self, write: Callable[[Sequence[NewJob]], None]) -> None:
+    def __init__(self, write: Callable[[Sequence[NewJob]], object]) -> None:
         self._write = write
         self._lock = threading.Lock()
         self._writing = threading.Lock()

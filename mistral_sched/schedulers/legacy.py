@@ -9,7 +9,7 @@ from mistral_sched.engine.legacy import LegacyEngine
 from mistral_sched.errors import InvalidJob
 from mistral_sched.records import NewJob
 from mistral_sched.schedulers.base import BaseScheduler
-from mistral_sched.stores.base import Session
+from mistral_sched.stores.base import Admission, Session
 
 
 class LegacyScheduler(BaseScheduler):
@@ -22,8 +22,12 @@ class LegacyScheduler(BaseScheduler):
         used = "recurring jobs" if controls.recurrence else " or ".join(controls.in_use())
         raise InvalidJob(f"the legacy scheduler has no {used}; use scheduler_type = default")
 
-    def _insert(self, jobs: Sequence[NewJob]) -> None:
+    def _admission(self) -> Admission:
+        raise InvalidJob("the legacy scheduler has no pauses; use scheduler_type = default")
+
+    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
         self._store.require_legacy().insert(jobs)
+        return {}
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
         self._store.require_legacy().insert_in(session, jobs, lambda: None)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import reprlib
 from datetime import timedelta, tzinfo
 
 from mistral_sched.calls.encoding import Encoder, check_key
-from mistral_sched.controls import MIN_EVERY, PLAIN, controls_of, seconds
+from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import SchedulerJob
-from mistral_sched.records import SCHEDULE_PREFIX, NewJob
+from mistral_sched.records import JobRecord, NewJob
 from mistral_sched.recurrence import Recurrence, is_ambiguous
 from mistral_sched.recurrence.cron import FIVE_FIELDS, respell
 from mistral_sched.recurrence.zones import zone_name
 from mistral_sched.stores.base import Store
+from mistral_sched.stores.recurring import run_of, schedule_id
 
 LOG = logging.getLogger(__name__)
-
-_MAX_NAME_LENGTH = 200
 
 
 class Recurring:
@@ -55,6 +53,18 @@ class Recurring:
         now = self._store.clock.latest()
         return NewJob(job_id, recurrence.next_after(now, now), None, call, controls=controls)
 
+    def find(self, name: str) -> JobRecord | None:
+        wanted = schedule_id(name)
+        nearby = self._store.archive.dump(wanted[:-1], 1)  # no other hash is so nearly the same
+        return next((record for record in nearby if record.id == wanted), None)
+
+    def run_now(self, name: str) -> NewJob | None:
+        if (schedule := self.find(name)) is None:
+            return None
+        self._store.clock.sync(0)
+        controls = Controls.from_json(schedule.controls or "")
+        return run_of(schedule.call, controls, self._store.clock.earliest())
+
     def _refuse_unless_stored(self, wanted: Recurrence) -> None:
         """Six fields were once accepted, and a service adds its schedules again at each start."""
         problem = (
@@ -69,11 +79,3 @@ class Recurring:
         ):
             raise InvalidJob(problem)
         LOG.warning("The schedule %r goes on with seconds first, but its %s", wanted.name, problem)
-
-
-def schedule_id(name: object) -> str:
-    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
-        raise InvalidJob(
-            f"name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {reprlib.repr(name)}"
-        )
-    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]

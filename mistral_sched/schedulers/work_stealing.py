@@ -40,24 +40,28 @@ class WorkStealingScheduler(BaseScheduler):
         super().stop(graceful, timeout)
         self._driver.close()
 
-    def _insert(self, jobs: Sequence[NewJob]) -> None:
-        me, ours, others = self._assign(jobs)
+    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
+        me, ours, others = self._assign(jobs, keyed_too=True)
         reserved = [(queue, own, queue.reserve(me, own)) for queue, own in ours.items()]
+        let_through, skipped = set[str](), dict[str, str]()
         try:
-            self._store.insert(jobs)
+            if any(job.controls and job.keyed for job in jobs):
+                let_through, skipped = self._store.keys.insert(jobs)
+            else:
+                self._store.insert(jobs)
         except BaseException:
             for queue, own, reservation in reserved:
                 reservation.cancel()
                 queue.arm(me, own)  # they may have been stored all the same
             raise
         for queue, own, reservation in reserved:
-            reservation.start()
-            if reservation.size < len(own):
-                queue.arm(me, [job for job in own if job.captured_at is None])
-        self._announce(others)
+            queue.take_stored(me, own, reservation)
+        self._announce([job for job in others if not job.keyed])
+        self._left_unowned(let_through)
+        return skipped
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        me, ours, others = self._assign(jobs)
+        me, ours, others = self._assign(jobs, keyed_too=False)
 
         def committed() -> None:
             for queue, own in ours.items():
@@ -68,7 +72,7 @@ class WorkStealingScheduler(BaseScheduler):
         self._store.insert_in(session, jobs, committed)
 
     def _assign(
-        self, jobs: Sequence[NewJob]
+        self, jobs: Sequence[NewJob], *, keyed_too: bool
     ) -> tuple[str, dict[ServedQueue, list[NewJob]], list[NewJob]]:
         """Make our engine the owner of what it can run. Return its id, those jobs, and the rest."""
         engine = self._engine
@@ -81,13 +85,15 @@ class WorkStealingScheduler(BaseScheduler):
         for job in jobs:
             queue = usual
             if job.controls is not None:
-                queue = None if job.keyed else queues.get(job.queue)
+                queue = None if job.keyed and not keyed_too else queues.get(job.line)
             job.owner, job.captured_at = me if queue else None, None
             (ours[queue] if queue else others).append(job)
         return me, ours, others
 
     def _announce(self, jobs: Sequence[NewJob]) -> None:
-        """Heartbeats find the jobs that are due later, in good time."""
+        """Heartbeats find the jobs that are due later in good time, unless they have a limit."""
         if jobs:
             soon = self._store.clock.latest() + 2 * self._settings.heartbeat_interval
-            self._left_unowned({job.queue for job in jobs if job.run_at <= soon})
+            self._left_unowned(
+                {job.line for job in jobs if job.run_at <= soon or job.line != job.queue}
+            )

@@ -20,8 +20,10 @@ from mistral_sched.records import (
     Claimant,
     Failure,
     JobRecord,
+    LineHead,
     NewJob,
     Node,
+    Note,
     Roster,
     Timer,
     new_ids,
@@ -172,9 +174,50 @@ class Keys(abc.ABC):
         If the serial job that was let through still waits, and is no longer first, block it.
         """
 
+    def insert(self, jobs: Sequence[NewJob]) -> Settled:
+        """Insert jobs, of which some are keyed, and settle their keys.
+
+        A keyed job may come with an owner and a capture. It keeps them only if it is let through
+        at once; otherwise they are cleared on the object too.
+        """
+        keyed = [job for job in jobs if job.keyed]
+        for job in keyed:
+            job.owner = job.captured_at = None
+        return self.settle({job.key for job in keyed if job.key is not None}, jobs)
+
     @abc.abstractmethod
     def neglected(self, limit: int) -> list[str]:
         """The keys that settling would change, as after a crash."""
+
+    def sweep(self, after: str | None, effort: int) -> tuple[list[str], str | None]:
+        """As `neglected`, but look at only about `effort` keys, going on from a place.
+
+        Return the place to go on from, too. None is both the beginning and the end.
+        """
+        return self.neglected(effort), None
+
+
+class Admission(abc.ABC):
+    """What limits and pauses need of a store. `stores.limits` and `stores.pauses` do the rest.
+
+    A store that has this keeps each job in the queue `NewJob.line`, and shows users `queue_of` it.
+    `Store.revive` covers the lines of the claimant's queue too.
+    """
+
+    @abc.abstractmethod
+    def note(self, name: str) -> Note | None: ...
+
+    @abc.abstractmethod
+    def notes(self, prefix: str, due_by: float, limit: int) -> list[Note]:
+        """Those whose names begin with `prefix`, the earliest first."""
+
+    @abc.abstractmethod
+    def swap(self, old: Note | None, new: Note | None) -> bool:
+        """Add, replace or remove a note, if the stored one is still `old`."""
+
+    @abc.abstractmethod
+    def next_line(self, after: str, before: str) -> LineHead | None:
+        """The first line between these two names, in byte order, that has an unowned job."""
 
 
 class Schedules(abc.ABC):
@@ -223,6 +266,8 @@ class Store(JobTable):
     archive: Archive
     legacy: LegacyTable | None = None
     """Without one, the legacy scheduler is refused."""
+    admission: Admission | None = None
+    """Without this, limits and pauses are refused."""
     joins_transactions = False
     """Without this, sessions are refused before they reach the store."""
     takes_schema = False
@@ -261,6 +306,10 @@ class Store(JobTable):
         """Raise a SchedulerError if an engine could not write here. Nothing is changed."""
         self.registry.unregister(new_ids(1)[0])
 
+    def warnings(self) -> list[str]:
+        """What an operator should know of the server, in sentences for `check`."""
+        return []
+
     def require_legacy(self) -> LegacyTable:
         if self.legacy is None:
             raise ConfigError(
@@ -268,6 +317,11 @@ class Store(JobTable):
                 "use scheduler_type = default, or a SQL store"
             )
         return self.legacy
+
+    def require_admission(self) -> Admission:
+        if self.admission is None:
+            raise InvalidJob("this store has no limits or pauses; use a SQL store, or etcd")
+        return self.admission
 
     def route_hints(
         self, line: Callable[[], Notifications], announce: Callable[[Hint], None]
@@ -338,7 +392,7 @@ class Store(JobTable):
     def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
         """Take jobs that failed as unloadable, except calls of the functions in `skip`.
 
-        A serial job is blocked instead, until its key is settled.
+        A keyed job is left with no owner instead, until its key is settled.
         """
 
     @abc.abstractmethod

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.controls import LIMITED
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.records import SCHEDULE_PREFIX, JobRecord, new_ids
+from mistral_sched.stores import pauses
 from mistral_sched.stores.base import Store
 
 _BATCH = 100  # each job may take megabytes
@@ -31,6 +33,8 @@ def copy(
         added += _restore(target, batch)
         read += len(batch)
         progress(read)
+    for pause in pauses.stored(source):
+        target.require_admission().swap(None, pause)
     jobs, schedules = _verify(source, target)
     _refuse_if_running(source, target, settings)
     return Copied(jobs, schedules, added)
@@ -70,6 +74,8 @@ def _batches(store: Store) -> Iterator[list[JobRecord]]:
 
 def _restore(target: Store, batch: list[JobRecord]) -> int:
     try:
+        if any(record.queue.startswith(LIMITED) for record in batch):
+            target.require_admission()
         return target.archive.restore(batch)
     except InvalidJob as error:
         if len(batch) > 1:  # to name the one at fault

@@ -18,9 +18,11 @@ class Hint(enum.Enum):
     JOBS = "jobs"
     """There are jobs with no owner."""
     NODES = "nodes"
-    """An engine came or went."""
+    """An engine came or went, or a queue was paused or resumed."""
     CANCEL = "cancel"
     """A running job was cancelled."""
+    LIMITS = "limits"
+    """Jobs that wait for a limit may be free to start."""
 
 
 class DedicatedSession(abc.ABC):

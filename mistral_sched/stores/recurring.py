@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import reprlib
 from datetime import datetime, timezone
 
 from mistral_sched.controls import Controls
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import RecurringJob
-from mistral_sched.records import NewJob
+from mistral_sched.records import SCHEDULE_PREFIX, Call, NewJob, new_ids
 from mistral_sched.recurrence import Recurrence
+from mistral_sched.stores import pauses
+from mistral_sched.stores.base import Store
+
+_MAX_NAME_LENGTH = 200
 
 
 def keeps_its_tick(stored_controls: str, schedule: NewJob) -> bool:
@@ -31,3 +37,26 @@ def _recurrence(controls: str) -> Recurrence:
         if recurrence := Controls.from_json(controls).recurrence:
             return recurrence
     return Recurrence("(unreadable)", None, None, "", catch_up=False)
+
+
+def schedule_id(name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()):
+        raise InvalidJob(
+            f"name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {reprlib.repr(name)}"
+        )
+    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]
+
+
+def listed(store: Store) -> list[RecurringJob]:
+    """All the schedules by name, each marked if it is paused."""
+    schedules = sorted(store.schedules.all(), key=lambda schedule: schedule.name)
+    if schedules and (paused := pauses.among(pauses.stored(store), pauses.SCHEDULE)):
+        for schedule in schedules:
+            schedule.paused = schedule_id(schedule.name) in paused
+    return schedules
+
+
+def run_of(call: Call, controls: Controls, due: float) -> NewJob:
+    """One run of the schedule that has this call and these controls."""
+    each = controls._replace(recurrence=None)
+    return NewJob(new_ids(1)[0], due, each.key, call, controls=each if each.in_use() else None)

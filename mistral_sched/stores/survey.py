@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from mistral_sched.controls import LIMITED, queue_of
 from mistral_sched.job import State, StoredJob
 
 Stage = Literal["scheduled", "due", "blocked", "running", "failed"]
-"""A state, with "waiting" told apart: not yet due, due, or held back by its key (due or not)."""
+"""A state, with "waiting" told apart: not yet due, due, or held back by its key or its limit."""
 
 
 class Tally(NamedTuple):
@@ -16,6 +17,12 @@ class Tally(NamedTuple):
     jobs: int
     first_run_at: float
     """The earliest due time among them."""
+
+
+def tally(line: str, stage: Stage, jobs: int, first_run_at: float) -> Tally:
+    """For a store with limits. A job that is due and in a limit's line counts as blocked."""
+    held_back = stage == "due" and line.startswith(LIMITED)
+    return Tally(queue_of(line), "blocked" if held_back else stage, jobs, first_run_at)
 
 
 class Census(NamedTuple):

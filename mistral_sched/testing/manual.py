@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ from mistral_sched.attempts import current
 from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import load_settings
-from mistral_sched.controls import Controls
+from mistral_sched.controls import Controls, queue_of
 from mistral_sched.controls import seconds as check_seconds
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.executors.local import LocalExecutor
@@ -23,7 +23,7 @@ from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
 from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
-from mistral_sched.stores import open_store
+from mistral_sched.stores import limits, open_store, pauses
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -80,7 +80,7 @@ class ManualScheduler(WorkStealingScheduler):
         store = open_store(connection, settings, self._clock)
         super().__init__(store, settings, session_provider, context, tuple(listeners))
         self._attempts = AttemptServices(self._runtime, store, on_recorded=lambda _: None)
-        self._runner = Runner(self._attempts, 1, on_room=lambda: None)
+        self._runner = Runner(DEFAULT_QUEUE, self._attempts, 1, on_room=lambda: None)
         self._queues = {DEFAULT_QUEUE}
 
     @property
@@ -118,12 +118,22 @@ class ManualScheduler(WorkStealingScheduler):
     def _next_due(self) -> Timer | None:
         store, due = self._store, []
         self._settle(store.keys.neglected(_MAX_KEYS))
-        for queue in sorted(self._queues):
+        paused = pauses.among(pauses.stored(store), pauses.QUEUE)
+        for queue in sorted({*self._queues, *self._lines_with_room()}):
+            if queue_of(queue) in paused:
+                continue
             me = Claimant(_OWNER, queue)
             due += store.adopt_urgent(me, _TIES) or store.adopt(me, 0, self._clock.now, _TIES)
         return min(due, key=lambda timer: (-timer.priority, timer), default=None)
 
+    def _lines_with_room(self) -> Iterator[str]:
+        for head in limits.heads(self._store) if self._store.admission else ():
+            limit = Controls.from_json(head.controls).limit
+            if limit and self._attempts.limits.usage(limit).room(limit, self._clock.now):
+                yield head.line
+
     def _check_controls(self, controls: Controls) -> None:
+        super()._check_controls(controls)
         self._queues.add(controls.queue)
 
     def start(self) -> None:

@@ -45,6 +45,7 @@ class ManualEngine:
         if self.membership:
             self.membership.run_once()
             self.engine.settler.run_once()
+            self.engine.limiter.run_once()
 
     def find_work(self):
         for loop in reversed(self.engine.feeding_loops):

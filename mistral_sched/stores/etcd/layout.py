@@ -8,6 +8,7 @@
     turn/<key>/<entry>                            the serial job that is let through
     cancelled/<key>/<entry>                       cancelled as they ran, and waiting to be dropped
     failed/<entry>                                failed jobs, by when they failed
+    note/<name>   note-due/<entry>                pauses, the use of limits, and wake-ups
     node/<id>   hint/<name>   lock/<number>   version
 
 An entry is a time and an id, in a form that sorts by both; its value is empty. The entries that
@@ -120,7 +121,7 @@ def addition(job: NewJob) -> Edit:
         job.captured_at,
         int(captured),
         job.controls and controls.to_json(),
-        controls.queue,
+        job.line,
         controls.priority,
         controls.serial and keyed,
     )
@@ -176,6 +177,8 @@ class Layout:
         self.nodes = f"{root}node/"
         self.hints = f"{root}hint/"
         self.locks = f"{root}lock/"
+        self.notes = f"{root}note/"
+        self.notes_due = f"{root}note-due/"
         self.version = f"{root}version"
         self.due = {shelf: f"{root}due/{shelf.value}/" for shelf in Shelf}
         self.keyed = {shelf: f"{root}key/{shelf.value}/" for shelf in Shelf}

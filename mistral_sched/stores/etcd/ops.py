@@ -63,6 +63,11 @@ def unchanged(key: str, revision: int) -> Op:
     return {"key": encode(key), "target": 2, "mod_revision": revision}
 
 
+def holds(key: str, value: str) -> Op:
+    """A condition: the key exists, with this value."""
+    return {"key": encode(key), "target": 3, "value": encode(value)}
+
+
 def when(conditions: Sequence[Op], then: Sequence[Op]) -> Op:
     """A transaction within a transaction. It succeeds or fails by itself."""
     return {"request_txn": {"compare": conditions, "success": then}}

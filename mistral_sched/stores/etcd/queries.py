@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
+from mistral_sched.controls import LIMITED, limit_in, queue_of
 from mistral_sched.job import State, StoredJob
 from mistral_sched.records import SCHEDULE_PREFIX, Call
 from mistral_sched.stores.base import Filters
@@ -14,7 +15,7 @@ from mistral_sched.stores.etcd.layout import FAILED, PARKED, PENDING, SCHEDULES,
 from mistral_sched.stores.etcd.ops import END, Span
 from mistral_sched.stores.etcd.snapshot import Snapshot
 from mistral_sched.stores.etcd.table import Table
-from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, Tally
+from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, Tally, tally
 
 _SHELVES: dict[State | None, Sequence[Shelf]] = {
     None: list(Shelf),
@@ -83,7 +84,7 @@ class Queries:
         if search.key is not None:
             return [self._keys.keyed[shelf] + layout.segment(search.key) for shelf in shelves]
         runs = snapshot.runs(self._keys.due[shelf] for shelf in shelves)
-        return [run for run in runs if search.queue in (None, _queue(run))]
+        return [run for run in runs if search.queue in (None, queue_of(_queue(run)))]
 
     def census(self, now: float) -> Census:
         return Census(now, self._table.view(lambda snapshot: self._count(snapshot, now)), set())
@@ -113,7 +114,7 @@ class Queries:
         ):
             if jobs := [item.key for item in ops.items(page) if item.key not in not_jobs]:
                 count = ops.counted(page) - len(not_jobs)
-                tallies.append(Tally(queue, stage, count, layout.time_of(jobs[0])))
+                tallies.append(tally(queue, stage, count, layout.time_of(jobs[0])))
         return tallies
 
 
@@ -139,7 +140,7 @@ def _next_entries(
 
 
 def _matches(search: Search, job: Record, call: Call) -> bool:
-    if search.queue not in (None, job.queue):
+    if search.queue not in (None, queue_of(job.queue)):
         return False
     texts = (job.func_name, call.factory_name, job.key, call.arguments, job.error)
     return not search.text or any(search.text.lower() in text.lower() for text in texts if text)
@@ -157,11 +158,12 @@ def _stored(job: Record, call: Call) -> StoredJob:
         None if job.captured_at is None else _utc(job.captured_at),
         None if job.failed_at is None else _utc(job.failed_at),
         job.error,
-        job.queue,
+        queue_of(job.queue),
         job.priority,
         job.serial,
         job.failures,
         blocked=job.shelf in PARKED,
+        limit=limit_in(job.controls) if job.queue.startswith(LIMITED) else None,
     )
 
 

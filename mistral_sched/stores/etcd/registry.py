@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mistral_sched.clock import StoreClock
+from mistral_sched.controls import LIMITED
 from mistral_sched.records import Node, Roster
 from mistral_sched.stores.base import Registry
 from mistral_sched.stores.etcd import layout, ops
@@ -75,9 +76,12 @@ class EtcdRegistry(Registry):
         vacant = self.vacancies(snapshot, queues)
         runs = vacant.prefixes(due, queues)
         spans = [layout.between(run, 0, now + soon) for run in runs]
-        found = snapshot.scan([*spans, *(Span.under(due[shelf]) for shelf in PARKED)], 1)
-        unowned, parked = any(found[: len(spans)]), any(found[len(spans) :])
-        return Roster(now, vacant.nodes, unowned, False, parked)
+        parked = [Span.under(due[shelf]) for shelf in PARKED]
+        admission = [Span.under(due[shelf] + LIMITED) for shelf in LIVE]
+        admission.append(layout.between(self._keys.notes_due, 0, now + soon))
+        pages = iter(snapshot.scan([*spans, *parked, *admission], 1))
+        found = [any([next(pages) for _ in group]) for group in (spans, parked, admission)]  # noqa: C419
+        return Roster(now, vacant.nodes, found[0], False, found[1], found[2])
 
     def vacancies(self, snapshot: Snapshot, queues: Sequence[str]) -> Vacancies:
         """The dead are found in the gaps between the runs of those who were alive of late."""

@@ -14,6 +14,7 @@ from mistral_sched.job import StoredJob
 from mistral_sched.records import Call, Capture, Claimant, Failure, NewJob, Timer
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.etcd import address, layout, ops
+from mistral_sched.stores.etcd.admission import EtcdAdmission
 from mistral_sched.stores.etcd.archive import EtcdArchive
 from mistral_sched.stores.etcd.client import Client
 from mistral_sched.stores.etcd.keys import EtcdKeys
@@ -41,6 +42,7 @@ class EtcdStore(Store):
         self.registry = registry = EtcdRegistry(table, self.clock)
         self.keys = EtcdKeys(table)
         self.schedules = EtcdSchedules(table)
+        self.admission = EtcdAdmission(table, registry)
         self.archive = EtcdArchive(table)
         self.hint_line = functools.partial(Watch, client, table.keys.hints)
         self._takeovers = Takeovers(table, registry, self.clock)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from mistral_sched.clock import StoreClock
+from mistral_sched.controls import LIMITED, queue_of
 from mistral_sched.records import Claimant, Timer
 from mistral_sched.stores.etcd import layout
 from mistral_sched.stores.etcd.layout import LIVE, NOBODY, Record, Shelf
@@ -93,12 +94,20 @@ class Takeovers:
         def decide(job: Record) -> Decision:
             if job.shelf is not Shelf.UNLOADABLE:
                 return None
-            owner = None if job.serial else me.owner
-            return job._replace(shelf=job.entering, owner=owner, error=None, failed_at=None)
+            shelf = Shelf.UNSETTLED if '"if_waiting":' in (job.controls or "") else job.entering
+            owner = me.owner if shelf is Shelf.WAITING else None
+            return job._replace(shelf=shelf, owner=owner, error=None, failed_at=None)
 
         def look(snapshot: Snapshot, count: int) -> Candidates:
-            root = f"{self._keys.due[Shelf.UNLOADABLE]}{me.queue}/"
-            runs = set(snapshot.runs([root])) - {root + layout.segment(name) for name in skip}
+            root, skipped = self._keys.due[Shelf.UNLOADABLE], set(map(layout.segment, skip))
+            parts = (
+                run.rsplit("/", 3) for run in snapshot.runs([f"{root}{me.queue}/", root + LIMITED])
+            )
+            runs = [
+                f"{root}{line}/{function}/"
+                for _, line, function, _ in parts
+                if queue_of(line) == me.queue and f"{function}/" not in skipped
+            ]
             return snapshot.first(map(Span.under, runs), count), decide
 
         return self._take(look, limit)

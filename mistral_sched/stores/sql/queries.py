@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from mistral_sched.controls import limit_in, queue_of
 from mistral_sched.job import DEFAULT_QUEUE, State, StoredJob
 from mistral_sched.records import Status
 from mistral_sched.stores.base import Filters, Session
@@ -20,6 +21,7 @@ from mistral_sched.stores.sql.conditions import (
     BLOCKED,
     CAPTURE_MARGIN,
     CAPTURED,
+    IN_A_LINE,
     LIVE,
     SCHEDULE,
     UNSETTLED,
@@ -114,6 +116,7 @@ def select_jobs() -> Query:
         *jobs.c["id", "run_at", "attempt", "key", "func_name", "factory_name", "arguments"],
         *jobs.c["owner", "captured_at", "failed_at", "error", "status"],
         *jobs.c["queue", "priority", "serial", "failures"],
+        sa.case((IN_A_LINE, jobs.c.controls)).label("limited"),
     ).where(~SCHEDULE)
 
 
@@ -136,6 +139,7 @@ def select_calls(db: Database, calls: sa.Table) -> Query:
         sa.literal_column("0").label("priority"),
         sa.false().label("serial"),
         sa.literal_column("0").label("failures"),
+        sa.null().label("limited"),
     )
 
 
@@ -145,7 +149,7 @@ def touched_at(calls: sa.Table) -> Expression:
 
 def read_job(row: Sequence[Any]) -> StoredJob:
     job_id, run_at, attempt, key, func_name, factory_name, arguments = row[:7]
-    owner, captured_at, failed_at, error, status, queue, priority, serial, failures = row[7:]
+    owner, captured_at, failed_at, error, status, queue, priority, serial, failures = row[7:-1]
     state: State = "waiting" if captured_at is None else "running"
     return StoredJob(
         job_id,
@@ -160,11 +164,12 @@ def read_job(row: Sequence[Any]) -> StoredJob:
         None if captured_at is None else _utc(captured_at),
         None if failed_at is None else _utc(failed_at),
         error,
-        queue,
+        queue_of(queue),
         priority,
         bool(serial),
         failures,
         blocked=status in (Status.UNSETTLED, Status.BLOCKED),
+        limit=limit_in(row[-1]),
     )
 
 

@@ -13,7 +13,7 @@ from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.pool import Link, Rows
 from mistral_sched.stores.sql.queries import any_row, naive_utc
-from mistral_sched.stores.sql.schema import jobs, nodes
+from mistral_sched.stores.sql.schema import jobs, nodes, notes
 
 EFFORT = 5000
 """A heartbeat reads no more jobs than this, lest a backlog time it out and halt its engine."""
@@ -35,11 +35,14 @@ class SqlRegistry(Registry):
         due = calls.c.execution_time
         legacy = any_row(due, due <= sa.bindparam("soon_at"), ~calls.c.processing)
         parked = any_row(jobs.c.run_at, when.UNSETTLED) | any_row(jobs.c.run_at, when.BLOCKED)
+        limited = any_row(jobs.c.queue, when.LIVE, when.IN_A_LINE)
+        noted = any_row(notes.c.due_at, notes.c.due_at <= db.now + when.seconds("soon"))
         survey = sa.select(
             db.now.label("now"),
             unowned.label("unowned"),
             legacy.label("legacy"),
             parked.label("parked"),
+            (limited | noted).label("admission"),
         ).subquery()
         self._heartbeat = db.dialect.write_then_read(
             nodes.update()
@@ -83,9 +86,9 @@ class SqlRegistry(Registry):
             return rows
 
         rows = self._db.for_engine(beat)
-        now, unowned, legacy, parked = rows[0][:4]
-        members = sorted(read_node(row[4:]) for row in rows if row[4] is not None)
-        return Roster(now, members, bool(unowned), bool(legacy), bool(parked))
+        now, *findings = rows[0][:5]
+        members = sorted(read_node(row[5:]) for row in rows if row[5] is not None)
+        return Roster(now, members, *map(bool, findings))
 
     def nodes(self) -> list[Node]:
         statement = sa.select(*nodes.c[Node._fields]).order_by(nodes.c.id)

@@ -21,8 +21,20 @@ MISTRAL_SCHEMA = "mistral_sched host"
 """Stands for their schema in a `schema_translate_map`."""
 CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "context")
 
-# Byte order for ids: it is the order of timers, and the cheapest to index.
-_ID = sa.String(36).with_variant(sa.String(36, collation="C"), "postgresql")
+
+def _in_byte_order(length: int) -> sa.String:
+    """It is the order of timers, keeps names with one prefix together, and is cheap to index."""
+    return sa.String(length).with_variant(sa.String(length, collation="C"), "postgresql")
+
+
+def _partial(name: str, *columns: str, where: str) -> sa.Index:
+    """MySQL has no partial indexes, and goes without."""
+    index = sa.Index(name, *columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
+    index.info["dialects"] = dialects = ("postgresql", "sqlite")
+    return index.ddl_if(dialect=dialects)  # type: ignore[arg-type,unused-ignore]
+
+
+_ID = _in_byte_order(36)
 _TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 _DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
 _ANY_TEXT = {"any_text": True}  # marks what may be other than ASCII
@@ -59,7 +71,7 @@ jobs = sa.Table(
     sa.Column("failed_at", sa.Double),
     sa.Column("error", _TEXT),
     sa.Column("controls", _TEXT),
-    sa.Column("queue", sa.String(64), nullable=False, server_default="default"),
+    sa.Column("queue", _in_byte_order(64), nullable=False, server_default="default"),
     sa.Column("priority", sa.SmallInteger, nullable=False, server_default="0"),
     sa.Column("serial", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
@@ -67,6 +79,8 @@ jobs = sa.Table(
     sa.Index("scheduled_jobs_due", "status", "run_at"),
     sa.Index("scheduled_jobs_queue", "status", "queue", "run_at"),
     sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
+    _partial("scheduled_jobs_blocked", "key", "run_at", "id", where="status = 4"),
+    _partial("scheduled_jobs_queue_urgent", "queue", "priority", "run_at", where="priority > 0"),
     sa.Index(
         "scheduled_jobs_urgent",
         "priority",
@@ -98,6 +112,18 @@ locks = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("turn", sa.Boolean, nullable=False, server_default=sa.false()),
+    **TABLE_OPTIONS,
+)
+
+
+notes = sa.Table(
+    "scheduler_notes",
+    metadata,
+    sa.Column("name", _in_byte_order(100), primary_key=True),
+    sa.Column("version", sa.String(36), nullable=False),
+    sa.Column("due_at", sa.Double, nullable=False),
+    sa.Column("value", _TEXT, nullable=False),
+    sa.Index("scheduler_notes_due", "due_at"),
     **TABLE_OPTIONS,
 )
 

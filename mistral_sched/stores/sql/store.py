@@ -19,6 +19,7 @@ from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, schema
+from mistral_sched.stores.sql.admission import SqlAdmission
 from mistral_sched.stores.sql.archive import SqlArchive
 from mistral_sched.stores.sql.conditions import (
     CAPTURED,
@@ -50,7 +51,8 @@ LOG = logging.getLogger(__name__)
 
 _COLUMNS = ("id", "run_at", "key", "owner", "captured_at", "attempt", *CALL_COLUMNS)
 _CONTROLLED_COLUMNS = (*_COLUMNS, "status", "controls", "queue", "priority", "serial")
-_MY_QUEUE = jobs.c.queue == sa.bindparam("my_queue", type_=sa.String)
+_QUEUE = sa.bindparam("my_queue", type_=sa.String)
+_MY_QUEUE = jobs.c.queue == _QUEUE
 _UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
 _UNCOUNT = jobs.c.attempt - _UNCOUNTED
 _TIMER = jobs.c["id", "run_at", "crashes", "priority"]
@@ -84,6 +86,7 @@ class SqlStore(SqlTable, Store):
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
         self.keys = SqlKeys(db, self)
         self.schedules = SqlSchedules(db, self)
+        self.admission = SqlAdmission(db)
         self.archive = SqlArchive(db)
         self._edits = Edits(db, sessions, calls, legacy.execution_time)
         self._queries = Queries(db, transactions, calls)
@@ -126,11 +129,13 @@ class SqlStore(SqlTable, Store):
         """Build the statements once: that costs more than running them."""
         changer = self._db.dialect.changer
 
-        def take(where: Expression, *first_by: Expression, **values: Any) -> Changer:
+        def take(
+            where: Expression, index: str | None, *first_by: Expression, **values: Any
+        ) -> Changer:
             crashes = jobs.c.crashes + sa.case((CAPTURED, 1), else_=0)
             values = {"crashes": crashes, "captured_at": None, "owner": ME, **values}
             order = (*first_by, jobs.c.run_at)
-            return changer(Change(jobs, where & _MY_QUEUE, values, list(_TIMER)[1:], order))
+            return changer(Change(jobs, where, values, list(_TIMER)[1:], order, index))
 
         # Neither `run_at <= ...` nor LIVE, which would tempt the planner from the primary key.
         due = jobs.c.run_at - seconds("ahead") <= now
@@ -160,7 +165,7 @@ class SqlStore(SqlTable, Store):
             Change(jobs, HELD & ~jobs.c.cancelled, failed | {"run_at": seconds("retry_at")})
         )
         in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
-        self._adopt = take(sa.and_(LIVE, in_span, when.unowned(now)))
+        self._adopt = take(sa.and_(LIVE, _MY_QUEUE, in_span, when.unowned(now)), when.QUEUE_INDEX)
         # Each priority by name, so that its index is read only as far as the jobs are due. The
         # `+ 0` keeps the planner off the index of all due jobs.
         priorities = [sa.literal_column(str(n), sa.Integer) for n in range(1, MAX_PRIORITY + 1)]
@@ -168,10 +173,12 @@ class SqlStore(SqlTable, Store):
         self._adopt_urgent = take(
             sa.and_(
                 urgent,
+                _MY_QUEUE,
                 jobs.c.run_at <= now,
                 live,
                 when.unowned(now),
             ),
+            None,
             jobs.c.priority.desc(),
         )
         self._give_up = changer(Change(jobs, sa.and_(MINE, WAITING), {"owner": None}))
@@ -179,24 +186,29 @@ class SqlStore(SqlTable, Store):
             sa.and_(
                 LIVE,
                 jobs.c.run_at <= now + when.CAPTURE_MARGIN,
+                _MY_QUEUE,
                 jobs.c.owner != ME,
                 when.expired(now, seconds("expiry")) | when.overdue(now, seconds("overdue")),
-            )
+            ),
+            when.QUEUE_INDEX,
         )
+        merges = sa.func.coalesce(jobs.c.controls, "").contains('"if_waiting":', autoescape=True)
         self._revive = take(
             sa.and_(
                 jobs.c.status == Status.UNLOADABLE.value,
                 jobs.c.func_name.not_in(sa.bindparam("skip", expanding=True)),
+                when.in_queue(jobs.c.queue, _QUEUE),
             ),
-            status=when.LIVE_OR_BLOCKED,
-            owner=sa.case((~jobs.c.serial, ME)),
+            None,
+            status=sa.case((merges, Status.UNSETTLED.value), else_=when.LIVE_OR_BLOCKED),
+            owner=sa.case((~jobs.c.serial & ~merges, ME)),
             error=None,
             failed_at=None,
         )
         too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
         self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
         self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), MINE)
-        self._read_ahead = when.by_due_index(
+        self._read_ahead = when.by_queue_index(
             sa.select(*_TIMER)
             .where(LIVE, in_span, MINE, _MY_QUEUE)
             .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > sa.bindparam("after_id")))
@@ -211,9 +223,10 @@ class SqlStore(SqlTable, Store):
     def _controlled_row(self, job: NewJob) -> tuple[Any, ...]:
         controls = job.controls or PLAIN
         status = Status.UNSETTLED if job.keyed else Status.LIVE
+        status = status if job.settled is None else job.settled
         text = job.controls and controls.to_json()
         serial = controls.serial and job.keyed
-        return (*self._row(job), status.value, text, controls.queue, controls.priority, serial)
+        return (*self._row(job), status.value, text, job.line, controls.priority, serial)
 
     def _layout(self, jobs: Sequence[NewJob]) -> tuple[tuple[str, ...], RowMaker]:
         """Plain jobs do not pay for the controls' columns."""
@@ -237,13 +250,17 @@ class SqlStore(SqlTable, Store):
     def check_writable(self) -> None:
         """A database checks the right to write before it finds that no row matches."""
         writes: list[sa.Executable] = []
-        for table in (jobs, schema.nodes, schema.locks, self._calls):
+        for table in (jobs, schema.nodes, schema.locks, schema.notes, self._calls):
+            [key] = table.primary_key
             nothing = table.select().where(sa.false())
             writes.append(table.insert().from_select(list(table.c), nothing))
-            writes.append(table.update().values(id=table.c.id).where(sa.false()))
+            writes.append(table.update().values({key: key}).where(sa.false()))
             if table is not schema.locks:
                 writes.append(table.delete().where(sa.false()))
         self._db.for_caller(lambda link: [link.execute(write) for write in writes])
+
+    def warnings(self) -> list[str]:
+        return self._db.for_caller(self._db.dialect.warnings)
 
     def read_clock(self) -> None:
         if isinstance(self.clock, RemoteClock):

@@ -14,12 +14,12 @@ import sqlalchemy as sa
 
 from mistral_sched.job import State
 from mistral_sched.records import Status
-from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED, by_due_index
+from mistral_sched.stores.sql.conditions import CAPTURE_MARGIN, CAPTURED, by_due_index, in_queue
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, Query
 from mistral_sched.stores.sql.queries import naive_utc, read_job, select_calls, select_jobs
 from mistral_sched.stores.sql.schema import jobs
-from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, Tally
+from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, tally
 
 _STATUSES: dict[State | None, tuple[Status, ...]] = {
     None: tuple(Status),
@@ -94,11 +94,11 @@ class Survey:
         statement = sa.union_all(*(_count(n, part, effort) for n, (_, part) in enumerate(spans)))
         tallies, read = [], collections.Counter[int]()
         for span, queue, captured, count, first in self._db.for_caller(lambda c: c.rows(statement)):
-            tallies.append(Tally(queue, "running" if captured else spans[span][0], count, first))
+            tallies.append(tally(queue, "running" if captured else spans[span][0], count, first))
             read[span] += count
         capped = {spans[span][0] for span, count in read.items() if count == effort}
         if "due" in capped:  # running jobs lie among the due ones
-            capped.add("running")
+            capped |= {"running", *{t.stage for t in tallies if t.stage == "blocked"}}
         return Census(now, tallies, capped)
 
     def find(self, search: Search, limit: int, effort: int | None) -> Page:
@@ -152,7 +152,7 @@ class Survey:
         if search.state in {"waiting", "running"}:
             filters.append(part.captured if search.state == "running" else ~part.captured)
         if search.queue is not None:
-            filters.append(part.column("queue") == search.queue)
+            filters.append(in_queue(part.column("queue"), sa.literal(search.queue)))
         if search.text:
             columns = (sa.type_coerce(part.column(name), sa.Text) for name in _SEARCHED)
             filters.append(sa.or_(*(c.icontains(search.text, autoescape=True) for c in columns)))

@@ -57,6 +57,7 @@ class SqlTable(JobTable):
         dialect = db.dialect
         self._columns = tuple(columns)
         self._inserter = functools.cache(functools.partial(dialect.inserter, table))
+        self._guarded_insert = functools.cache(self._build_guarded_insert)
         self._completing: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._renew = dialect.changer(Change(table, held, renewed, [cancelled]))
         self._release = dialect.changer(Change(table, held, released))
@@ -86,6 +87,26 @@ class SqlTable(JobTable):
         with link.transaction():
             for rows in chunks:
                 insert(link.send, rows)
+
+    def insert_unless_key_in_use(
+        self, link: Link, job: NewJob, lock: str, statuses: Sequence[int]
+    ) -> bool:
+        """Take the lock, and insert the job unless one in these statuses has its key."""
+        columns, row = self._layout([job])
+        [[values]] = self._chunks([job], row)
+        sql = self._guarded_insert(columns, tuple(statuses))
+        return self._db.dialect.send_together(link, lock, sql, (*values, job.key)) == 1
+
+    def _build_guarded_insert(self, columns: Sequence[str], statuses: Sequence[int]) -> str:
+        dialect = self._db.dialect.engine.dialect
+        quote, name = dialect.identifier_preparer.quote, self._db.dialect.qualified(self._table)
+        mark = "?" if dialect.paramstyle == "qmark" else "%s"
+        rivals = f"{quote('key')} = {mark} AND status IN ({', '.join(map(str, statuses))})"
+        return (
+            f"INSERT INTO {name} ({', '.join(map(quote, columns))}) "
+            f"SELECT {', '.join([mark] * len(columns))} "
+            f"WHERE NOT EXISTS (SELECT 1 FROM {name} AS rivals WHERE {rivals})"
+        )
 
     def insert_in(
         self, session: Session, jobs: Sequence[NewJob], after_commit: Callable[[], None]

@@ -28,6 +28,13 @@ Inserter = Callable[[Send, list[tuple[Any, ...]]], object]
 OnOwnLink = Callable[[Callable[[Link], Any]], Any]
 
 
+def force_index(query: Query, table: sa.FromClause, index: str) -> Query:
+    """Or MariaDB may use only an index's first column, and read all that lies before a span."""
+    for dialect in ("mysql", "mariadb"):
+        query = query.with_hint(table, f"FORCE INDEX ({index})", dialect)
+    return query
+
+
 @dataclass(frozen=True)
 class Change:
     """Update, or else delete, the matching rows that nobody has locked, and return them.
@@ -42,11 +49,15 @@ class Change:
     returning: Sequence[Expression] = ()
     """What to return after the id."""
     order_by: Sequence[Expression] | None = None
+    index: str | None = None
+    """The one that gives that order."""
 
     def pick(self, dialect: Dialect) -> Query:
         query = sa.select(self.table.c.id).where(self.where)
         if self.order_by is None:
             return query.where(dialect.in_ids(self.table))
+        if self.index:
+            query = force_index(query, self.table, self.index)
         return query.order_by(*self.order_by).limit(sa.bindparam("limit", type_=sa.Integer))
 
     def write(self) -> sa.Update | sa.Delete:
@@ -165,6 +176,9 @@ class Dialect(abc.ABC):
             return fault.error(f"{problem}; {fault.remedy}")
         return StoreUnavailable(problem)
 
+    def warnings(self, link: Link) -> list[str]:
+        return []
+
     def check_size(self, row: Iterable[object]) -> None:  # noqa: B027
         """Raise InvalidJob if no statement can carry the row."""
 
@@ -241,10 +255,24 @@ class Dialect(abc.ABC):
         """Match the parameter `ids`, a list."""
         return table.c.id.in_(sa.bindparam("ids", expanding=True))
 
+    @abc.abstractmethod
+    def texts(self, name: str) -> Expression:
+        """The one column of a table of texts, which the parameter `name` holds as a JSON array."""
+
     # Statements.
+
+    def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
+        """Run two statements as one transaction, and return the second's count of rows."""
+        with link.transaction():
+            link.send(first, [()])
+            return int(link.send(sql, [row]).rowcount)
 
     @abc.abstractmethod
     def changer(self, change: Change) -> Changer: ...
+
+    @abc.abstractmethod
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        """An insert that does nothing if the primary key is taken."""
 
     def write_then_read(self, write: sa.Update, read: Query) -> Callable[[Link, Params], Rows]:
         """Both, in as few statements as possible. The read may not see the write."""

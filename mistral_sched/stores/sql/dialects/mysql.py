@@ -148,6 +148,14 @@ class MySQL(Dialect):
             column = sa.cast(column, mysql.CHAR(charset="utf8mb4"))
         return indexed & (sa.cast(column, sa.BINARY) == sa.cast(value, sa.BINARY))
 
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        return table.insert().prefix_with("IGNORE")
+
+    def texts(self, name: str) -> Expression:
+        column = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
+        columns: Expression = sa.literal_column(f"'$[*]' COLUMNS ({column})")
+        return sa.func.json_table(sa.bindparam(name), columns).table_valued("value").c.value
+
     def changer(self, change: Change) -> Changer:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
         table, values = change.table, change.values or {}

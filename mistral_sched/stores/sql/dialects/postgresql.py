@@ -57,6 +57,12 @@ _STARTED_AT = "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint"
 _SCHEMA_OF = (
     "SELECT nspname FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid WHERE c.oid ="
 )
+_OLD_SNAPSHOT = """SELECT pid, date_part('epoch', now() - xact_start) FROM pg_stat_activity
+WHERE datname = current_database() AND COALESCE(backend_xmin, backend_xid) IS NOT NULL
+AND query !~* '^(auto)?vacuum' AND (
+    xact_start < now() - interval '5 min'
+    OR age(COALESCE(backend_xmin, backend_xid)) > 100 AND xact_start < now() - interval '30 s'
+) ORDER BY xact_start LIMIT 1"""
 _EXACT_FLOATS = "extra_float_digits = 3"
 _SESSION_TIMEOUTS = ("idle_session_timeout", "transaction_timeout")
 
@@ -180,6 +186,13 @@ class PostgreSQL(Dialect):
                         return
                 time.sleep(_LOCK_POLL)
 
+    def warnings(self, link: Link) -> list[str]:
+        return [
+            f"process {pid} has held a snapshot for {seconds / 60:.0f} min. Until it ends, vacuum "
+            "cannot remove finished jobs, and searches for jobs grow slower"
+            for pid, seconds in link.rows(_OLD_SNAPSHOT)
+        ]
+
     def address(self, connection: sa.Connection) -> Hashable:
         info = getattr(connection.connection.dbapi_connection, "info", None)
         return (info.host, info.port, info.dbname) if info else connection.engine.url
@@ -210,6 +223,15 @@ class PostgreSQL(Dialect):
         ids = sa.select(sa.cast(sa.bindparam("ids", type_=_IdList), array)).scalar_subquery()
         return table.c.id == sa.any_(sa.cast(ids, array))
 
+    def texts(self, name: str) -> Expression:
+        array = sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSON)
+        return sa.func.json_array_elements_text(array).table_valued("value").c.value
+
+    def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
+        if self.engine.dialect.driver != "psycopg2":  # psycopg 3 sends one statement at a time
+            return super().send_together(link, first, sql, row)
+        return int(link.send(f"{first}; {sql}", [row]).rowcount)
+
     def changer(self, change: Change) -> Changer:
         # ARRAY() runs its subquery exactly once; IN (...) may run it again, past its LIMIT.
         picked = change.pick(self).with_for_update(skip_locked=True).correlate(None)
@@ -220,6 +242,14 @@ class PostgreSQL(Dialect):
             .returning(key, *change.returning)
         )
         return lambda link, params: link.rows(statement, params)
+
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        # Some versions of SQLAlchemy keep the count of rows only if told to.
+        return (
+            postgresql.insert(table)
+            .on_conflict_do_nothing()
+            .execution_options(preserve_rowcount=True)
+        )
 
     def write_then_read(self, write: sa.Update, read: Query) -> Callable[[Link, Params], Rows]:
         statement = read.add_cte(write.cte("written"))

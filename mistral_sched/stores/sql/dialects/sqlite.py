@@ -94,6 +94,12 @@ class SQLite(Dialect):
         seconds = sa.func.strftime("%s", sa.func.substr(column, 1, 19))
         return sa.cast(seconds, sa.Double) + sa.cast(sa.func.substr(column, 20), sa.Double)
 
+    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
+        return table.insert().prefix_with("OR IGNORE")
+
+    def texts(self, name: str) -> Expression:
+        return sa.func.json_each(sa.bindparam(name)).table_valued("value").c.value
+
     def changer(self, change: Change) -> Changer:
         key = change.table.c.id
         picked = change.pick(self).correlate(None)

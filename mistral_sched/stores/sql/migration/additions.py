@@ -45,15 +45,33 @@ class NewColumn(Addition):
             ddl.run_briefly(f"ALTER TABLE {ddl.qualified(self.table)} DROP COLUMN {name}")
 
 
+class ByteOrder(Addition):
+    """Sorts a column by its bytes, as only PostgreSQL does not already. It must have no index."""
+
+    def __init__(self, table: str, column: str, length: int) -> None:
+        self.table, self.column, self.length = table, column, length
+
+    def add(self, ddl: Ddl) -> None:
+        self._collate(ddl, "C")
+
+    def remove(self, ddl: Ddl) -> None:
+        self._collate(ddl, "default")
+
+    def _collate(self, ddl: Ddl, collation: str) -> None:
+        if ddl.on_postgresql:  # this changes the catalogue, and no row
+            change = f'ALTER {self.column} TYPE VARCHAR({self.length}) COLLATE "{collation}"'
+            ddl.run_briefly(f"ALTER TABLE {ddl.qualified(self.table)} {change}")
+
+
 class NewTable(Addition):
     """A table; its indexes are additions of their own.
 
-    A row in it stops a downgrade, unless it is `disposable`.
+    A row that matches the SQL condition `kept` stops a downgrade.
     """
 
-    def __init__(self, name: str, *parts: sa.schema.SchemaItem, disposable: bool = False) -> None:
+    def __init__(self, name: str, *parts: sa.schema.SchemaItem, kept: str = "1 = 1") -> None:
         self.table = sa.Table(name, sa.MetaData(), *parts, **TABLE_OPTIONS)
-        self.disposable = disposable
+        self.kept = kept
 
     def add(self, ddl: Ddl) -> None:
         if not ddl.has_table(self.table.name):
@@ -65,12 +83,14 @@ class NewTable(Addition):
 
 
 class NewIndex(Addition):
-    """An index, built while writers go on. MySQL has no partial ones, and ignores `where`."""
+    """An index, built while writers go on. MySQL has no partial ones, and goes without."""
 
     def __init__(self, table: str, name: str, *columns: str, where: str | None = None) -> None:
         self.table, self.name, self.columns, self.where = table, name, columns, where
 
     def add(self, ddl: Ddl) -> None:
+        if self.where and ddl.on_mysql:
+            return
         if ddl.is_invalid(self.name):
             self.remove(ddl)
         if ddl.has_index(self.table, self.name):
@@ -79,7 +99,7 @@ class NewIndex(Addition):
         statement = f"CREATE {_index(ddl)} {self.name} ON {ddl.qualified(self.table)} ({columns})"
         if ddl.on_mysql:
             statement += " ALGORITHM=INPLACE LOCK=NONE"
-        elif self.where:
+        if self.where:
             statement += f" WHERE {self.where}"
         ddl.run(statement)
 

@@ -35,23 +35,26 @@ def refuse_any(ddl: Ddl, undone: Sequence[Script], to: str) -> None:
         )
 
 
-def _kept(undone: Sequence[Script], kind: type[Any]) -> list[Any]:
-    additions = (addition for script in undone for addition in script.ADDITIONS)
-    return [each for each in additions if isinstance(each, kind) and not each.disposable]
+def _additions(undone: Sequence[Script], kind: type[Any]) -> list[Any]:
+    return [each for script in undone for each in script.ADDITIONS if isinstance(each, kind)]
 
 
 def _tables(ddl: Ddl, connection: sa.Connection, undone: Sequence[Script]) -> Iterator[str]:
-    for name in (addition.table.name for addition in _kept(undone, NewTable)):
-        rows = sa.select(sa.func.count()).select_from(sa.table(name, schema=ddl.schema))
-        if ddl.has_table(name) and (count := connection.scalar(rows)):
-            yield f"the rows of {name} ({count:,})"
+    for addition in _additions(undone, NewTable):
+        name, [key] = addition.table.name, addition.table.primary_key
+        if ddl.has_table(name):
+            table = sa.table(name, sa.column(key.name), schema=ddl.schema)
+            kept = connection.scalars(table.select().where(sa.text(addition.kept)))
+            yield from (f"{value} in {name}" for value in kept.all())
 
 
 def _jobs(ddl: Ddl, connection: sa.Connection, undone: Sequence[Script]) -> Iterator[str]:
     added = [
         addition.column.name
-        for addition in _kept(undone, NewColumn)
-        if addition.table == jobs.name and ddl.has_column(jobs.name, addition.column.name)
+        for addition in _additions(undone, NewColumn)
+        if addition.table == jobs.name
+        and not addition.disposable
+        and ddl.has_column(jobs.name, addition.column.name)
     ]
     names = ("id", "status", "controls", *added)
     table = sa.table(jobs.name, *(sa.column(name) for name in names), schema=ddl.schema)

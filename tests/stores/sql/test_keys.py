@@ -1,0 +1,176 @@
+"""Keys and backlogs: trouble with one key delays no other, and cost does not grow with size."""
+
+import pytest
+import sqlalchemy as sa
+
+from mistral_sched import SchedulerJob
+from mistral_sched.records import Claimant
+from mistral_sched.stores.sql import schema
+from tests.support.manual import ManualClock, ManualEngine, manual_client
+from tests.support.servers import connect
+
+on_servers = pytest.mark.stores("postgresql", "mysql")
+seen = []
+
+
+@pytest.fixture(autouse=True)
+def _forget():
+    seen.clear()
+
+
+def note(value=None):
+    seen.append(value)
+
+
+def job(value=None, function=note, **controls):
+    return SchedulerJob(func_name=function, func_args={"value": value}, **controls)
+
+
+@pytest.fixture
+def engine(url):
+    engine = ManualEngine(url, ManualClock())
+    yield engine
+    engine.crash()
+
+
+@pytest.fixture
+def transaction(url):
+    with connect(url).execution_options(isolation_level="READ COMMITTED") as connection:
+        yield connection
+
+
+def turns(engine, count):
+    for _ in range(count):
+        engine.turn()
+
+
+@on_servers
+def test_an_open_cancel_of_one_keys_job_delays_no_other_key(engine, transaction):
+    jobs = [job(f"{key}{n}", key=key, serial=True) for key in "ab" for n in range(2)]
+    stored = engine.scheduler.schedule_many(jobs)
+    assert engine.scheduler.cancel(stored[1].id, session=transaction)
+    turns(engine, 3)
+    assert sorted(seen) == ["a0", "b0", "b1"]
+
+    transaction.rollback()
+    turns(engine, 2)
+    assert seen[3:] == ["a1"]
+
+
+@on_servers
+def test_a_replacement_waits_for_the_fate_of_a_locked_job(engine, transaction):
+    old = engine.scheduler.schedule(job("old", key="k", run_after=60))
+    assert engine.scheduler.cancel(old.id, session=transaction)
+    new = engine.scheduler.schedule(job("new", key="k", if_waiting="replace", run_after=60))
+    transaction.rollback()
+    engine.turn()
+
+    assert [(j.id, j.blocked) for j in engine.scheduler.list_jobs()] == [(new.id, False)]
+
+
+@pytest.mark.any_store
+def test_runs_that_lacked_their_code_are_merged_when_they_are_revived(url, engine, monkeypatch):
+    missing = job("ran", f"{__name__}.deployed_later", key="k", if_waiting="skip")
+    engine.scheduler.add_recurring("n", missing, every=1)
+    for _ in range(7):
+        engine.clock.sleep(1)
+        turns(engine, 2)
+    engine.scheduler.remove_recurring("n")
+    assert len(engine.scheduler.list_jobs("failed")) == 7
+
+    monkeypatch.setitem(globals(), "deployed_later", note)
+    restarted = ManualEngine(url, engine.clock)
+    turns(restarted, 3)
+    restarted.stop()
+    assert seen == ["ran"]
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("own", [True, False])
+def test_an_urgent_job_goes_next_behind_more_jobs_than_fit_in_memory(url, own):
+    clock = ManualClock()
+    engine = ManualEngine(url, clock, max_in_memory_jobs=8, batch_size=8, in_memory_workers=1)
+    scheduler = engine.scheduler if own else manual_client(url, clock)
+    scheduler.schedule_many([job("plain", run_after=1)] * 40)
+    scheduler.schedule(job("urgent", priority=100, run_after=2))
+    clock.sleep(2)
+    engine.turn()
+    engine.crash()
+
+    assert seen[0] == "urgent"
+
+
+@pytest.mark.stores("sqlite")
+def test_a_sweep_goes_on_from_where_it_stopped(url, engine):
+    keys = [f"key-{n}" for n in range(10)]
+    engine.scheduler.schedule_many(
+        job(key=key, serial=True, run_after=60) for key in keys for _ in range(2)
+    )
+    with connect(url) as sql:  # as when an engine dies just after each first job
+        sql.execute(schema.jobs.delete().where(schema.jobs.c.status == 0))
+
+    store = engine.scheduler._store
+    assert store.keys.sweep(None, 4) == (keys[:4], keys[3])
+    assert store.keys.sweep(keys[7], 4) == (keys[8:], None)
+    assert store.keys.neglected(100) == keys
+
+
+def rows_read(url, store, work):
+    """About how many rows of the jobs table the database reads for `work`."""
+    db, reads = store._db, []
+
+    def count(link):
+        if url.startswith("mysql"):
+            return sum(int(n) for _, n in link.rows("SHOW SESSION STATUS LIKE 'Handler_read%%'"))
+        counters = "seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
+        return link.rows(f"SELECT {counters} WHERE relname = 'scheduled_jobs'")[0][0]
+
+    def measure(link):
+        with pytest.MonkeyPatch.context() as patch, link.transaction():
+            patch.setattr(db, "run", lambda _pool, step: step(link))
+            before = count(link)
+            work()
+            reads.append(count(link) - before)
+
+    db.for_caller(measure)
+    return reads[0]
+
+
+def analyze(url):
+    with connect(url) as sql:
+        sql.execute(sa.text(f"ANALYZE {'TABLE' * url.startswith('mysql')} scheduled_jobs"))
+
+
+@on_servers
+def test_a_long_line_of_one_key_is_not_read_through(url, engine):
+    first, *_ = engine.scheduler.schedule_many([job(key="k", serial=True)] * 5000)
+    store = engine.scheduler._store
+    analyze(url)
+    assert store.cancel(first.id, None)
+
+    assert rows_read(url, store, lambda: store.keys.settle(["k"])) < 100
+    assert not engine.scheduler.list_jobs(limit=1)[0].blocked
+
+
+@on_servers
+def test_another_queues_backlog_is_not_read_through(url, engine):
+    client, store = manual_client(url, engine.clock), engine.scheduler._store
+    client.schedule_many([job(queue="unserved")] * 5000)
+    engine.clock.sleep(1)
+    client.schedule(job())
+    analyze(url)
+    me, taken = Claimant(engine.membership.node_id), []
+
+    assert rows_read(url, store, lambda: taken.extend(store.adopt(me, 0, 2e9, 10))) < 100
+    assert len(taken) == 1
+    client.stop()
+
+
+@on_servers
+def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
+    jobs = (job(key=str(n // 2), serial=True, run_after=60) for n in range(6000))
+    engine.scheduler.schedule_many(jobs)
+    store = engine.scheduler._store
+    analyze(url)
+
+    assert rows_read(url, store, lambda: store.keys.sweep(None, 20)) < 500
