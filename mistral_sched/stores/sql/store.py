@@ -330,10 +330,9 @@ class SqlStore(SqlTable, Store):
         return len(self._db.for_engine(lambda link: self._purge(link, params)))
 
     def announce(self, hint: Hint) -> None:
-        dialect = self._db.dialect
         if self.hint_line:
             try:
-                self._db.for_caller(lambda link: dialect.notify(link, hint.value))
+                self._db.dialect.announce(hint.value, self._db.for_caller)
             except SchedulerError as error:
                 LOG.debug("A hint was lost: %s", error)
 

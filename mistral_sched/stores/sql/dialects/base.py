@@ -78,7 +78,7 @@ class Dialect(abc.ABC):
     """Whether a batch of inserts is one statement."""
     on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
     hint_line: ClassVar[type[SqlNotifications] | None] = None
-    """A dialect that has one also has `notify`."""
+    """A dialect that has one also has `announce`."""
     lock_line: ClassVar[type[SqlSessionLocks] | None] = None
     text_from_hex: ClassVar[str | None] = None
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
@@ -330,7 +330,7 @@ class Dialect(abc.ABC):
 
     # Hints.
 
-    def notify(self, link: Link, payload: str) -> None:
+    def announce(self, payload: str, on_own: OnOwnLink) -> None:
         raise NotImplementedError
 
 

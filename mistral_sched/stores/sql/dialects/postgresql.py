@@ -24,6 +24,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Dialect,
     Expression,
     Inserter,
+    OnOwnLink,
     Query,
     Send,
 )
@@ -277,8 +278,8 @@ class PostgreSQL(Dialect):
 
         return insert
 
-    def notify(self, link: Link, payload: str) -> None:
-        link.execute(sa.select(sa.func.pg_notify(CHANNEL, payload)))
+    def announce(self, payload: str, on_own: OnOwnLink) -> None:
+        on_own(lambda link: link.send("SELECT pg_notify(%s, %s)", [(CHANNEL, payload)]))
 
 
 def is_conflict(error: BaseException) -> bool:
