@@ -25,11 +25,11 @@ class Backlog:
         # Only what was adopted counts, lest an engine's own new jobs starve the older backlog.
         return self._dispatcher.jobs_wanted() if self._timers.is_past(self._ask_again_after) else 0
 
-    def adopt(self, me: Claimant, until: float) -> tuple[list[Timer], bool]:
+    def adopt(self, me: Claimant, since: float, until: float) -> tuple[list[Timer], bool]:
         """Take as many as are wanted. Return them, and whether no more is due by `until`."""
         store, batch = self._store, self._batch_size
         limit = 0 if self._urgent_waits else min(self.jobs_wanted(), batch)
-        timers = store.adopt(me, FIRST.run_at, until, limit) if limit else []
+        timers = store.adopt(me, since, until, limit) if limit else []
         now = store.clock.earliest()
         due = [timer for timer in timers if timer.run_at <= now]
         self.waits = len(due) == limit

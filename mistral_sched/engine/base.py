@@ -178,11 +178,11 @@ class Engine(abc.ABC):
             runner.threads.stop()
 
 
-def announce_unowned(store: Store, queues: Collection[str]) -> None:
+def announce_unowned(store: Store, queues: Collection[str], hint: Hint = Hint.JOBS) -> None:
     """Tell other processes that these queues, or lines of limits, have jobs with no owner."""
     lines = [name for name in queues if name.startswith(LIMITED)]
     if len(lines) < len(queues):
-        store.announce(Hint.JOBS)
+        store.announce(hint)
     if lines:
         with contextlib.suppress(SchedulerError):  # a sweep will find them
             limits.wake_others(store, lines)

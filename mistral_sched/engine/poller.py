@@ -17,6 +17,7 @@ from mistral_sched.errors import SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.records import Claimant, Roster, Timer
+from mistral_sched.stores.lines import NEW_FOR
 
 LOG = logging.getLogger(__name__)
 
@@ -49,10 +50,13 @@ class Poller(Loop):
             settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
         )
         self._poll_at = -math.inf
+        self._complete_at = FIRST.run_at
+        """When the last search began that left no unowned job behind."""
         self._wanted: set[Callable[[], None]] = set()
         self._steps = (
             self._refill,
             self._adopt,
+            self._adopt_new,
             self._adopt_backlog,
             self._take_legacy,
             self._steal,
@@ -63,6 +67,9 @@ class Poller(Loop):
 
     def want_adoption(self) -> None:
         self._want(self._adopt)
+
+    def want_new_jobs(self) -> None:
+        self._want(self._adopt_new)
 
     def see(self, roster: Roster) -> None:
         if roster.unowned_jobs:
@@ -119,9 +126,13 @@ class Poller(Loop):
                 break
         return total
 
-    def _adopt(self) -> None:
+    def _adopt_new(self) -> None:
+        """Skip what the last search covered. On PostgreSQL that may be many finished jobs."""
+        self._adopt(FIRST.run_at if self.backlog.waits else self._complete_at - 2 * NEW_FOR)
+
+    def _adopt(self, oldest: float = FIRST.run_at) -> None:
         """Take the jobs that have no owner, but leave to any peers those that would wait here."""
-        since = self._store.clock.earliest()
+        since = began = self._store.clock.earliest()
         until = since + self._horizon
 
         def take(me: Claimant, limit: int) -> list[Timer]:
@@ -133,10 +144,11 @@ class Poller(Loop):
             return timers
 
         if self._membership.alone_in(self._queue):
-            since, self.backlog.waits = FIRST.run_at, False
-        elif self._adopt_first(until):
-            return
-        self._listeners.count("adopted", self._take_all(take))
+            since, self.backlog.waits = oldest, False
+            self._listeners.count("adopted", self._take_all(take))
+        elif not self._adopt_first(oldest, until):
+            self._listeners.count("adopted", self._take_all(take))
+        self._complete_at = FIRST.run_at if self.backlog.waits else began
 
     def _adopt_urgent(self, me: Claimant, limit: int) -> None:
         urgent = self._store.adopt_urgent(me, limit)
@@ -144,11 +156,11 @@ class Poller(Loop):
         self._listeners.count("adopted", len(urgent))
 
     def _adopt_backlog(self) -> None:
-        self._adopt_first(self._store.clock.earliest())
+        self._adopt_first(FIRST.run_at, self._store.clock.earliest())
 
-    def _adopt_first(self, until: float) -> bool:
+    def _adopt_first(self, since: float, until: float) -> bool:
         """Take as many as are wanted. Return whether that was all there was."""
-        timers, all_taken = self.backlog.adopt(self._me, until)
+        timers, all_taken = self.backlog.adopt(self._me, since, until)
         self._dispatcher.arm(timers)
         self._listeners.count("adopted", len(timers))
         self.top_up()

@@ -41,6 +41,9 @@ class WorkStealingEngine(RegisteredEngine):
         if hint is Hint.JOBS:
             for queue in self.queues.values():
                 queue.poller.want_adoption()
+        elif hint is Hint.NEW_JOBS:
+            for queue in self.queues.values():
+                queue.poller.want_new_jobs()
         elif hint is Hint.LIMITS and self._store.admission:
             self.limiter.want_notes()
 

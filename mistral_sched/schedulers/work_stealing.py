@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine.base import announce_unowned
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.work_stealing import WorkStealingEngine
 from mistral_sched.engine.worker import Worker
@@ -15,6 +16,7 @@ from mistral_sched.listeners import Listener
 from mistral_sched.records import NewJob
 from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores.base import Session, Store
+from mistral_sched.stores.lines import NEW_FOR, Hint
 
 
 class WorkStealingScheduler(BaseScheduler):
@@ -92,8 +94,12 @@ class WorkStealingScheduler(BaseScheduler):
 
     def _announce(self, jobs: Sequence[NewJob]) -> None:
         """Heartbeats find the jobs that are due later in good time, unless they have a limit."""
-        if jobs:
-            soon = self._store.clock.latest() + 2 * self._settings.heartbeat_interval
-            self._left_unowned(
-                {job.line for job in jobs if job.run_at <= soon or job.line != job.queue}
-            )
+        if not jobs:
+            return
+        now = self._store.clock.latest()
+        soon = now + 2 * self._settings.heartbeat_interval
+        lines = {job.line for job in jobs if job.run_at <= soon or job.line != job.queue}
+        if self._engine is None and all(job.run_at >= now - NEW_FOR for job in jobs):
+            announce_unowned(self._store, lines, Hint.NEW_JOBS)
+        else:
+            self._left_unowned(lines)

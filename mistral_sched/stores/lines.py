@@ -11,12 +11,16 @@ from typing import Generic, TypeVar
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 
+NEW_FOR = 0.1
+
 
 class Hint(enum.Enum):
     """A notification to the engines. Losing or doubling one costs only time."""
 
     JOBS = "jobs"
     """There are jobs with no owner."""
+    NEW_JOBS = "new-jobs"
+    """As JOBS, but none has been due for longer than `NEW_FOR`, which narrows the search."""
     NODES = "nodes"
     """An engine came or went, or a queue was paused or resumed."""
     CANCEL = "cancel"

@@ -1,5 +1,7 @@
 """Keys and backlogs: trouble with one key delays no other, and cost does not grow with size."""
 
+from datetime import datetime, timezone
+
 import pytest
 import sqlalchemy as sa
 
@@ -174,3 +176,27 @@ def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
     analyze(url)
 
     assert rows_read(url, store, lambda: store.keys.sweep(None, 20)) < 500
+
+
+@pytest.mark.stores("sqlite")
+def test_a_search_for_new_jobs_begins_where_the_last_one_did(url, engine, monkeypatch):
+    """What lies before may be finished jobs that a long snapshot keeps in PostgreSQL's index."""
+    client, store = manual_client(url, engine.clock), engine.scheduler._store
+    hints, spans, adopt = [], [], store.adopt
+    engine.turn()
+    searched_at = engine.clock.now
+    monkeypatch.setattr(client._store, "announce", hints.append)
+    monkeypatch.setattr(store, "adopt", lambda *args: spans.append(args[1]) or adopt(*args))
+
+    client.schedule(job("new"))
+    engine.clock.sleep(3)  # the hint is late
+    engine.engine._on_hint(hints.pop())
+    engine.find_work()
+    assert engine.run_job()
+    assert spans == [pytest.approx(searched_at, abs=1)]
+
+    client.schedule(job("old", run_at=datetime(2000, 1, 1, tzinfo=timezone.utc)))
+    engine.engine._on_hint(hints.pop())
+    engine.find_work()
+    assert engine.run_job()
+    assert seen == ["new", "old"]
