@@ -97,7 +97,7 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
             view = Inspector(store, target.store_settings).view()
             answered_in = time.monotonic() - began
             store.check_writable()
-            schedules = store.schedules.all()
+            schedules, warnings = store.schedules.all(), store.warnings()
     except SchemaError as error:
         yield "connection", ("ok", "the store answers")
         yield "schema", ("failed", str(error))
@@ -106,6 +106,7 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
     else:
         yield "connection", ("ok", f"the store answered in {duration(answered_in)}")
         yield "schema", ("ok", "up to date")
+        yield from (("store", ("warning", warning)) for warning in warnings)
         yield "clock", _clock(view)
         broker = None if target.settings.executor == "local" else _broker(view)
         if broker:

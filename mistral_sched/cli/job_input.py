@@ -15,7 +15,7 @@ from mistral_sched.cli.output import CommandError
 from mistral_sched.cli.parsing import Parser, moment, seconds
 from mistral_sched.cli.text_files import place, read_lines
 from mistral_sched.config.spelling import nearest
-from mistral_sched.job import IfWaiting, Retry, SchedulerJob
+from mistral_sched.job import IfWaiting, Limit, Retry, SchedulerJob
 
 FUNC_HELP = "a function's dotted path, such as app.greet"
 
@@ -32,7 +32,7 @@ def add_time_flags(parser: Parser, *, required: bool = False) -> None:
 
 
 def add_job_flags(parser: Parser) -> None:
-    """Each flag's destination is the field of SchedulerJob or Retry that it sets."""
+    """Each flag's destination is the field of SchedulerJob or Retry that it sets, if any."""
     add = parser.add_argument
     add("--args", dest="func_args", type=_arguments, metavar="JSON", help="keyword arguments")
     add("--key", help="a label to find the job by")
@@ -43,6 +43,12 @@ def add_job_flags(parser: Parser) -> None:
     add("--priority", type=int, metavar="N", help="from 0 to 100; the highest starts first")
     add("--timeout", type=seconds, metavar="SECONDS", help="an attempt that takes longer fails")
     add("--queue", metavar="NAME", help="leave the job to the engines that serve this queue")
+
+    add = parser.add_argument_group("a limit, across the cluster").add_argument
+    add("--limit", dest="limit_name", metavar="NAME", help="what is limited, such as a customer")
+    add("--limit-concurrent", type=int, metavar="N", help="at most so many run at once")
+    add("--limit-rate", type=int, metavar="N", help="at most so many start in any --limit-per")
+    add("--limit-per", type=seconds, metavar="SECONDS", help="default: 1")
 
     add = parser.add_argument_group("retries (any of these turns them on)").add_argument
     add("--retry-attempts", dest="attempts", type=int, metavar="N", help="in all (default: 3)")
@@ -55,8 +61,21 @@ def job_from_flags(args: Namespace) -> SchedulerJob:
     def given(kind: type) -> dict[str, Any]:
         return {n: value for n in _fields(kind) if (value := getattr(args, n, None)) is not None}
 
-    retry = given(Retry)
-    return SchedulerJob(**given(SchedulerJob), retry=Retry(**retry) if retry else None)
+    retry = Retry(**fields) if (fields := given(Retry)) else None
+    return SchedulerJob(**given(SchedulerJob), retry=retry, limit=_limit_from_flags(args))
+
+
+def _limit_from_flags(args: Namespace) -> Limit | None:
+    concurrent, rate, per = args.limit_concurrent, args.limit_rate, args.limit_per
+    if args.limit_name is None:
+        if (concurrent, rate, per) != (None, None, None):
+            raise CommandError("a limit needs a name, such as a customer's; add --limit NAME")
+        return None
+    if per is not None and rate is None:
+        raise CommandError("--limit-per is the span of a rate; add --limit-rate N")
+    if concurrent is None and rate is None:
+        raise CommandError("--limit only names a limit; add --limit-concurrent N or --limit-rate N")
+    return Limit(args.limit_name, concurrent, rate, 1 if per is None else per)
 
 
 def read_jobs(path: str, defaults: SchedulerJob, max_job_size: int) -> dict[str, SchedulerJob]:
@@ -85,7 +104,17 @@ def _job_from_line(text: str, defaults: SchedulerJob) -> SchedulerJob:
         if not isinstance(retry, dict):
             raise ArgumentTypeError('retry should be an object, such as {"attempts": 3}')
         given["retry"] = Retry(**_known(retry, Retry))
+    if given.get("limit") is not None:
+        given["limit"] = _limit(given["limit"])
     return dataclasses.replace(defaults, **given)
+
+
+def _limit(value: object) -> Limit:
+    if not (isinstance(value, dict) and "name" in _known(value, Limit)):
+        raise ArgumentTypeError(
+            'limit should be an object with a name, such as {"name": "acme", "concurrent": 3}'
+        )
+    return Limit(**value)
 
 
 def _run_at(value: object) -> datetime:

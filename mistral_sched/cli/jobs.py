@@ -19,6 +19,7 @@ from mistral_sched.cli.output import (
 from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.jobs import cursor, function, summary, to_cursor
+from mistral_sched.inspection.limits import describe_limit
 from mistral_sched.job import State, StoredJob
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.survey import Search
@@ -78,6 +79,7 @@ def show(args: Namespace, target: Target) -> None:
     job["arguments"] = (
         "(corrupt)" if arguments is None else json.dumps(arguments, ensure_ascii=False)
     )
+    job["limit"] = job["limit"] and describe_limit(job["limit"])
     print_fields(
         {"id": job.pop("id"), "state": job.pop("state"), "why": job.pop("reason").text, **job}
     )

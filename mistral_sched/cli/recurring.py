@@ -1,8 +1,9 @@
-"""List, add and remove recurring jobs."""
+"""List, add, pause, run and remove recurring jobs."""
 
 from __future__ import annotations
 
 from argparse import Namespace
+from datetime import datetime
 
 from mistral_sched.cli import job_input
 from mistral_sched.cli.output import CommandError, complain, print_json, print_table
@@ -27,7 +28,8 @@ def register(commands: Commands) -> None:
     )
     job_input.add_job_flags(parser)
 
-    group.add("remove", remove).add_argument("name", metavar="NAME")
+    for command in (remove, pause, resume, run):
+        group.add(command.__name__, command).add_argument("name", metavar="NAME")
 
 
 def list_schedules(args: Namespace, target: Target) -> None:
@@ -59,18 +61,47 @@ def add(args: Namespace, target: Target) -> None:
 def remove(args: Namespace, target: Target) -> None:
     """Remove a schedule. The runs that it has made already are left."""
     if not target.scheduler().remove_recurring(args.name):
-        raise CommandError(f"there is no schedule {args.name}; see `mistral-sched recurring list`")
+        raise _no_such_schedule(args.name)
     print("The schedule is removed.")
+
+
+def pause(args: Namespace, target: Target) -> None:
+    """Drop a schedule's ticks until it is resumed. The runs that it has made already are left."""
+    if not target.scheduler().pause_recurring(args.name):
+        raise _no_such_schedule(args.name)
+    print("The schedule is paused.")
+
+
+def resume(args: Namespace, target: Target) -> None:
+    """Let a paused schedule go on from its next tick."""
+    if not target.scheduler().resume_recurring(args.name):
+        raise _no_such_schedule(args.name)
+    print("The schedule is resumed.")
+
+
+def run(args: Namespace, target: Target) -> None:
+    """Make one run of a schedule now, even if it is paused, and print the job's id."""
+    job = target.scheduler().run_recurring(args.name)
+    if job is None:
+        raise _no_such_schedule(args.name)
+    print(job.id)
+
+
+def _no_such_schedule(name: str) -> CommandError:
+    return CommandError(f"there is no schedule {name}; see `mistral-sched recurring list`")
 
 
 def _print(schedules: list[RecurringJob]) -> None:
     print_table(
         ("NAME", "NEXT_RUN_AT", "FUNCTION", "QUEUE", "TIMES"),
-        [
-            (s.name, None if s.error else s.next_run_at, s.func_name, s.queue, _times(s))
-            for s in schedules
-        ],
+        [(s.name, _next_run(s), s.func_name, s.queue, _times(s)) for s in schedules],
     )
+
+
+def _next_run(schedule: RecurringJob) -> datetime | str | None:
+    if schedule.error:
+        return None
+    return "paused" if schedule.paused else schedule.next_run_at
 
 
 def _times(schedule: RecurringJob) -> str | None:

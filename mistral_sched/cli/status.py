@@ -10,7 +10,7 @@ from mistral_sched.cli.output import complain, escape, print_fields, print_json,
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.members import Lateness, Member
-from mistral_sched.inspection.overview import STAGES, Overview
+from mistral_sched.inspection.overview import STAGES, Overview, Queue
 from mistral_sched.inspection.words import duration
 from mistral_sched.stores.survey import Stage
 
@@ -37,6 +37,9 @@ def status(args: Namespace, target: Target) -> None:
     if overview.queues:
         print()
         _print_queues(overview)
+    if overview.limits:
+        print()
+        _print_limits(overview)
     if overview.problems:
         print("\nProblems:", *(f"  {escape(text)}" for text in overview.problems), sep="\n")
 
@@ -71,6 +74,10 @@ def _print_summary(overview: Overview) -> None:
         "rate": f"{overview.rate:,g} jobs/s",
         "lateness": _lateness(overview.lateness),
     }
+    if paused := [queue.name for queue in overview.queues if queue.paused]:
+        fields["paused queues"] = ", ".join(paused)
+    if paused := [schedule.name for schedule in overview.recurring if schedule.paused]:
+        fields["paused schedules"] = ", ".join(paused)
     if job := overview.oldest_overdue:
         fields["oldest overdue"] = f"{job['id']} {job['function']}, by {duration(job['overdue'])}"
         fields["why"] = job["reason"].text
@@ -84,11 +91,26 @@ def _print_queues(overview: Overview) -> None:
             (
                 *(queue.name, queue.engines, queue.workers),
                 *_counts(queue.jobs, overview.capped),
-                None if queue.overdue is None else duration(queue.overdue),
+                _behind(queue),
             )
             for queue in overview.queues
         ],
     )
+
+
+def _behind(queue: Queue) -> str | None:
+    if queue.paused:
+        return "paused"
+    return None if queue.overdue is None else duration(queue.overdue)
+
+
+def _print_limits(overview: Overview) -> None:
+    print_table(
+        ("LIMIT", "QUEUE", "WAITED", "IN_USE"),
+        [(b.limit.name, b.queue, duration(b.waited), b.limit.describe()) for b in overview.limits],
+    )
+    if overview.limits_capped:
+        print("Jobs may wait for more limits than these.")
 
 
 def _counts(jobs: Mapping[Stage, int], capped: Sequence[Stage]) -> list[str]:

@@ -13,6 +13,7 @@ from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.overview import Overview, assemble
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.job import StoredJob
+from mistral_sched.stores import pauses
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.survey import Page, Search
 
@@ -31,7 +32,12 @@ class Inspector:
         now = self._store.clock.earliest()
         members = [read_member(node, now, self._settings.engine_timeout) for node in nodes]
         members.sort(key=lambda member: (member.role, member.name, member.id))
-        return ClusterView(self._store, self._settings, now, members)
+        return ClusterView(self._store, self._settings, now, members, self._paused())
+
+    def _paused(self) -> frozenset[str]:
+        if self._settings.scheduler_type == "legacy":  # its engines obey no pause
+            return frozenset()
+        return frozenset(pauses.among(pauses.stored(self._store), pauses.QUEUE))
 
     def overview(self) -> Overview:
         census = self._store.census(COUNT_EFFORT)

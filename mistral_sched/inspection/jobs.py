@@ -29,6 +29,7 @@ def summary(job: StoredJob) -> dict[str, Any]:
         "priority": job.priority,
         "serial": job.serial,
         "blocked": job.blocked,
+        "limit": job.limit,
         "attempt": job.attempt,
         "failures": job.failures,
         "owner": job.owner,

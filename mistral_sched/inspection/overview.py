@@ -8,10 +8,12 @@ from datetime import datetime, timezone
 from typing import Any, get_args
 
 from mistral_sched.inspection.jobs import summary
+from mistral_sched.inspection.limits import LimitBacklog, read_backlogs
 from mistral_sched.inspection.members import Lateness, Member, describe_stall, serving
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
+from mistral_sched.stores.recurring import listed
 from mistral_sched.stores.survey import Census, Position, Search, Stage, Tally
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -26,7 +28,8 @@ class Queue:
     workers: int
     jobs: dict[Stage, int]
     overdue: float | None
-    """For how many seconds its oldest due job has waited."""
+    """For how many seconds its oldest due job has waited. A paused queue is never overdue."""
+    paused: bool
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,18 @@ class Overview:
     queues: list[Queue]
     nodes: list[Member]
     recurring: list[RecurringJob]
+    limits: list[LimitBacklog]
+    limits_capped: bool
+    """Jobs may wait for more limits than are listed."""
 
 
 def assemble(view: ClusterView, census: Census) -> Overview:
     members = view.members
     names = {t.queue for t in census.tallies} | {name for m in members for name in m.queues}
-    queues = [_queue(name, members, census) for name in sorted(names)]
+    queues = [_queue(name, view, census) for name in sorted(names | view.paused)]
     late = [member.lateness for member in members if member.lateness]
-    recurring = sorted(view.store.schedules.all(), key=lambda schedule: schedule.name)
+    recurring = listed(view.store)
+    limits, limits_capped = read_backlogs(view.store, view.now)
     jobs = _by_stage(census.tallies)
     if "running" in census.capped:  # they may all lie past a backlog that nobody serves
         jobs["running"] = max(jobs["running"], int(sum(m.running or 0 for m in members)))
@@ -67,6 +74,8 @@ def assemble(view: ClusterView, census: Census) -> Overview:
         queues=queues,
         nodes=members,
         recurring=recurring,
+        limits=limits,
+        limits_capped=limits_capped,
     )
 
 
@@ -74,21 +83,23 @@ def _by_stage(tallies: list[Tally]) -> dict[Stage, int]:
     return {stage: sum(t.jobs for t in tallies if t.stage == stage) for stage in STAGES}
 
 
-def _queue(name: str, members: list[Member], census: Census) -> Queue:
+def _queue(name: str, view: ClusterView, census: Census) -> Queue:
     tallies = [tally for tally in census.tallies if tally.queue == name]
     waits = [round(census.now - t.first_run_at, 3) for t in tallies if t.stage == "due"]
-    engines, workers = (len(serving(members, name, role)) for role in ("engine", "worker"))
-    return Queue(name, engines, workers, _by_stage(tallies), max(waits, default=None))
+    engines, workers = (len(serving(view.members, name, role)) for role in ("engine", "worker"))
+    paused = name in view.paused
+    overdue = None if paused else max(waits, default=None)
+    return Queue(name, engines, workers, _by_stage(tallies), overdue, paused)
 
 
 def _oldest_overdue(view: ClusterView, census: Census) -> dict[str, Any] | None:
-    due = [tally for tally in census.tallies if tally.stage == "due"]
+    due = [t for t in census.tallies if t.stage == "due" and t.queue not in view.paused]
     if not due:
         return None
     first = min(due, key=lambda tally: tally.first_run_at)
     search = Search("waiting", queue=first.queue, after=Position(first.first_run_at, ""))
     for job in view.store.find(search, 5, _NEARBY).jobs:  # it may have started since
-        if not job.blocked and (overdue := census.now - job.run_at.timestamp()) >= 0:
+        if not (job.blocked or job.limit) and (overdue := census.now - job.run_at.timestamp()) >= 0:
             return {**summary(job), "overdue": round(overdue, 3), "reason": view.explain(job)}
     return None
 

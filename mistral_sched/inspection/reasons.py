@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.inspection.limits import read_use
 from mistral_sched.inspection.members import Member, describe_stall, serving
 from mistral_sched.inspection.words import duration
-from mistral_sched.job import DEFAULT_QUEUE, StoredJob
+from mistral_sched.job import DEFAULT_QUEUE, Limit, StoredJob
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.survey import Search
 
@@ -29,6 +30,8 @@ class ClusterView:
     settings: Settings
     now: float
     members: list[Member]
+    paused: frozenset[str] = frozenset()
+    """The queues that are paused."""
 
     def explain(self, job: StoredJob) -> Reason:
         owner = next((member for member in self.members if member.id == job.owner), None)
@@ -36,14 +39,17 @@ class ClusterView:
             return Reason("failed", "It has failed, and is kept to be inspected or retried.")
         if job.state == "running":
             return self._running(job, owner)
-        unserved = self.unserved(job.queue)
+        held_up = self._paused(job.queue) or self.unserved(job.queue)
         if (wait := job.run_at.timestamp() - self.now) > 0:
             subject = f"Attempt {job.attempt + 1}" if job.failures else "It"
             text = f"{subject} is due in {duration(wait)}."
-            return Reason("not_due", f"{text} {unserved.text}" if unserved else text)
-        if job.blocked:
+            return Reason("not_due", f"{text} {held_up.text}" if held_up else text)
+        if job.blocked and job.queue not in self.paused:
             return self._blocked(job)
-        return unserved or self._due(job, owner)
+        if held_up:
+            return held_up
+        due = self._due(job, owner)
+        return self._limited(job.limit, due) if job.limit else due
 
     def unserved(self, queue: str) -> Reason | None:
         if not (self._legacy_serves(queue) or serving(self.members, queue)):
@@ -52,6 +58,19 @@ class ClusterView:
         if self.settings.executor == "amqp" and not serving(self.members, queue, "worker"):
             return Reason("no_worker", f"No live worker serves the queue {queue}.")
         return None
+
+    def _paused(self, queue: str) -> Reason | None:
+        if queue not in self.paused:
+            return None
+        remedy = f"`mistral-sched queues resume {queue}`"
+        return Reason("paused", f"The queue {queue} is paused, until {remedy}.")
+
+    def _limited(self, limit: Limit, otherwise: Reason) -> Reason:
+        use = read_use(self.store, limit, self.now)
+        if use.full:
+            return Reason("limit", f"It waits for the limit {use.name}: {use.describe()}.")
+        room = f"The limit {use.name} has room ({use.describe()}), and its older jobs go first."
+        return Reason(otherwise.code, f"{otherwise.text} {room}")
 
     def _legacy_serves(self, queue: str) -> bool:
         """Legacy engines do not register, so one can only be assumed."""

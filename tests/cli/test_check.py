@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from oslo_config import cfg
 
 from mistral_sched import ConfigError, SchedulerJob, create_scheduler
+from mistral_sched.stores.sql.dialects import postgresql
 from mistral_sched.stores.sql.schema import jobs
 from tests.support.plain_jobs import job
 from tests.support.servers import connect
@@ -57,6 +58,20 @@ def test_a_read_only_store_fails_the_check(cli, url, monkeypatch):
     monkeypatch.setenv("OS_DATABASE__CONNECTION_PARAMETERS", read_only)
     found = troubles(cli, "--connection", url)["connection"]
     assert (found.startswith("failed"), "read-only" in found) == (True, True)
+
+
+@pytest.mark.stores("postgresql")
+def test_a_long_snapshot_gets_a_warning(cli, url, monkeypatch):
+    with connect(url) as database:
+        database.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ")
+        pid = database.scalar(sa.text("SELECT pg_backend_pid()"))
+        assert troubles(cli, "--connection", url) == {}
+
+        at_once = postgresql._OLD_SNAPSHOT.replace("'5 min'", "'0 s'")
+        monkeypatch.setattr(postgresql, "_OLD_SNAPSHOT", at_once)
+        found = troubles(cli, "--connection", url)["store"]
+        assert found.startswith(f"warning: process {pid} has held a snapshot")
+        assert cli("check", "--connection", url)[0] == 0
 
 
 def test_a_stored_schedule_of_six_fields_gets_a_warning(cli, url):

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from mistral_sched import Retry, SchedulerJob
+from mistral_sched import Limit, Retry, SchedulerJob
 from mistral_sched.inspection import inspector as inspector_module
+from mistral_sched.inspection import limits as limits_module
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.words import duration, to_json
@@ -17,6 +18,11 @@ from tests.support.manual import manual_client
 from tests.support.plain_jobs import job
 
 pytestmark = pytest.mark.stores("sqlite")  # test_survey.py covers what differs between stores
+during = []
+
+
+def look():
+    during.pop()()
 
 
 @pytest.fixture
@@ -63,13 +69,66 @@ def test_a_job_with_an_engine_to_send_it_and_no_worker(client, start_engine):
     assert inspector.overview().problems == []
 
 
-def test_a_job_whose_key_is_busy(start_engine, why):
+def test_a_job_whose_key_is_busy(clock, start_engine, why):
     engine = start_engine()
-    first, second = (engine.scheduler.schedule(job(key="k", serial=True)) for _ in range(2))
+    first, second = (engine.scheduler.schedule(job(1, key="k", serial=True)) for _ in range(2))
+    clock.sleep(2)
     assert why(second) == f"key_busy: Its key is busy: job {first.id} is waiting, and goes first."
     engine.find_work()
     engine.find_work()
     assert f"job {first.id} is running" in why(second)
+
+
+def test_a_job_in_a_paused_queue_is_not_behind(client, clock, start_engine, inspector, why):
+    due, later = client.schedule_many([job(), job(600)])
+    client.pause_queue("default")
+    client.pause_queue("empty")
+    clock.sleep(100)
+    start_engine()
+    assert why(due).startswith("paused: The queue default is paused")
+    assert why(later).startswith("not_due: It is due in 8 min. The queue default is paused")
+    overview = inspector.overview()
+    assert (overview.problems, overview.oldest_overdue) == ([], None)
+    assert [(q.name, q.paused, q.overdue, q.jobs["due"]) for q in overview.queues] == [
+        ("default", True, None, 1),
+        ("empty", True, None, 0),
+    ]
+
+
+def test_a_job_that_waits_for_a_rate_is_not_behind(client, clock, start_engine, inspector, why):
+    engine, limit = start_engine(), Limit("acme", rate=1, per=600)
+    _, second = engine.scheduler.schedule_many(job(n, limit=limit) for n in (0, 1))
+    clock.sleep(1)
+    assert "The limit acme has room (0 of 1 started" in why(second)
+    engine.turn()
+    clock.sleep(100)
+    engine.turn()
+    assert why(second) == "limit: It waits for the limit acme: 1 of 1 started in the last 600 s."
+    overview = inspector.overview()
+    assert (overview.problems, overview.oldest_overdue) == ([], None)
+    [backlog] = overview.limits
+    assert (backlog.queue, round(backlog.waited), backlog.limit.full) == ("default", 100, True)
+
+    plain = client.schedule(job(run_at=second.run_at))
+    assert inspector.overview().oldest_overdue["id"] == plain.id
+
+
+def test_a_job_that_waits_for_a_slot(start_engine, why):
+    engine, limit, said = start_engine(), Limit("acme", concurrent=1), []
+    during.append(lambda: said.append(why(second)))
+    engine.scheduler.schedule(SchedulerJob(func_name=look, limit=limit))
+    second = engine.scheduler.schedule(job(limit=limit))
+    engine.turn()
+    assert said == ["limit: It waits for the limit acme: 1 of 1 running."]
+
+
+def test_only_the_longest_waits_for_limits_are_listed(client, clock, inspector, monkeypatch):
+    client.schedule_many(job(n, limit=Limit(f"n{n}", rate=1)) for n in (1, 2, 3, 600))
+    clock.sleep(10)
+    assert (len(inspector.overview().limits), inspector.overview().limits_capped) == (3, False)
+    monkeypatch.setattr(limits_module, "MAX_LISTED", 2)
+    overview = inspector.overview()
+    assert ([b.limit.name for b in overview.limits], overview.limits_capped) == (["n1", "n2"], True)
 
 
 def test_jobs_whose_owner_is_busy_and_then_dead(clock, start_engine, why):

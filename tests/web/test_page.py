@@ -8,6 +8,7 @@ from wsgiref.util import shift_path_info
 import pytest
 from selenium import webdriver
 
+from mistral_sched import Limit
 from mistral_sched.web import create_app
 from mistral_sched.web.server import Server
 from tests.support.plain_jobs import job
@@ -153,3 +154,16 @@ def test_it_asks_for_the_token_fits_a_phone_and_owns_up_to_an_outage(page, clien
     page.server.shutdown()
     page.server.server_close()
     page.see("#outage", "does not answer")
+
+
+def test_it_shows_pauses_and_limits(page, client):
+    stored = client.schedule(job(limit=Limit(MARKUP, concurrent=3, rate=9)))
+    client.add_recurring("nightly", job(), every=60)
+    client.pause_recurring("nightly")
+    client.pause_queue("default")
+    page.open(client, f"#job={stored.id}")
+    page.see("#job-body", f"{MARKUP} (3 at once, 9 in any 1 s)")
+    page.see("#job-body", "The queue default is paused")
+    page.see("#queues", "paused")
+    page.see("#recurring", "paused")
+    assert page.errors() == []

@@ -42,6 +42,7 @@ function describe() {
     ["Attempts", `${job.attempt} started, ${job.failures} failed`],
     ["Priority", job.priority],
     ["Serial", job.serial && "yes"],
+    ["Limit", job.limit && describeLimit(job.limit)],
     ["Owner", job.owner && span("code", job.owner)],
   ].filter(([, value]) => value);
   const why = !job.gone && [badge(job.state), html("p", {}, job.reason.text), mayAct && button()];
@@ -53,6 +54,11 @@ function describe() {
     html("h3", {}, "Arguments"),
     html("pre", { id: "arguments" }, job.arguments ?? "(corrupt)"),
   ];
+}
+
+function describeLimit({ name, concurrent, rate, per }) {
+  const parts = [concurrent && `${concurrent} at once`, rate && `${rate} in any ${per} s`];
+  return `${name} (${parts.filter(Boolean).join(", ")})`;
 }
 
 function button() {

@@ -9,7 +9,7 @@ const STAGES = [
   ["running", "Running", "running", "captured by a node"],
   ["due", "Due", "waiting", "waiting for a worker"],
   ["scheduled", "Scheduled", "waiting", "not due yet"],
-  ["blocked", "Blocked", "waiting", "behind a busy key"],
+  ["blocked", "Blocked", "waiting", "behind a key or a limit"],
   ["failed", "Failed", "failed", "kept to inspect"],
 ];
 
@@ -120,7 +120,7 @@ function showQueues({ queues, capped }) {
       ["due", "failed"].includes(stage) ? "number" : "number wide",
       ({ jobs }) => span(jobs[stage] ? "" : "faint", count(jobs, capped, stage)),
     ]),
-    ["Behind by", "number", (queue) => duration(queue.overdue)],
+    ["Behind by", "number", (queue) => (queue.paused ? badge("paused") : duration(queue.overdue))],
   ];
   show(byId("queues"), table(columns, queues, "There are no jobs and no engines."));
 }
@@ -128,12 +128,13 @@ function showQueues({ queues, capped }) {
 function showRecurring({ recurring }) {
   const times = (s) =>
     s.cron ? [span("code", s.cron), " ", span("muted", s.timezone)] : `every ${duration(s.every)}`;
+  const next = (s) => (s.paused ? badge("paused") : relativeTime(s.next_run_at));
   const columns = [
     ["Name", "text", (s) => [s.name, s.error && span("line bad", s.error)]],
     ["Function", "wide text code", (s) => s.func_name],
     ["When", "", times],
     ["Queue", "wide muted", (s) => s.queue],
-    ["Next run", "number", (s) => (s.error ? badge("stopped") : relativeTime(s.next_run_at))],
+    ["Next run", "number", (s) => (s.error ? badge("stopped") : next(s))],
   ];
   show(byId("recurring"), table(columns, recurring, "There are no schedules."));
 }
