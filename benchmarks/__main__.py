@@ -38,7 +38,7 @@ class Benchmark:
             self.results[scenario][name].append(figures)
             summary = report.one_line(figures)
         took = time.monotonic() - began
-        print(f"{progress} {scenario:13} {name:16} {took:4.0f} s  {summary}", file=sys.stderr)
+        print(f"{progress} {scenario:14} {name:16} {took:4.0f} s  {summary}", file=sys.stderr)
 
     def _options(self, scenario: str, name: str) -> dict[str, Any]:
         """The trials that choose among variants do not count: the best of three would flatter."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 
 
 class BenchmarkError(Exception):
@@ -15,3 +16,13 @@ def check_exactly_once(scheduled: list[int], started: list[int]) -> None:
     extra = len(started) - (len(scheduled) - lost)
     if lost or extra:
         raise BenchmarkError(f"of {len(scheduled)} jobs, {lost} never ran and {extra} ran again")
+
+
+def check_in_order(started: list[int], key_of: Callable[[int], str]) -> None:
+    """The jobs of each key must have started in the order of their numbers."""
+    latest: dict[str, int] = {}
+    for number in started:
+        key = key_of(number)
+        if number < latest.get(key, number):
+            raise BenchmarkError(f"job {latest[key]} of {key} started before job {number}")
+        latest[key] = number

@@ -32,6 +32,10 @@ _STATEMENTS = """
     SELECT coalesce(sum(calls), 0) FROM pg_stat_statements
     WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
+_PAGES_READ = """
+    SELECT coalesce(sum(shared_blks_hit + shared_blks_read), 0) FROM pg_stat_statements
+    WHERE dbid = (SELECT oid FROM pg_database WHERE datname = current_database())
+"""
 _DEADLOCKS = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
 
 
@@ -99,6 +103,10 @@ class Database:
         """A running count of the contender's statements, BEGIN and COMMIT included."""
         total = self._counter(_STATEMENTS, "Questions")
         return None if total is None else total - self._own_statements
+
+    def pages_read(self) -> int | None:
+        """A running count, cached pages included. MariaDB's is of the whole server."""
+        return self._counter(_PAGES_READ, "Innodb_buffer_pool_read_requests")
 
     def deadlocks(self) -> int | None:
         return self._counter(_DEADLOCKS, "Innodb_deadlocks")

@@ -76,6 +76,9 @@ class _Host:
             time.sleep(0.005)
         return len(job.starts)
 
+    def cpu_seconds(self) -> float:
+        return time.process_time()
+
     def history(self, first: int) -> tuple[dict[int, float], list[tuple[int, float]]]:
         plans = [plan for plan in self._plans if plan.load.first >= first]
         due = {number: at for plan in plans for number, at in plan.due.items()}

@@ -27,9 +27,11 @@ _PACKAGES = (
     "asyncpg",
     "uvloop",
     "procrastinate",
+    "dbos",
     "APScheduler",
     "mistral",
 )
+_OPTION_LABELS = {"batch_size": "batch {}", "polling_interval": "polls every {} s", "wake": "woken"}
 
 
 def setting(servers: dict[str, str], rounds: int, quick: bool) -> dict[str, Any]:
@@ -82,8 +84,11 @@ def _table(results: dict[str, Rounds]) -> str:
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
     lines = [["", *columns], ["---", *["--:"] * len(columns)]]
     for name, row in rows.items():
-        size = results[name][0][OPTIONS].get("batch_size")
-        label = f"{name}, batch {size}" if size else name
+        options = results[name][0][OPTIONS]
+        chosen = [
+            text.format(options[key]) for key, text in _OPTION_LABELS.items() if key in options
+        ]
+        label = ", ".join([name, *chosen])
         lines.append([label, *(row.get(column, "") for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 

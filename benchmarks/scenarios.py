@@ -6,10 +6,10 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks import clusters
+from benchmarks import clusters, growth
 from benchmarks.checks import BenchmarkError
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.base import Load
@@ -51,7 +51,16 @@ def burst(trial: Trial) -> Figures:
 
 def producers(trial: Trial, count: int) -> Figures:
     trial.start()
-    outcome = trial.run(Load(duration=0.3 if trial.quick else 3, producers=count))
+    return _throughput(trial, Load(producers=count))
+
+
+def feature(trial: Trial, load: Load) -> Figures:
+    trial.start_for(load)
+    return _throughput(trial, load)
+
+
+def _throughput(trial: Trial, load: Load) -> Figures:
+    outcome = trial.run(replace(load, duration=0.3 if trial.quick else 3))
     rate = outcome.jobs / (outcome.ended - outcome.began)
     return {RATE: rate, "statements/job": outcome.statements}
 
@@ -113,25 +122,68 @@ def engines(trial: Trial, count: int) -> Figures:
     return {"jobs": outcome.jobs, "statements/job": outcome.statements, "deadlocks": deadlocks}
 
 
-_ALL = tuple(CONTENDERS)
+# DBOS has no call for many jobs, and its lateness and idle cost are whatever polling it is given.
+_ALL = tuple(name for name in CONTENDERS if name != "dbos")
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _ON_SERVERS = ("default", "default-mariadb")
 _ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
 _partial = functools.partial
 _once_together = _partial(Scenario, repeated=False, together=True)
 
+
+def _beside(peers: tuple[str, ...], title: str, load: Load) -> Scenario:
+    return Scenario(title, _partial(feature, load=load), (*_ON_EVERY_STORE, *peers), tuned=True)
+
+
 SCENARIOS = {
     "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
     "one-producer": Scenario(
-        "One producer, through to run", _partial(producers, count=1), _ALL, tuned=True
+        "One producer, through to run", _partial(producers, count=1), (*_ALL, "dbos"), tuned=True
     ),
     "16-producers": Scenario(
-        "16 producers, through to run", _partial(producers, count=16), _ALL, tuned=True
+        "16 producers, through to run", _partial(producers, count=16), (*_ALL, "dbos"), tuned=True
     ),
     "many": Scenario(
         "Storing 1,000 jobs a call",
         many,
         tuple(name for name in _ALL if not name.startswith(("mistral", "apscheduler"))),
+    ),
+    "session": _beside(
+        ("pgqueuer", "procrastinate", "dbos"),
+        "One job in each caller's transaction, through to run",
+        Load(feature="session"),
+    ),
+    "skip": _beside(
+        ("pgqueuer", "procrastinate", "dbos"),
+        "Deduplicated jobs with distinct keys, through to run",
+        Load(feature="skip"),
+    ),
+    "skip-many": _beside(
+        ("pgqueuer",),
+        "Deduplicated jobs, 1,000 a call, through to run",
+        Load(feature="skip", per_call=1000),
+    ),
+    "serial": _beside(
+        ("procrastinate", "dbos"),
+        "Serial jobs over 100 keys, through to run",
+        Load(feature="serial", keys=range(100)),
+    ),
+    "flat-one-key": Scenario(
+        "Serial jobs of one key, from one call", growth.one_key, _ON_EVERY_STORE, repeated=False
+    ),
+    "flat-backlog": Scenario(
+        "Serial jobs of one key, beside due jobs in a queue that nobody serves",
+        growth.beside_backlog,
+        _ON_EVERY_STORE,
+        repeated=False,
+    ),
+    "flat-blocked": _once_together(
+        "An idle engine, beside keys that each have a blocked job",
+        growth.idle_beside_keys,
+        _ON_EVERY_STORE,
+    ),
+    "flat-limit": _once_together(
+        "An idle engine, beside jobs behind one limit", growth.idle_beside_limit, _ON_EVERY_STORE
     ),
     "delayed": Scenario(
         "Lateness of jobs delayed 1-4 s, 50 a second", _partial(lateness, delay=(1, 4)), _SCHEDULERS

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from benchmarks.checks import BenchmarkError, check_exactly_once
+from benchmarks.checks import BenchmarkError, check_exactly_once, check_in_order
 from benchmarks.contenders import Entry
 from benchmarks.contenders.base import Load
 from benchmarks.databases import Database
@@ -62,6 +62,13 @@ class Trial(contextlib.ExitStack):
         self.db.settle()
         return new
 
+    def start_for(self, load: Load) -> Process:
+        """Start one engine, and warm it up on the load's own feature."""
+        (engine,) = self.start(warm_up=False)
+        self.run(Load(count=_WARM_UP.count, feature=load.feature, keys=load.keys))
+        self.db.settle()
+        return engine
+
     def produce(self, load: Load, producers: list[Process]) -> tuple[float, int]:
         """Return when the first call began, and how many jobs were stored."""
         for engine in producers:
@@ -95,6 +102,9 @@ class Trial(contextlib.ExitStack):
         due = {number: at for theirs, _ in histories for number, at in theirs.items()}
         starts = [start for _, theirs in histories for start in theirs]
         check_exactly_once(list(due), [number for number, _ in starts])
+        if load.feature == "serial":
+            in_time = [number for number, _ in sorted(starts, key=lambda start: start[1])]
+            check_in_order(in_time, dataclasses.replace(load, first=first).key)
         lateness = [1000 * (at - due[number]) for number, at in starts]
         statements = None if after is None or before is None else (after - before) / jobs
         shares = [len(theirs) for _, theirs in histories]

@@ -47,6 +47,16 @@ CONTENDERS = {
             "apscheduler_jobs",
             share=0.01,
         ),
+        Entry(
+            "dbos",
+            "benchmarks.contenders.dbos:Dbos",
+            # It keeps finished workflows, and is not made to pay for removing them.
+            "dbos.workflow_status WHERE status IN ('ENQUEUED', 'PENDING')",
+            variants=(
+                *({"polling_interval": seconds} for seconds in (0.01, 0.1, 1)),
+                {"polling_interval": 0.1, "wake": True},
+            ),
+        ),
         Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006),
         Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import abc
 import asyncio
+import functools
 import itertools
 import math
 import random
 import threading
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 Arguments = dict[str, Any]
 
@@ -33,6 +34,17 @@ class Load:
     seconds: float = 0
     """How long each job takes."""
     first: int = 0
+    feature: Literal["session", "skip", "serial", "limited", "queued"] | None = None
+    """A contender that has it has a method `schedule_<feature>`, which also takes the load."""
+    keys: range | None = None
+    """The jobs take these in turn. Without them, each job has a key of its own."""
+    queue: str = "default"
+    """Only ours heeds it, and only with a feature."""
+
+    def key(self, number: int) -> str:
+        if self.keys is None:
+            return f"job-{number}"
+        return f"key-{self.keys[(number - self.first) % len(self.keys)]}"
 
 
 class Plan:
@@ -83,6 +95,11 @@ class Contender(abc.ABC):
     @abc.abstractmethod
     def produce(self, plan: Plan) -> None: ...
 
+    def method_for(self, load: Load) -> Callable[..., Any]:
+        if load.feature is None:
+            return self.schedule
+        return functools.partial(getattr(self, f"schedule_{load.feature}"), load=load)
+
 
 class Threaded(Contender):
     @abc.abstractmethod
@@ -90,11 +107,13 @@ class Threaded(Contender):
         """Store the jobs durably, in one call if there is such a call."""
 
     def produce(self, plan: Plan) -> None:
+        schedule = self.method_for(plan.load)
+
         def producer(_: int) -> None:
             for pause, numbers in plan.turns():
                 if pause > 0:
                     time.sleep(pause)
-                self.schedule(*plan.call(numbers))
+                schedule(*plan.call(numbers))
 
         with ThreadPoolExecutor(plan.load.producers) as pool:
             list(pool.map(producer, range(plan.load.producers)))
@@ -117,11 +136,13 @@ class Asynchronous(Contender):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def produce(self, plan: Plan) -> None:
+        schedule = self.method_for(plan.load)
+
         async def producer(index: int) -> None:
             for pause, numbers in plan.turns():
                 if pause > 0:
                     await asyncio.sleep(pause)
-                await self.schedule(index, *plan.call(numbers))
+                await schedule(index, *plan.call(numbers))
 
         async def producers() -> None:
             await asyncio.gather(*map(producer, range(plan.load.producers)))

@@ -7,14 +7,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks.contenders.base import Arguments, Threaded
+from benchmarks.contenders.base import Arguments, Load, Threaded
 from benchmarks.job import work
-from mistral_sched import SchedulerJob, create_scheduler, current_job
+from mistral_sched import Limit, SchedulerJob, create_scheduler, current_job
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import store_class
+
+_WORK = "benchmarks.job.work"
+_ONE_A_DAY = Limit("api", rate=1, per=86400)
 
 
 class Ours(Threaded):
@@ -31,7 +35,37 @@ class Ours(Threaded):
         self.scheduler.stop(graceful=True)
 
     def schedule(self, jobs: Sequence[Arguments], delay: float) -> None:
-        batch = [SchedulerJob(delay, None, "benchmarks.job.work", job) for job in jobs]
+        self._store([SchedulerJob(delay, None, _WORK, job) for job in jobs])
+
+    def schedule_session(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
+        (job,) = jobs
+        with self._caller.begin():
+            self.scheduler.schedule(SchedulerJob(delay, None, _WORK, job), session=self._caller)
+
+    def schedule_skip(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
+        self._store_keyed(jobs, delay, load, if_waiting="skip")
+
+    def schedule_serial(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
+        self._store_keyed(jobs, delay, load, serial=True)
+
+    def schedule_limited(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
+        self._store([SchedulerJob(delay, None, _WORK, job, limit=_ONE_A_DAY) for job in jobs])
+
+    def schedule_queued(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
+        self._store([SchedulerJob(delay, None, _WORK, job, queue=load.queue) for job in jobs])
+
+    @functools.cached_property
+    def _caller(self) -> sa.Connection:
+        """The one producer's connection. It is kept open, as the peers' are."""
+        return _host(self.url).connect()
+
+    def _store_keyed(
+        self, jobs: Sequence[Arguments], delay: float, load: Load, **controls: Any
+    ) -> None:
+        new = functools.partial(SchedulerJob, delay, None, _WORK, queue=load.queue, **controls)
+        self._store([new(job, key=load.key(job["number"])) for job in jobs])
+
+    def _store(self, batch: Sequence[SchedulerJob]) -> None:
         if len(batch) == 1:
             self.scheduler.schedule(batch[0])
         else:

@@ -6,11 +6,12 @@ import asyncio
 import json
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import asyncpg
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
-from benchmarks.contenders.base import MAX_PRODUCERS, Arguments, Asynchronous
+from benchmarks.contenders.base import MAX_PRODUCERS, Arguments, Asynchronous, Load
 from benchmarks.job import work_async
 
 
@@ -22,7 +23,8 @@ class PgQueuer(Asynchronous):
         self.run(self._start())
 
     async def _start(self) -> None:
-        self._producers = [await self._connect() for _ in range(MAX_PRODUCERS)]
+        self._connections = [await asyncpg.connect(self.url) for _ in range(MAX_PRODUCERS)]
+        self._producers = [Queries(AsyncpgDriver(each)) for each in self._connections]
         manager = QueueManager(await self._connect())
 
         @manager.entrypoint("work")
@@ -31,14 +33,29 @@ class PgQueuer(Asynchronous):
 
         self._worker = asyncio.create_task(manager.run(**self.options))
 
-    async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None:
+    async def schedule(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, **options: Any
+    ) -> None:
         count = len(jobs)
         await self._producers[producer].enqueue(
             ["work"] * count,
             [json.dumps(job).encode() for job in jobs],
             [0] * count,
             [timedelta(seconds=delay)] * count,
+            **options,
         )
+
+    async def schedule_session(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        async with self._connections[producer].transaction():
+            await self.schedule(producer, jobs, delay)
+
+    async def schedule_skip(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        keys = [load.key(job["number"]) for job in jobs]
+        await self.schedule(producer, jobs, delay, dedupe_key=keys, on_conflict="skip")
 
     async def _connect(self) -> Queries:
         return Queries(AsyncpgDriver(await asyncpg.connect(self.url)))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import procrastinate
+import psycopg
 
-from benchmarks.contenders.base import MAX_PRODUCERS, Arguments, Asynchronous
+from benchmarks.contenders.base import MAX_PRODUCERS, Arguments, Asynchronous, Load
 from benchmarks.job import work_async
 
 
@@ -30,12 +31,34 @@ class Procrastinate(Asynchronous):
         self.run(self._start())
 
     async def _start(self) -> None:
+        self._caller = await psycopg.AsyncConnection.connect(self.url)
         self._worker = asyncio.create_task(
             self._app.run_worker_async(
                 concurrency=10, delete_jobs="always", install_signal_handlers=False
             )
         )
 
-    async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None:
-        task = self._task.configure(schedule_in={"seconds": delay}) if delay else self._task
-        await task.batch_defer_async(*jobs)
+    async def schedule(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, **options: Any
+    ) -> None:
+        if delay:
+            options["schedule_in"] = {"seconds": delay}
+        await self._task.configure(**options).batch_defer_async(*jobs)
+
+    async def schedule_session(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        async with self._caller.transaction():
+            await self.schedule(producer, jobs, delay, connection=self._caller)
+
+    async def schedule_skip(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        (job,) = jobs  # one duplicate would fail a whole batch
+        await self.schedule(producer, jobs, delay, queueing_lock=load.key(job["number"]))
+
+    async def schedule_serial(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        (job,) = jobs
+        await self.schedule(producer, jobs, delay, lock=load.key(job["number"]))

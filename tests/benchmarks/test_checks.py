@@ -1,6 +1,7 @@
 import pytest
 
-from benchmarks.checks import BenchmarkError, check_exactly_once
+from benchmarks.checks import BenchmarkError, check_exactly_once, check_in_order
+from benchmarks.contenders.base import Load
 
 
 @pytest.mark.parametrize(
@@ -11,3 +12,10 @@ def test_a_trial_that_loses_or_repeats_a_job_has_no_figure(started, verdict):
     check_exactly_once([1, 2, 3], [3, 1, 2])
     with pytest.raises(BenchmarkError, match=verdict):
         check_exactly_once([1, 2, 3], started)
+
+
+def test_a_trial_that_reorders_the_jobs_of_a_key_has_no_figure():
+    key_of = Load(keys=range(2)).key
+    check_in_order([1, 3, 0, 2], key_of)
+    with pytest.raises(BenchmarkError, match="job 2 of key-0 started before job 0"):
+        check_in_order([1, 2, 3, 0], key_of)
