@@ -110,7 +110,7 @@ def test_notification_alone_brings_a_clients_job(cluster, journal, url, host, dr
 
 @pytest.mark.any_store
 def test_busy_engine_gives_its_backlog_to_idle_peers(cluster, journal, store_name):
-    cluster.options |= NO_HEARTBEATS if store_name == "postgresql" else NO_RESCUE
+    cluster.options |= NO_HEARTBEATS if store_name in ("postgresql", "sqlite") else NO_RESCUE
     engines = [cluster.start(in_memory_workers=2) for _ in range(3)]
 
     stored = engines[0].schedule_many(cluster.job(f"job-{n}", gate="all") for n in range(60))

@@ -24,7 +24,6 @@ def identity(scheduler):
     return scheduler._engine.membership.node_id
 
 
-@on_servers
 def test_lock_alone_tells_a_peer_to_restart_running_jobs_and_adopt_waiting_ones(
     cluster, journal, url
 ):
@@ -47,7 +46,6 @@ def test_lock_alone_tells_a_peer_to_restart_running_jobs_and_adopt_waiting_ones(
     assert members(url) == [survivor]
 
 
-@on_servers
 def test_forked_child_does_not_keep_its_dead_parents_lock(cluster, journal):
     cluster.options |= NO_HEARTBEATS
     a = cluster.start()
@@ -62,7 +60,6 @@ def test_forked_child_does_not_keep_its_dead_parents_lock(cluster, journal):
         os.kill(child, signal.SIGKILL)  # raises if it had not lived through it all
 
 
-@on_servers
 def test_engine_that_dies_together_with_its_watcher_is_noticed(cluster, journal, url):
     cluster.options |= NO_HEARTBEATS
     victims = [cluster.start(), cluster.start()]
@@ -80,9 +77,8 @@ def test_engine_that_dies_together_with_its_watcher_is_noticed(cluster, journal,
     assert len(members(url)) == 1
 
 
-@on_servers
 def test_newcomer_is_watched(cluster, journal, store_name):
-    cluster.options |= NO_HEARTBEATS if store_name == "postgresql" else NO_RESCUE
+    cluster.options |= NO_RESCUE if store_name == "mysql" else NO_HEARTBEATS
     a, b = cluster.start(), cluster.start()
     cluster.hold(b, "running")
 
@@ -153,7 +149,7 @@ def test_evicted_engine_drops_its_jobs_and_rejoins_with_a_lock_of_its_own(cluste
 def test_stopping_engine_hands_over_its_waiting_jobs_and_keeps_its_running_one(
     cluster, journal, url, store_name
 ):
-    cluster.options |= NO_HEARTBEATS if store_name == "postgresql" else NO_RESCUE
+    cluster.options |= NO_RESCUE if store_name == "mysql" else NO_HEARTBEATS
     a = cluster.start(in_memory_workers=1)
     cluster.hold(a, "running")
     b = cluster.start()

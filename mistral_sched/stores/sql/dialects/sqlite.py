@@ -9,12 +9,14 @@ from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
-from mistral_sched.stores.sql.dialects import faults
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression
+from mistral_sched.stores.sql.dialects import faults, sqlite_lines
+from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression, OnOwnLink
+from mistral_sched.stores.sql.dialects.sqlite_pipes import SUPPORTED, PipeFolder
 from mistral_sched.stores.sql.pool import Link
 
 _FAULTS = {
@@ -32,6 +34,8 @@ class SQLite(Dialect):
     embedded = True
     survives_fork = False  # a child would inherit SQLite's record of locks that it does not hold
     atomic_insert = False
+    hint_line = sqlite_lines.PipeNotifications if SUPPORTED else None
+    lock_line = sqlite_lines.PipeLocks if SUPPORTED else None
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
         if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
@@ -41,8 +45,12 @@ class SQLite(Dialect):
             )
         if sqlite3.sqlite_version_info < (3, 35):
             raise ConfigError(f"SQLite 3.35 or later is needed, not {sqlite3.sqlite_version}")
+        path = url.database
         if "uri" not in url.query:
-            url = url.set(database=str(Path(url.database).absolute()))  # the host may chdir
+            url = url.set(database=str(Path(path).absolute()))  # the host may chdir
+        elif path.startswith("file:"):
+            path = unquote(urlsplit(path).path)
+        self.pipes = PipeFolder(path)
         super().__init__(url, host, timeout)
 
     def _connect_as(self, host: sa.Engine) -> Any:
@@ -105,3 +113,6 @@ class SQLite(Dialect):
         picked = change.pick(self).correlate(None)
         statement = change.write().where(key.in_(picked)).returning(key, *change.returning)
         return lambda link, params: link.rows(statement, params)
+
+    def announce(self, payload: str, on_own: OnOwnLink) -> None:
+        sqlite_lines.broadcast(self.pipes, payload)
