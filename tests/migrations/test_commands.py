@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched import Retry, SchedulerJob, SchemaError, create_scheduler
+from mistral_sched import Limit, Retry, SchedulerJob, SchemaError, create_scheduler
 from mistral_sched.stores.sql import migrate
 from mistral_sched.stores.sql.migration import revisions
 from mistral_sched.stores.sql.migration.additions import NewColumn, NewIndex, NewTable
@@ -82,10 +82,34 @@ def test_a_downgrade_names_what_would_be_lost(more_additions, url, db):
 
     assert status == 1
     assert (
-        "cannot hold the rows of extras (1), job a (control novel), job b (status 99), "
+        "cannot hold x in extras, job a (control novel), job b (status 99), "
         "job c (column extra), schedule nightly (control recurrence); let them finish"
     ) in error
     assert (layout(url), migrate.current(url)) == (before, REVISION)
+
+
+def test_a_downgrade_waits_until_pauses_and_limits_are_gone(url, db):
+    client, limit = create_scheduler(url), Limit("acme", concurrent=1)
+    limited = client.schedule(SchedulerJob(60, func_name="a.b", limit=limit))
+    client.add_recurring("limited", SchedulerJob(func_name="a.b", limit=limit), every=60)
+    client.add_recurring("plain", SchedulerJob(func_name="a.b"), every=60)
+    client.pause_queue("mail")
+
+    status, _, error = db("downgrade")
+    assert (status, migrate.current(url)) == (1, REVISION)
+    for name in ("queue/mail", f"job {limited.id} (control limit)", "schedule limited (control"):
+        assert name in error
+
+    client.cancel(limited.id)
+    client.remove_recurring("limited")
+    client.resume_queue("mail")
+    client.pause_recurring("plain")
+    assert "pause/schedule/" in db("downgrade")[2]
+
+    client.resume_recurring("plain")
+    client.stop()
+    execute(url, "INSERT INTO scheduler_notes VALUES ('limit/idle', 'v', 0, '{}')")
+    assert db("downgrade") == (0, "0001\n", "")
 
 
 @pytest.mark.stores("sqlite")

@@ -4,7 +4,14 @@ import contextlib
 
 import pytest
 
-from mistral_sched import Retry, SchedulerJob, StoreUnavailable, create_scheduler, current_job
+from mistral_sched import (
+    Limit,
+    Retry,
+    SchedulerJob,
+    StoreUnavailable,
+    create_scheduler,
+    current_job,
+)
 from mistral_sched.cli import main
 from mistral_sched.stores.sql.archive import SqlArchive
 from mistral_sched.testing import ManualScheduler
@@ -76,6 +83,31 @@ def test_everything_survives_a_journey_there_and_back(source, empty_url, tmp_pat
         after.advance(10)
         after.run_due()
     assert sorted(ran, key=str) == sorted([(v, 1) for v in (0, 1, 2, "x" * 5000)], key=str)
+
+
+@pytest.mark.any_store
+def test_pauses_and_limited_jobs_hold_in_the_copy(source, empty_url, copy):
+    limit = Limit("é/acme", rate=1, per=60)
+    with ManualScheduler(source) as before:
+        before.schedule_many(job(n, n, limit=limit) for n in (1, 2))
+        before.schedule(job("mail", queue="mail"))
+        before.pause_queue("mail")
+        before.add_recurring("report", job("tick", 0), every=5)
+        before.pause_recurring("report")
+        now = before.now
+
+    for _ in range(2):
+        assert copy(source, empty_url)[0] == 0
+
+    with ManualScheduler(empty_url, now=now) as after:
+        after.schedule(job("more mail", 2, queue="mail"))
+        after.advance(10)
+        after.run_due()
+        assert (ran, after.list_recurring()[0].paused) == ([(1, 1)], True)
+        after.resume_queue("mail")
+        after.advance(61)
+        after.run_due()
+    assert sorted(str(value) for value, _ in ran) == ["1", "2", "mail", "more mail"]
 
 
 def test_a_copy_that_was_cut_short_is_finished_by_another(source, tmp_path, copy, monkeypatch):
