@@ -143,8 +143,11 @@ class Exposure:
             for pid in fault["pids"]:
                 self._faults.setdefault(pid, []).append(fault)
 
+    def end_of(self, start: Event) -> float:
+        return self._ends.get(_run(start), math.inf)
+
     def __call__(self, start: Event) -> list[Event]:
-        began, ended = start["time"], self._ends.get(_run(start), math.inf)
+        began, ended = start["time"], self.end_of(start)
         return [
             fault
             for fault in self._faults.get(start["pid"], ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from chaos.admission import paused_spans
 from chaos.checker import Exposure, pauses, repeated_runs
 from chaos.faults import FAULTS
 from chaos.history import History
@@ -24,10 +25,13 @@ def _figures(history: History) -> dict[str, str]:
     starts, submitted = history.events("start"), history.by_job("submit")
     if not starts:
         return {"Jobs started": "0"}
+    limited = {job for job, events in submitted.items() if events[0].get("limit")}
+    pausable = {job for job, events in submitted.items() if events[0].get("pausable")}
+    prompt = submitted.keys() - limited - pausable or submitted  # the others are late by design
     late = sorted(
         runs[0]["time"] - submitted[job][0]["due"]
         for job, runs in history.by_job("start").items()
-        if job in submitted
+        if job in prompt
     )
     order = [*FAULTS, "no fault"]
     blamed = Counter(
@@ -51,6 +55,12 @@ def _figures(history: History) -> dict[str, str]:
             f"{late[int(share * (len(late) - 1))]:.3f} s" for share in (0.5, 0.99, 1)
         ),
     }
+    if limited:
+        figures["Jobs under a limit"] = f"{len(limited):,}"
+    if pausable:
+        spans, dues = paused_spans(history), [submitted[job][0]["due"] for job in pausable]
+        held = sum(began < due < ended for due in dues for began, ended in spans)
+        figures["Pauses, and jobs that fell due in one"] = f"{len(spans):,}, {held:,}"
     if conflicts := history.events("conflict"):
         figures["Conflicts that jobs let escape"] = _breakdown(
             Counter(conflict["error"] for conflict in conflicts)

@@ -2,6 +2,8 @@
 
 from chaos.workloads.base import Workload
 from chaos.workloads.controls import Controlled
+from chaos.workloads.limits import Limited
+from chaos.workloads.pauses import Paused
 from chaos.workloads.plain import Plain
 from chaos.workloads.transactional import Transactional
 from chaos.workloads.unguarded import Unguarded
@@ -11,4 +13,6 @@ WORKLOADS: dict[str, Workload] = {
     "transactional": Transactional(),
     "unguarded": Unguarded(),
     "controls": Controlled(),
+    "limits": Limited(),
+    "pauses": Paused(),
 }

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from chaos.rigs.base import Rig
 
 _numbers = itertools.count()
+_thread = threading.local()
 
 
 class Workload(abc.ABC):
@@ -51,11 +53,13 @@ def new_job(
     rng: random.Random,
     arguments: dict[str, Any] | None = None,
     controls: dict[str, Any] | None = None,
+    delay: float | None = None,
     **promises: Any,
 ) -> SchedulerJob:
     """A job with a name of its own as its key. `promises` go into its `submit` event."""
     name = f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
-    delay = rng.choice((0, rng.uniform(0, 3)))
+    if delay is None:
+        delay = rng.choice((0, rng.uniform(0, 3)))
     # Most are instant. A few outlast every timeout, and so depend on their renewals.
     (seconds,) = rng.choices((0, rng.uniform(0.05, 0.4), rng.uniform(2, 4)), (92, 7.7, 0.3))
     history.record("submit", job=name, due=history.now() + delay, **promises)
@@ -66,8 +70,9 @@ def new_job(
 @contextlib.contextmanager
 def reported(name: str, seconds: float) -> Iterator[None]:
     attempt = current_job().attempt
-    history.record("start", job=name, attempt=attempt)
+    history.record("start", job=name, attempt=attempt, idle_since=getattr(_thread, "ended_at", 0))
     if seconds:
         time.sleep(seconds)
     yield
     history.record("end", job=name, attempt=attempt)
+    _thread.ended_at = history.now()
