@@ -197,7 +197,7 @@ class Note(NamedTuple):
 
 
 class LineHead(NamedTuple):
-    """The first job in a limit's line that has no live owner."""
+    """The first job in a limit's line, of those that were asked for."""
 
     line: str
     run_at: float

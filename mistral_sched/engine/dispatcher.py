@@ -65,7 +65,7 @@ class Dispatcher(Loop):
     def jobs_wanted(self) -> int:
         """About how many due jobs this engine would start soon."""
         pace = self._rate.at(self._store.clock.local.monotonic())
-        return self.room() + int(pace * _SOON)
+        return 0 if self.paused else self.executor.room() + int(pace * _SOON)
 
     def run_once(self) -> float:
         clock = self._store.clock

@@ -20,7 +20,7 @@ from mistral_sched.stores import limits
 
 _NO_ROOM_RETRY = 0.05
 _LINES_PER_SWEEP = 100
-MAX_NOTES = 1000
+_MAX_NOTES = 1000
 
 
 class Limiter(Loop):
@@ -45,7 +45,8 @@ class Limiter(Loop):
         self._wanted: set[str] = set()  # limits, each as the prefix of its lines
         self._timers: dict[str, float] = {}
         self._returned: deque[Capture] = deque()
-        self._unsure: set[str] = set()  # lines from which we may have jobs whose reply was lost
+        self._told_of: set[str] = set()  # wanted by a note or a sweep, and so not passed on again
+        self._lacking_room: dict[str, ServedQueue] = {}  # by line
         self._notes_wanted = False
         self._nodes: dict[str, tuple[str, ...]] = {}
         self._sweep_at = -math.inf
@@ -77,9 +78,8 @@ class Limiter(Loop):
             self._sweeps_left = max(self._sweeps_left, 1)
         self.wake()
 
-    def run_once(self) -> float | None:
+    def run_once(self) -> float:
         self._give_up_returned()
-        self._reread_unsure()
         if self._notes_wanted:
             self._notes_wanted = False
             self._handle_notes()
@@ -87,17 +87,22 @@ class Limiter(Loop):
             self._sweep()
         now = self._store.clock.earliest()
         self._wanted.update([prefix for prefix, at in self._timers.items() if at <= now])
-        for prefix in list(self._wanted):
+        for line, queue in list(self._lacking_room.items()):
+            if queue.dispatcher.jobs_wanted():
+                del self._lacking_room[line]
+                self._told_of.add(_prefix(line))
+        for prefix in self._wanted | self._told_of:
+            tell_others = prefix in self._wanted
             self._wanted.discard(prefix)
+            self._told_of.discard(prefix)
             self._timers[prefix] = now  # so that it is tried again after an error
-            if (next_at := self._serve(prefix)) < math.inf:
-                self._timers[prefix] = next_at
-            else:
+            self._timers[prefix] = self._serve(prefix, tell_others)
+            if self._timers[prefix] == math.inf:
                 del self._timers[prefix]
             self.note_progress()
-        if self._sweeps_left:
-            return 0
-        return min(self._timers.values()) - self._store.clock.earliest() if self._timers else None
+        delay = min(self._timers.values(), default=math.inf) - self._store.clock.earliest()
+        delay = min(delay, _NO_ROOM_RETRY) if self._lacking_room else delay
+        return 0 if self._sweeps_left else delay
 
     def finish(self) -> None:
         with contextlib.suppress(SchedulerError):  # peers sweep when this engine leaves
@@ -111,46 +116,47 @@ class Limiter(Loop):
             self._wanted.add(_prefix(Controls.from_json(capture.controls or "").line))
             self._returned.popleft()
 
-    def _reread_unsure(self) -> None:
-        for line in list(self._unsure):
-            me, now = Claimant(self._me(), line), self._store.clock.earliest()
-            ours = self._store.read_ahead(me, FIRST, now, self._settings.max_in_memory_jobs)
-            self._queues[queue_of(line)].dispatcher.arm(ours, keep=True)
-            self._unsure.discard(line)
-
     def _is_to_handle(self, note: Note) -> bool:
+        if self._captures.closed or not self._queues:
+            return False
         if note.name.startswith(limits.USAGE):
             return note.due_at <= self._store.clock.earliest()
-        queue = queue_of(note.name)
         # If nobody serves the queue it is dropped, since the first engine that does will sweep.
-        ours = queue in self._queues or not any(queue in q for q in list(self._nodes.values()))
-        return note.name.startswith(limits.WAKE_UP) and ours and bool(self._queues)
+        queue = queue_of(note.name)
+        ours = queue in self._queues or not self._engines_in(queue)
+        return note.name.startswith(limits.WAKE_UP) and ours
+
+    def _engines_in(self, queue: str) -> int:
+        return sum(queue in served for served in self._nodes.values())
 
     def _handle_notes(self) -> None:
-        admission, soon = (
-            self._store.require_admission(),
-            self._store.clock.earliest() + self._horizon,
-        )
-        notes = list(filter(self._is_to_handle, admission.notes("", soon, MAX_NOTES)))
-        for note in notes:
+        admission, removed = self._store.require_admission(), 0
+        due = admission.notes("", self._store.clock.earliest() + self._horizon, _MAX_NOTES)
+        for note in filter(self._is_to_handle, due):
+            line = note.name.removeprefix(limits.WAKE_UP)
+            queue = self._queues.get(queue_of(line))
             if note.name.startswith(limits.USAGE):
                 self._limits.forget_if_idle(note)
-            elif admission.swap(note, None) and queue_of(note.name) in self._queues:
-                self._wanted.add(_prefix(note.name.removeprefix(limits.WAKE_UP)))
-        if len(notes) > MAX_NOTES / 2:
+            elif queue and not queue.dispatcher.jobs_wanted():  # leave the note to a freer peer
+                self._lacking_room[line] = queue
+            elif admission.swap(note, None):
+                removed += 1
+                if queue:
+                    self._told_of.add(_prefix(line))
+        if removed and len(due) == _MAX_NOTES:
             self.want_notes()
 
     def _sweep(self) -> None:
         after, now = self._swept_to, self._store.clock.earliest()
         heads = list(itertools.islice(limits.heads(self._store, after=after), _LINES_PER_SWEEP))
-        self._wanted.update(_prefix(h.line) for h in heads if queue_of(h.line) in self._queues)
+        self._told_of.update(_prefix(h.line) for h in heads if queue_of(h.line) in self._queues)
         self._sweep_at = now + self._settings.fixed_delay
         if self._swept_to == after:  # or it has been asked to begin again
             more = len(heads) == _LINES_PER_SWEEP
             self._swept_to = heads[-1].line if more else ""
             self._sweeps_left = self._sweeps_left - 1 if more else 0
 
-    def _serve(self, prefix: str) -> float:
+    def _serve(self, prefix: str, tell_others: bool) -> float:
         """Look at one limit's lines. Return when to look again."""
         next_at, for_others = math.inf, []
         for head in sorted(limits.heads(self._store, prefix), key=lambda head: head.run_at):
@@ -159,37 +165,32 @@ class Limiter(Loop):
             if head.run_at > now + self._horizon:
                 limits.wake_at(self._store, head.line, head.run_at)
             elif queue is None:
-                for_others.append(head.line)
+                for_others += [head.line] if tell_others else []
             elif head.run_at > now:
                 next_at = min(next_at, head.run_at)
             else:
-                again_at, room_is_left = self._adopt(head, queue)
+                wanted = min(queue.dispatcher.jobs_wanted(), self._settings.batch_size)
+                taken, again_at = self._adopt(head, queue, wanted) if wanted else (0, math.inf)
                 next_at = min(next_at, again_at)
-                if room_is_left and sum(name in served for served in self._nodes.values()) > 1:
-                    for_others.append(head.line)
+                if taken == wanted:  # the limit may have more room than this engine
+                    self._lacking_room[head.line] = queue
+                    if (taken or tell_others) and self._engines_in(name) > 1:
+                        for_others.append(head.line)
         if for_others:
             limits.wake_others(self._store, for_others)
         return next_at
 
-    def _adopt(self, head: LineHead, queue: ServedQueue) -> tuple[float, bool]:
-        """Return when to look again, and whether the limit may have more room than this engine."""
+    def _adopt(self, head: LineHead, queue: ServedQueue, wanted: int) -> tuple[int, float]:
+        """Return how many jobs were taken, and when to look again."""
         now = self._store.clock.earliest()
-        if queue_of(head.line) in self._captures.paused:
-            return now + self._settings.heartbeat_interval, False
-        wanted = min(queue.dispatcher.jobs_wanted(), self._settings.batch_size)
-        if not wanted:
-            return now + _NO_ROOM_RETRY, False
         if (limit := _limit_of(head)) is None:  # the attempt will say what is wrong with it
-            self._take(head.line, queue, 1)
-            return now, False
+            return self._take(head.line, queue, 1), now + _NO_ROOM_RETRY
         promise = self._limits.promise(limit, wanted)
         taken = self._take(head.line, queue, promise.jobs) if promise.jobs else 0
         if taken < promise.jobs:
             self._limits.take_back(limit, promise.jobs - taken)
-            return now + _NO_ROOM_RETRY * (not taken), False  # for the line's next due time
-        if taken == wanted:
-            return now + _NO_ROOM_RETRY, True
-        return min(promise.look_again_at, now + self._settings.fixed_delay), False
+            return taken, now if taken else now + _NO_ROOM_RETRY  # for the line's next due time
+        return taken, min(promise.look_again_at, now + self._settings.fixed_delay)
 
     def _take(self, line: str, queue: ServedQueue, count: int) -> int:
         store, me, now = self._store, Claimant(self._me(), line), self._store.clock.earliest()
@@ -199,7 +200,7 @@ class Limiter(Loop):
             if len(timers) < count:
                 timers += store.adopt(me, FIRST.run_at, now, count - len(timers))
         except SchedulerError:
-            self._unsure.add(line)
+            queue.poller.want_line_recovery()  # we may have been given jobs whose reply was lost
             raise
         finally:
             queue.dispatcher.arm(timers, keep=True)

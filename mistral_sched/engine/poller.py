@@ -17,6 +17,7 @@ from mistral_sched.errors import SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.records import Claimant, Roster, Timer
+from mistral_sched.stores import limits
 from mistral_sched.stores.lines import NEW_FOR
 
 LOG = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Poller(Loop):
         self._poll_at = -math.inf
         self._complete_at = FIRST.run_at
         """When the last search began that left no unowned job behind."""
+        self._has_lines = False
         self._wanted: set[Callable[[], None]] = set()
         self._steps = (
             self._refill,
@@ -61,6 +63,7 @@ class Poller(Loop):
             self._take_legacy,
             self._steal,
             self._recover,
+            self._recover_lines,
             self._reread,
         )
         self.backlog = Backlog(store, timers, dispatcher, settings.batch_size)
@@ -71,7 +74,11 @@ class Poller(Loop):
     def want_new_jobs(self) -> None:
         self._want(self._adopt_new)
 
+    def want_line_recovery(self) -> None:
+        self._want(self._recover_lines)
+
     def see(self, roster: Roster) -> None:
+        self._has_lines = roster.admission
         if roster.unowned_jobs:
             self._want(self._adopt)
         if roster.legacy_jobs:
@@ -93,6 +100,8 @@ class Poller(Loop):
             jitter = random.uniform(0, settings.random_delay)
             self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
             self._wanted |= {self._adopt, self._take_legacy, self._steal, self._recover}
+            if self._has_lines:
+                self._wanted.add(self._recover_lines)
         failures = []
         for step in self._steps:
             if step in self._wanted and not self.stopping:
@@ -173,12 +182,14 @@ class Poller(Loop):
         if count := self._take_all(lambda me, n: legacy.hand_over(me.owner, n)):
             LOG.info("Took over %d jobs from the legacy scheduler's table", count)
 
+    def _expiry(self) -> float:
+        """After an outage every capture looks expired, until its engine has had time to renew."""
+        expiry = self._settings.captured_job_timeout
+        in_doubt = self._membership.in_contact_for() < min(expiry, self._settings.engine_timeout)
+        return _NEVER if in_doubt else expiry
+
     def _steal(self) -> None:
-        settings = self._settings
-        # After an outage every capture looks expired, until its engine has had time to renew.
-        expiry = settings.captured_job_timeout
-        if self._membership.in_contact_for() < min(expiry, settings.engine_timeout):
-            expiry = _NEVER
+        settings, expiry = self._settings, self._expiry()
         wants_overdue = self._dispatcher.executor.wants_overdue() and not self._dispatcher.paused
         overdue = settings.pickup_job_after if wants_overdue else _NEVER
         if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
@@ -193,6 +204,16 @@ class Poller(Loop):
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
         ours = self._read(FIRST, overdue, self._settings.batch_size)
         self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
+
+    def _recover_lines(self) -> None:
+        """As `_steal` and `_recover`, for jobs with a limit. All of those may be overdue."""
+        store, batch, executor = self._store, self._settings.batch_size, self._dispatcher.executor
+        for line in limits.owned_lines(store, self._queue):
+            me = Claimant(self._membership.node_id, line)
+            self._listeners.count("stolen", len(store.steal(me, self._expiry(), _NEVER, batch)))
+            ours = store.read_ahead(me, FIRST, store.clock.earliest() + self._horizon, batch)
+            self._dispatcher.arm([t for t in ours if not executor.holds(t.id)], keep=True)
+            self.note_progress()
 
     def _needs_refill(self) -> bool:
         return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2

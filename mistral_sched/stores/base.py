@@ -216,8 +216,11 @@ class Admission(abc.ABC):
         """Add, replace or remove a note, if the stored one is still `old`."""
 
     @abc.abstractmethod
-    def next_line(self, after: str, before: str) -> LineHead | None:
-        """The first line between these two names, in byte order, that has an unowned job."""
+    def next_line(self, after: str, before: str, *, owned: bool = False) -> LineHead | None:
+        """The first line between these two names that has a job with no live owner.
+
+        With `owned`, the first that has a job with any owner.
+        """
 
 
 class Schedules(abc.ABC):

@@ -8,6 +8,7 @@ each attempt passes just before it starts, however it came to be captured.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import threading
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from mistral_sched.controls import LIMITED, Quota, line_of
+from mistral_sched.controls import LIMITED, Quota, line_of, queue_of
 from mistral_sched.records import Call, Capture, LineHead, Note, new_ids
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
@@ -42,8 +43,8 @@ class Usage:
     """Pairs, in order, of a time and how many jobs started no later than that."""
     per: float = 0
     """How far back the starts are kept."""
-    promised: int = 0
-    promised_until: float = 0
+    promises: list[Any] = field(default_factory=list)
+    """Pairs, in order, of a time and the room that is kept until then for adopted jobs."""
 
     def room(self, limit: Quota, now: float) -> int:
         rooms = [limit.concurrent - len(self.running)] if limit.concurrent else []
@@ -55,7 +56,16 @@ class Usage:
         """When time alone next makes room."""
         recent = self._recent(limit.per, now) if limit.rate else []
         times = [recent[0][0] + limit.per] if recent else []
-        return min([*times, self.promised_until if self.promised else math.inf])
+        return min([*times, *(until for until, _ in self.promises)], default=math.inf)
+
+    def use_promises(self, jobs: int) -> None:
+        """The newest first, so that one whose job never came is left to expire."""
+        while jobs and self.promises:
+            used = min(jobs, self.promises[-1][1])
+            jobs -= used
+            self.promises[-1][1] -= used
+            if not self.promises[-1][1]:
+                self.promises.pop()
 
     def add_start(self, limit: Quota, by: float) -> None:
         self.per = max(self.per, limit.per if limit.rate else 0)
@@ -67,10 +77,13 @@ class Usage:
         elif self.per:
             self.starts.append([by, 1])
 
+    def remove_start(self, by: float) -> None:
+        for start in [start for start in self.starts if start[0] >= by and start[1]][:1]:
+            start[1] -= 1
+
     def expire(self, now: float) -> None:
         self.starts = self._recent(self.per, now)
-        if now >= self.promised_until:
-            self.promised = 0
+        self.promises = [promise for promise in self.promises if promise[0] > now]
 
     def _recent(self, per: float, now: float) -> list[Any]:
         return [start for start in self.starts if start[0] + per > now + _ROUNDING]
@@ -92,30 +105,24 @@ class Limits:
         """Count the attempt as starting, if the limit has room. It must then start at once."""
         start_by = math.inf
 
-        def start(usage: Usage) -> bool:
+        def start(counted_at: float | None, usage: Usage) -> bool:
             nonlocal start_by
-            usage.promised = max(usage.promised - 1, 0)
+            if counted_at is None:
+                usage.use_promises(1)
+            elif counted_at + limit.per > self._clock.latest():
+                usage.remove_start(counted_at)
             usage.running.pop(capture.id, None)
             if not self._room(usage, limit):
                 return False
             usage.running[capture.id] = [capture.owner, capture.attempt]
             # The job starts after this write. A rate counts from then, so allow for it.
-            slack = self._write_time and 2 * self._write_time + _MARGIN
-            start_by = self._clock.latest() + slack
+            start_by = self._clock.latest() + (self._write_time and 2 * self._write_time + _MARGIN)
             usage.add_start(limit, start_by)
             return True
 
-        def postpone(usage: Usage) -> None:
-            """The write was slow. Move one of the starts from that time to a later one."""
-            nonlocal start_by
-            for entry in [entry for entry in usage.starts if entry[0] >= start_by][:1]:
-                entry[1] -= 1
-            start_by = self._clock.latest() + 2 * self._write_time + _MARGIN
-            usage.add_start(limit, start_by)
-
-        admitted = self._change(line_of(limit), start)
-        while admitted and limit.rate and self._clock.latest() > start_by:
-            self._change(line_of(limit), postpone)
+        admitted = self._change(line_of(limit), functools.partial(start, None))
+        while admitted and limit.rate and self._clock.latest() > start_by:  # the write was slow
+            admitted = self._change(line_of(limit), functools.partial(start, start_by))
         return admitted
 
     def promise(self, limit: Quota, wanted: int) -> Promise:
@@ -123,23 +130,17 @@ class Limits:
 
         def keep(usage: Usage) -> Promise:
             now = self._clock.earliest()
-            jobs = max(
-                min(self._room(usage, limit, usage.promised + wanted) - usage.promised, wanted), 0
-            )
+            promised = sum(count for _, count in usage.promises)
+            jobs = max(min(self._room(usage, limit, promised + wanted) - promised, wanted), 0)
             if jobs:
-                usage.promised += jobs
-                usage.promised_until = now + PROMISE_LASTS
+                usage.promises.append([now + PROMISE_LASTS, jobs])
             return Promise(jobs, usage.next_expiry(limit, now))
 
         return self._change(line_of(limit), keep)
 
     def take_back(self, limit: Quota, jobs: int) -> None:
         """Free room that was promised, and found no job."""
-
-        def free(usage: Usage) -> None:
-            usage.promised = max(usage.promised - jobs, 0)
-
-        self._change(line_of(limit), free)
+        self._change(line_of(limit), lambda usage: usage.use_promises(jobs))
 
     def usage(self, limit: Quota) -> Usage:
         """As it is now. Nothing is written."""
@@ -151,7 +152,7 @@ class Limits:
         """For a note of use that has fallen due."""
         usage = self._read(note)
         self._drop_ended(usage)
-        idle = not (usage.running or usage.starts or usage.promised)
+        idle = not (usage.running or usage.starts or usage.promises)
         self._store.require_admission().swap(note, None if idle else self._note(note.name, usage))
 
     def _room(self, usage: Usage, limit: Quota, wanted: int = 1) -> int:
@@ -203,6 +204,14 @@ def heads(store: Store, prefix: str = LIMITED, after: str = "") -> Iterator[Line
     while head := admission.next_line(after, f"{prefix}{LIMITED}"):
         yield head
         after = head.line
+
+
+def owned_lines(store: Store, queue: str) -> list[str]:
+    """The queue's lines in which a job has an owner."""
+    admission, lines = store.require_admission(), [LIMITED]
+    while head := admission.next_line(lines[-1], 2 * LIMITED, owned=True):
+        lines.append(head.line)
+    return [line for line in lines[1:] if queue_of(line) == queue]
 
 
 def wake_at(store: Store, line: str, moment: float) -> None:

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from mistral_sched import InvalidJob, Limit, Retry, SchedulerJob, current_job
+from mistral_sched.controls import Quota
+from mistral_sched.records import Capture
 from mistral_sched.stores.survey import Search
 from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine, manual_client
@@ -273,3 +275,97 @@ def test_what_has_no_limits_refuses_them_by_name(url, clock):
     client._store.admission = None
     with pytest.raises(InvalidJob, match="no limits or pauses"):
         client.schedule(job(0))
+
+
+def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
+    owner, thief = start(), start()
+    stored = owner.scheduler.schedule(job("stolen"))
+    assert owner.scheduler._store.claim(owner.membership.node_id, [stored.id], 0)
+    for _ in range(16):
+        clock.sleep(4)
+        owner.membership.run_once()
+        thief.turn()
+
+    assert seen == ["stolen"]
+
+
+@on_sqlite
+def test_room_that_was_promised_in_vain_comes_back_under_a_steady_flow(start, clock):
+    limits, limit = start().attempts.limits, Quota("acme", 3, None, 1)
+    assert limits.promise(limit, 2).jobs == 2
+    for _ in range(4):
+        clock.sleep(1)
+        limits.take_back(limit, limits.promise(limit, 1).jobs)
+
+    assert limits.promise(limit, 3).jobs == 3
+
+
+@on_sqlite
+def test_a_full_engine_leaves_a_limited_job_to_a_peer(start):
+    full, idle = start(in_memory_workers=1, fixed_delay=3600), start(fixed_delay=3600)
+    full.scheduler.schedule(job("later", run_after=3600))
+    settle(full, idle, turns=2)  # and with that, their sweeps are done
+    full.scheduler.schedule(job("holds the worker", None))
+    full.scheduler.schedule(job("limited"))
+    full.stay_alive()
+    idle.turn()
+
+    assert seen == ["limited"]
+
+
+@on_sqlite
+def test_engines_do_not_wake_each_other_for_a_limit_with_no_room(start, monkeypatch):
+    engines = [start(queues=queue) for queue in "ab"]
+    limit, hints = Limit("api", rate=1, per=3600), []
+    engines[0].scheduler.schedule_many(job(0, limit, queue=queue) for queue in "aab")
+    settle(*engines)
+    for engine in engines:
+        monkeypatch.setattr(engine.scheduler._store, "announce", hints.append)
+    settle(*engines)
+
+    assert (seen, hints) == ([0], [])
+
+
+@on_sqlite
+def test_a_stopping_engine_leaves_wake_ups_to_its_peers(url, start, clock):
+    engine = start()
+    engine.engine.close()
+    manual_client(url, clock).schedule(job("for a peer"))
+    before = engine.scheduler._store.admission.notes("", 1e17, 10)
+    engine.stay_alive()
+
+    assert engine.scheduler._store.admission.notes("", 1e17, 10) == before != []
+
+
+@on_sqlite
+def test_limited_jobs_start_as_soon_as_their_queue_is_resumed(start):
+    engine = start()
+    engine.scheduler.pause_queue("default")
+    engine.scheduler.schedule(job("resumed"))
+    settle(engine, turns=2)
+    engine.scheduler.resume_queue("default")
+    engine.turn()
+
+    assert seen == ["resumed"]
+
+
+@on_sqlite
+def test_a_start_that_a_slow_write_delays_is_judged_again(start, clock, monkeypatch):
+    slow, quick = start(), start()
+    limit, admission = Quota("api", None, 1, 1), slow.scheduler._store.admission
+    swap, answers = admission.swap, []
+
+    def admit(engine, job_id):
+        answers.append(engine.attempts.limits.admit(Capture(job_id, "me", 1, 0, 0, None), limit))
+
+    def slow_swap(old, new):
+        swapped = swap(old, new)
+        if not answers:
+            clock.sleep(1.5)
+            admit(quick, "quick")
+        return swapped
+
+    monkeypatch.setattr(admission, "swap", slow_swap)
+    admit(slow, "slow")
+
+    assert answers == [True, False]

@@ -7,7 +7,7 @@ import json
 from mistral_sched.records import LineHead, Note
 from mistral_sched.stores.base import Admission
 from mistral_sched.stores.etcd import layout, ops
-from mistral_sched.stores.etcd.layout import LIVE
+from mistral_sched.stores.etcd.layout import LIVE, NOBODY
 from mistral_sched.stores.etcd.ops import END, Span
 from mistral_sched.stores.etcd.registry import EtcdRegistry
 from mistral_sched.stores.etcd.snapshot import Snapshot
@@ -49,10 +49,12 @@ class EtcdAdmission(Admission):
         condition = ops.holds(key, json.dumps(old)) if old else ops.unchanged(key, 0)
         return self._table.client.write(writes, [condition]).succeeded
 
-    def next_line(self, after: str, before: str) -> LineHead | None:
-        return self._table.view(lambda snapshot: self._next_line(snapshot, after, before))
+    def next_line(self, after: str, before: str, *, owned: bool = False) -> LineHead | None:
+        return self._table.view(lambda snapshot: self._next_line(snapshot, after, before, owned))
 
-    def _next_line(self, snapshot: Snapshot, after: str, before: str) -> LineHead | None:
+    def _next_line(
+        self, snapshot: Snapshot, after: str, before: str, owned: bool
+    ) -> LineHead | None:
         """Lines come in the order of their keys, which is nearly that of their names."""
         roots = [self._keys.due[shelf] for shelf in LIVE]
         while True:
@@ -61,6 +63,10 @@ class EtcdAdmission(Admission):
             if not folders:
                 return None
             after = min(folders).rstrip("/")
-            runs = self._registry.vacancies(snapshot, [after]).prefixes(self._keys.due, [after])
+            if owned:
+                lines = [f"{root}{after}/" for root in roots]
+                runs = snapshot.runs(lines, [f"{line}{NOBODY}/" for line in lines])
+            else:
+                runs = self._registry.vacancies(snapshot, [after]).prefixes(self._keys.due, [after])
             for job in snapshot.records(snapshot.first(map(Span.under, runs), 1)):
                 return LineHead(after, job.run_at, job.controls or "")

@@ -29,13 +29,15 @@ class SqlAdmission(Admission):
         self._add = db.dialect.insert_if_absent(notes)
         self._replace = notes.update().where(_UNCHANGED)
         self._remove = notes.delete().where(_UNCHANGED)
-        self._next_line = when.by_queue_index(
+        first = when.by_queue_index(
             sa.select(*jobs.c["queue", "run_at", "controls"])
             .where(jobs.c.queue > sa.bindparam("after"), jobs.c.queue < sa.bindparam("before"))
-            .where(when.LIVE, when.unowned(db.now))
+            .where(when.LIVE)
             .order_by(jobs.c.queue, jobs.c.run_at)
             .limit(1)
         )
+        self._next_unowned = first.where(when.unowned(db.now))
+        self._next_owned = first.where(jobs.c.owner.is_not(None))
 
     def note(self, name: str) -> Note | None:
         rows = self._db.for_caller(lambda link: link.rows(self._note, {"note": name}))
@@ -55,7 +57,8 @@ class SqlAdmission(Admission):
 
         return self._db.for_caller(work)
 
-    def next_line(self, after: str, before: str) -> LineHead | None:
+    def next_line(self, after: str, before: str, *, owned: bool = False) -> LineHead | None:
         params = {"after": after, "before": before}
-        rows = self._db.for_engine(lambda link: link.rows(self._next_line, params))
+        query = self._next_owned if owned else self._next_unowned
+        rows = self._db.for_engine(lambda link: link.rows(query, params))
         return LineHead(*rows[0]) if rows else None

@@ -110,7 +110,8 @@ class SqlKeys(Keys):
         return self._table.insert_unless_key_in_use(link, job, first, _IN_PLAY)
 
     def settle(self, keys: Collection[str], new: Sequence[NewJob] = ()) -> Settled:
-        offered = [(job, job.owner, job.captured_at) for job in new]
+        keyed, unkeyed = [job for job in new if job.keyed], [job for job in new if not job.keyed]
+        offered = [(job, job.owner, job.captured_at) for job in keyed]
 
         def work(link: Link) -> Settled:
             for job, owner, captured_at in offered:  # a conflict brings us here again
@@ -118,8 +119,10 @@ class SqlKeys(Keys):
             settled = Settled(set(), {})
             with link.transaction():
                 lock(self._db, link, keys)
+                if unkeyed:  # first, because a keyed job may have to yield to one of them
+                    self._table.insert_on(link, unkeyed)
                 in_use = [key for (key,) in _for_keys(link, self._in_use, keys)]
-                self._merge(link, in_use, new, settled)
+                self._merge(link, in_use, keyed, settled)
                 self._advance(link, in_use, settled)
             return settled
 
@@ -132,7 +135,7 @@ class SqlKeys(Keys):
         arrivals: dict[str, list[Newcomer]] = defaultdict(list)
         for key, job_id, controls in _all_of(link, self._unsettled, in_use):
             arrivals[key].append(Newcomer(job_id, controls))
-        fresh = {job.id: job for job in new if job.keyed}
+        fresh = {job.id: job for job in new}
         for job in fresh.values():
             assert job.key is not None
             assert job.controls is not None

@@ -200,3 +200,13 @@ def test_a_search_for_new_jobs_begins_where_the_last_one_did(url, engine, monkey
     engine.find_work()
     assert engine.run_job()
     assert seen == ["new", "old"]
+
+
+@pytest.mark.any_store
+@pytest.mark.parametrize(("if_waiting", "left"), [("skip", "plain"), ("replace", "keyed")])
+def test_a_plain_job_in_the_same_call_counts_as_waiting(engine, if_waiting, left):
+    jobs = [job("plain", key="k"), job("keyed", key="k", if_waiting=if_waiting)]
+    engine.scheduler.schedule_many(jobs)
+    turns(engine, 2)
+
+    assert seen == [left]
