@@ -84,6 +84,9 @@ class Cluster(RuleBasedStateMachine):
                     return
                 connection.commit()
 
+    def new_engine(self, kind):
+        return ManualEngine(self.url, self.clock, scheduler_type=kind, **OPTIONS)
+
     def engine(self, pick):
         return self.engines[pick % len(self.engines)]
 
@@ -111,7 +114,7 @@ class Cluster(RuleBasedStateMachine):
     @precondition(lambda self: len(self.engines) < 3)
     @rule(kind=KINDS)
     def start(self, kind):
-        self.engines.append(ManualEngine(self.url, self.clock, scheduler_type=kind, **OPTIONS))
+        self.engines.append(self.new_engine(kind))
 
     @rule(
         pick=st.none() | PICK,
