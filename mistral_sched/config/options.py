@@ -115,8 +115,9 @@ _DEFAULT_OPTS: list[cfg.Opt] = [
     cfg.StrOpt(
         "transport_url",
         secret=True,
-        help="URL of RabbitMQ, for executor = amqp: amqp://user:password@host:5672/vhost, or "
-        "rabbit:// as OpenStack writes it. Separate several hosts with commas.",
+        help="URL of RabbitMQ, for executor = amqp or broker_wake_ups: "
+        "amqp://user:password@host:5672/vhost, or rabbit:// as OpenStack writes it. Separate "
+        "several hosts with commas.",
     ),
 ]
 
@@ -213,7 +214,7 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
     cfg.BoolOpt(
         "session_locks",
         default=True,
-        help="On PostgreSQL and MariaDB, each engine holds a lock that a peer waits on, so that a "
+        help="On a SQL store, each engine holds a lock that a peer waits on, so that a "
         "crash is noticed in seconds. Connection poolers and Galera are detected, and left to "
         "heartbeats. Turn this off if anything else makes a session's locks unreliable.",
     ),
@@ -324,6 +325,12 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         default=10,
         help="Longest wait for the broker to connect, answer or confirm. Also the period of AMQP "
         "heartbeats.",
+    ),
+    cfg.BoolOpt(
+        "broker_wake_ups",
+        default=False,
+        help="Wake engines through the broker at transport_url, whatever the executor. It is for "
+        "MariaDB and MySQL, which have no notifications. Set it in clients too.",
     ),
     cfg.BoolOpt(
         "quorum_queues",

@@ -69,6 +69,7 @@ class Settings:
     in_mistral: bool = False
     """Whether the jobs and the config file are OpenStack Mistral's."""
     schema: str | None = None
+    broker_wake_ups: bool = False
 
     @property
     def workers_by_queue(self) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,10 @@ from typing import Any
 import kombu
 
 from mistral_sched.config.settings import Settings
-from mistral_sched.executors.amqp.connection import Connector
 from mistral_sched.executors.amqp.consumer import JSON, Consumer
 from mistral_sched.executors.amqp.hints import HintRelay
 from mistral_sched.executors.amqp.outlet import KombuOutlet
-from mistral_sched.executors.amqp.urls import parse_transport_url
+from mistral_sched.executors.amqp.transport import connector_for
 from mistral_sched.executors.broker import Outlet
 from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import RemoteDriver
@@ -25,11 +23,7 @@ from mistral_sched.stores.base import Store
 class AmqpDriver(RemoteDriver):
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
-        hosts = [
-            functools.partial(kombu.Connection, transport="pyamqp", **host)
-            for host in parse_transport_url(settings.transport_url)
-        ]
-        self._connector = Connector(hosts, settings.broker_timeout)
+        self._connector = connector_for(settings)
         self._relay = HintRelay(self._connector, settings.broker_prefix)
         store.route_hints(self._relay.line, self._relay.announce)
 
