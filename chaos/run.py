@@ -21,6 +21,7 @@ from tests.support.engines import PATIENCE
 from tests.support.waiting import wait_until
 
 _CLIENT_SHARE = 0.15
+_SMALL_BACKLOG = 100
 _DOWNTIME = 0.2
 """About how much of its time a process cannot schedule."""
 
@@ -96,6 +97,10 @@ def _is_quiet(directory: Path, pid: int) -> bool:
 
 def _drain(rig: Rig, workloads: list[str]) -> None:
     client = create_scheduler(rig.url, **rig.options)
+    # A tick takes its turn behind older jobs, so a schedule is judged only once they have run.
+    give_up_at = time.monotonic() + 10 * PATIENCE
+    while client.backlog().get("default", 0) > _SMALL_BACKLOG and time.monotonic() < give_up_at:
+        time.sleep(1)
     for name in workloads:
         WORKLOADS[name].wind_down(client)
     ended, count = history.Tally(rig.directory, "end"), 0
