@@ -13,7 +13,7 @@ os.environ["PSYCOPG_WAIT_FUNC"] = "wait_select"
 # Each is named, because `tests` alone leaves this one out.
 FOLDERS = sorted(str(init.parent) for init in Path("tests").glob("*/__init__.py"))
 FOLDERS.remove("tests/in_mistral")
-CHOICE = ["-m", "behaviour or eventlet", "-k", "postgresql or mysql"]
+CHOICE = ["-m", "behaviour or eventlet", "-k", "postgresql or mysql or sqlite_pipes"]
 
 # In this process: xdist's workers would not be patched.
 sys.exit(pytest.main(["-n0", *CHOICE, *FOLDERS, *sys.argv[1:]]))
