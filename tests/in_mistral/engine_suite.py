@@ -17,9 +17,9 @@ from mistral.db.v2.sqlalchemy import models
 from mistral.scheduler import base
 from oslo_config import cfg
 
+from mistral_sched import Scheduler
 from mistral_sched.integrations.mistral.launcher import allow_plug_in
 from mistral_sched.integrations.mistral.scheduler import MistralScheduler
-from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.sql import migrate, schema
 from tests.support.servers import PostgreSQL, connect, fresh_database
 
