@@ -31,12 +31,11 @@ def stamp(url, revision):
 
 def differences(connection):
     context = MigrationContext.configure(connection, opts={"version_table": schema.VERSION_TABLE})
-    name = connection.dialect.name
-
-    def is_meant(change):  # MySQL goes without the partial indexes
-        return change[0] == "add_index" and name not in change[1].info.get("dialects", [name])
-
-    return [change for change in compare_metadata(context, schema.metadata) if not is_meant(change)]
+    changes = compare_metadata(context, schema.metadata)
+    if connection.dialect.name != "mysql":
+        return changes
+    partial = ("scheduled_jobs_blocked", "scheduled_jobs_queue_urgent")  # MySQL goes without
+    return [c for c in changes if not (c[0] == "add_index" and c[1].name in partial)]
 
 
 def describe_index(index):

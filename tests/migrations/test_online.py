@@ -23,6 +23,8 @@ RELEASED_LOCK = 0x6D5F7363686564
 def test_writers_and_other_upgraders_go_on_while_the_index_is_built(old_url, pooled):
     database = sa.make_url(old_url).database
     execute(old_url, f"ALTER DATABASE {database} SET extra_float_digits = 0")
+    # This step comes first, and would wait for the slow writer too.
+    execute(old_url, 'ALTER TABLE scheduled_jobs ALTER queue TYPE VARCHAR(64) COLLATE "C"')
     with (
         started(Pooler(old_url)) as pooler,
         ThreadPoolExecutor() as threads,

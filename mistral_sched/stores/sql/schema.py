@@ -30,8 +30,7 @@ def _in_byte_order(length: int) -> sa.String:
 def _partial(name: str, *columns: str, where: str) -> sa.Index:
     """MySQL has no partial indexes, and goes without."""
     index = sa.Index(name, *columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
-    index.info["dialects"] = dialects = ("postgresql", "sqlite")
-    return index.ddl_if(dialect=dialects)  # type: ignore[arg-type,unused-ignore]
+    return index.ddl_if(dialect=("postgresql", "sqlite"))  # type: ignore[arg-type,unused-ignore]
 
 
 _ID = _in_byte_order(36)

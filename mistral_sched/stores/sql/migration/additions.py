@@ -58,7 +58,8 @@ class ByteOrder(Addition):
         self._collate(ddl, "default")
 
     def _collate(self, ddl: Ddl, collation: str) -> None:
-        if ddl.on_postgresql:  # this changes the catalogue, and no row
+        # This changes the catalogue, and no row.
+        if ddl.on_postgresql and ddl.collation(self.table, self.column) != collation:
             change = f'ALTER {self.column} TYPE VARCHAR({self.length}) COLLATE "{collation}"'
             ddl.run_briefly(f"ALTER TABLE {ddl.qualified(self.table)} {change}")
 

@@ -86,6 +86,13 @@ class Ddl:
             return self.has_table(table)
         return sa.inspect(self.connection).has_index(table, name, self.schema)
 
+    def collation(self, table: str, name: str) -> str | None:
+        if self.connection is None:
+            return None
+        columns = sa.inspect(self.connection).get_columns(table, self.schema)
+        kind = next(column["type"] for column in columns if column["name"] == name)
+        return getattr(kind, "collation", None) or "default"
+
     def is_invalid(self, index: str) -> bool:
         """Whether the index is what an interrupted CREATE INDEX CONCURRENTLY left behind."""
         if self.connection is None or not self.on_postgresql:
