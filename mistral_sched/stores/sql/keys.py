@@ -24,7 +24,8 @@ from mistral_sched.stores.sql.table import SqlTable
 _LOCKS = 4096
 _PER_STATEMENT = 1000
 _KEY_INDEX = "scheduled_jobs_key"
-_DUE_ORDER = (jobs.c.run_at, jobs.c.id)
+# The whole index, or MySQL sorts all of a key's jobs.
+_DUE_ORDER = (jobs.c.key, jobs.c.status, jobs.c.run_at, jobs.c.id)
 _IN_PLAY = (Status.LIVE.value, Status.UNSETTLED.value, Status.BLOCKED.value)
 
 
@@ -67,7 +68,7 @@ class SqlKeys(Keys):
             query = sa.select(jobs.c.id).where(of_key, *where).order_by(*order).limit(1)
             return force_index(query, jobs, _KEY_INDEX).correlate(key.table).scalar_subquery()
 
-        self._in_use = sa.select(key).where(first(order=[jobs.c.status]).is_not(None))
+        self._in_use = sa.select(key).where(first(order=_DUE_ORDER[:2]).is_not(None))
         # A job that was cancelled, and then lost its engine, waits only to be dropped.
         waiting = (first(LIVE, WAITING, ~jobs.c.cancelled), first(BLOCKED, ~jobs.c.cancelled))
         self._first_waiting = sa.select(key, sa.func.coalesce(*waiting))
