@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL
-
 from mistral_sched.calls.loading import Loader, Unloadable
 from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.config.spelling import warn_of_misspelt
@@ -51,8 +49,10 @@ def create_scheduler(
     Raises:
         ConfigError: An option is unknown, invalid, or contradicts another.
     """
+    if hasattr(connection, "sync_engine"):
+        raise ConfigError("for an AsyncEngine, use mistral_sched.aio.create_async_scheduler")
     url: object = DEFAULT_CONNECTION if connection is None and conf is None else connection
-    if isinstance(url, URL):
+    if hasattr(url, "render_as_string"):  # a URL. SQLAlchemy is imported only by its store
         url = url.render_as_string(hide_password=False)
     if url is not None:  # an Engine has its connection_parameters already
         options["connection"] = url if isinstance(url, str) else None

@@ -14,13 +14,13 @@ import reprlib
 from datetime import timedelta
 from typing import NamedTuple, get_args
 
+from mistral_sched.errors import MAX_SECONDS as MAX_SECONDS
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import DEFAULT_QUEUE, IfWaiting, Limit, Retry, SchedulerJob
 from mistral_sched.recurrence import Recurrence
 
 MAX_PRIORITY = 100
 MIN_EVERY = 0.1
-MAX_SECONDS = 100 * 365.25 * 86400
 QUEUE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 QUEUE_RULE = "1 to 64 lower-case letters, digits, dots, dashes and underscores"
 LIMITED = "~"
@@ -86,6 +86,8 @@ class Controls(NamedTuple):
     key: str | None = None
     recurrence: Recurrence | None = None
     limit: Quota | None = None
+    keep: float | None = None
+    typed: bool = False
 
     def in_use(self) -> list[str]:
         pairs = zip(self._fields, self, PLAIN, strict=True)
@@ -125,8 +127,9 @@ class Controls(NamedTuple):
     def _checked(self) -> Controls:
         if self.if_waiting not in get_args(IfWaiting):
             raise _refuse("if_waiting", self.if_waiting, "'add', 'skip' or 'replace'")
-        if type(self.serial) is not bool:
-            raise _refuse("serial", self.serial, "True or False")
+        for field in ("serial", "typed"):
+            if type(getattr(self, field)) is not bool:
+                raise _refuse(field, getattr(self, field), "True or False")
         if type(self.priority) is not int or not 0 <= self.priority <= MAX_PRIORITY:
             raise _refuse("priority", self.priority, f"a whole number from 0 to {MAX_PRIORITY}")
         if not isinstance(self.queue, str) or not QUEUE_NAME.fullmatch(self.queue):
@@ -139,11 +142,12 @@ class Controls(NamedTuple):
             field = "serial" if self.serial else "if_waiting"
             raise InvalidJob(f"{field} works among the jobs that share a key; give the job a key")
         timeout = None if self.timeout is None else seconds("timeout", self.timeout, least=0.001)
-        return self._replace(timeout=timeout, queue=str.__str__(self.queue))
+        keep = None if self.keep is None else seconds("keep", self.keep)
+        return self._replace(timeout=timeout, keep=keep, queue=str.__str__(self.queue))
 
 
 PLAIN = Controls()
-_UNSET = PLAIN[:6]
+_UNSET = PLAIN[:6]  # `retry` to `queue`, which a job is compared with in one step
 
 
 @functools.lru_cache(1024)
@@ -166,9 +170,8 @@ def _parse(text: str) -> Controls:
 
 
 def controls_of(job: SchedulerJob, key: str | None) -> Controls | None:
-    if (job.retry, job.if_waiting, job.serial, job.priority, job.timeout, job.queue) == _UNSET and (
-        job.limit is None
-    ):
+    first = (job.retry, job.if_waiting, job.serial, job.priority, job.timeout, job.queue)
+    if first == _UNSET and job.limit is None and job.keep is None and job.typed is False:
         return None
     return Controls(
         None if job.retry is None else _backoff(job.retry),
@@ -179,15 +182,21 @@ def controls_of(job: SchedulerJob, key: str | None) -> Controls | None:
         job.queue,
         key,
         limit=None if job.limit is None else _quota(job.limit),
+        keep=None if job.keep is None else seconds("keep", job.keep),
+        typed=job.typed,
     )._checked()
 
 
-def limit_in(controls: str | None) -> Limit | None:
-    """For showing a stored job, even a corrupt one."""
+def readable(controls: str | None) -> Controls:
+    """A stored job's controls, or those of a plain job if it has none or they are corrupt."""
     with contextlib.suppress(InvalidJob):
-        if controls and (quota := Controls.from_json(controls).limit):
-            return Limit(*quota)
-    return None
+        return Controls.from_json(controls) if controls else PLAIN
+    return PLAIN
+
+
+def limit_in(controls: str | None) -> Limit | None:
+    quota = readable(controls).limit
+    return quota and Limit(*quota)
 
 
 def seconds(field: str, value: object, least: float = 0) -> float:

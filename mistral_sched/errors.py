@@ -1,4 +1,10 @@
-"""The errors that the scheduler raises."""
+"""The errors that the scheduler raises, and those by which a job decides its retries."""
+
+import math
+import reprlib
+from datetime import timedelta
+
+MAX_SECONDS = 100 * 365.25 * 86400
 
 
 class SchedulerError(Exception):
@@ -38,3 +44,34 @@ class JobFailed(SchedulerError):
 
     def __str__(self) -> str:
         return f"job {self.job_id} failed: {self.error}"
+
+
+class JobCancelled(SchedulerError):
+    """The job whose result was asked for was cancelled."""
+
+
+class JobNotFound(SchedulerError, LookupError):
+    """There is neither such a job nor a record of one."""
+
+
+class RetryAfter(SchedulerError):
+    """Raise it in a job, to run again after so long. That uses none of the job's retries."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        number = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        is_number = isinstance(number, int | float) and type(number) is not bool
+        if not (is_number and -math.inf < number <= MAX_SECONDS):
+            raise InvalidJob(
+                "RetryAfter takes a number of seconds or a timedelta, up to 100 years, not "
+                f"{reprlib.repr(seconds)}"
+            )
+        self.seconds = max(float(number), 0.0)
+
+
+class GiveUp(SchedulerError):
+    """Raise it in a job, to be kept as failed at once, whatever retries are left."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason

@@ -5,9 +5,17 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import datetime, timedelta
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypedDict
+
+from mistral_sched.errors import InvalidJob
+from mistral_sched.typed import to_stored
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+P = ParamSpec("P")
 
 State = Literal["waiting", "running", "failed"]
 IfWaiting = Literal["add", "skip", "replace"]
@@ -49,6 +57,20 @@ class Limit:
     per: float | timedelta = 1
 
 
+class _Options(TypedDict, total=False):
+    run_after: float | timedelta
+    run_at: datetime | None
+    key: str | None
+    retry: Retry | None
+    if_waiting: IfWaiting
+    serial: bool
+    priority: int
+    timeout: float | timedelta | None
+    queue: str
+    limit: Limit | None
+    keep: float | timedelta | None
+
+
 @dataclass(slots=True)
 class SchedulerJob:
     """A call to make later. It is checked when it is scheduled.
@@ -71,6 +93,9 @@ class SchedulerJob:
         timeout: An attempt that takes longer is told to stop, and counts as a failure.
         queue: Only the engines that serve this queue run the job.
         limit: The job waits, holding no worker, until this lets it start.
+        keep: For how long to keep a record of how it ended, with its result. By default,
+            `finished_job_retention` in the process that ends it.
+        typed: The arguments become the types that the function's annotations name. See `call`.
     """
 
     run_after: float | timedelta = 0
@@ -88,6 +113,24 @@ class SchedulerJob:
     timeout: float | timedelta | None = None
     queue: str = DEFAULT_QUEUE
     limit: Limit | None = None
+    keep: float | timedelta | None = None
+    typed: bool = False
+
+    @classmethod
+    def call(cls, func: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> SchedulerJob:
+        """A job that calls `func` with these arguments, which its annotations check and convert.
+
+        Raises:
+            InvalidJob: An argument is missing, unknown, or of the wrong type.
+        """
+        return cls(func_name=func, func_args=to_stored(func, args, kwargs), typed=True)
+
+    def options(self, **options: Unpack[_Options]) -> SchedulerJob:
+        """A copy with these fields changed."""
+        if unknown := sorted(options.keys() - _Options.__annotations__):
+            known = ", ".join(_Options.__annotations__)
+            raise InvalidJob(f"a job has no option {unknown[0]}; use {known}")
+        return replace(self, **options)
 
 
 @dataclass(slots=True)
@@ -117,11 +160,41 @@ class StoredJob:
     blocked: bool = False
     """It waits for its turn among the jobs with its key."""
     limit: Limit | None = None
+    progress: Any = field(default=None, repr=False)
+    """What the job last reported, as of its last renewal."""
+    cancelled: bool = False
+    """It was cancelled as it ran, and so is told to stop."""
 
     @property
     def func_args(self) -> dict[str, Any]:
         """The arguments as stored, that is, after their serializers."""
         return dict(json.loads(self._arguments or "{}") or {})
+
+
+@dataclass(slots=True)
+class FinishedJob:
+    """How a job ended."""
+
+    id: str
+    outcome: Literal["done", "cancelled", "failed"]
+    """Only a schedule's `last_run` can be "failed": a failed job is still a `StoredJob`."""
+    result: Any = field(repr=False)
+    """As JSON values."""
+    started_at: datetime | None
+    finished_at: datetime
+    attempt: int
+    node: str
+    """The name of the process that ended it."""
+    func_name: str
+    key: str | None
+    """A schedule's `last_run` has none."""
+    queue: str
+    recurring: str | None
+    """The name of the schedule that made it."""
+    error: str | None = field(default=None, repr=False)
+    """Why its result was not kept, or in one line why it failed."""
+    node_id: str | None = None
+    """It tells apart processes with one name. A job that was cancelled as it waited has none."""
 
 
 @dataclass(slots=True)
@@ -140,6 +213,8 @@ class RecurringJob:
     error: str | None = None
     """Why the schedule has stopped, if it has."""
     paused: bool = False
+    last_run: FinishedJob | None = None
+    """The latest run to end."""
 
 
 @dataclass(frozen=True, slots=True)

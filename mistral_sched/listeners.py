@@ -15,7 +15,7 @@ from mistral_sched.scheduler import Scheduler
 LOG = logging.getLogger(__name__)
 
 Event = Literal["adopted", "stolen", "given_up", "store_error"]
-Ending = Literal["done", "failed", "retry", "interrupted", "cancelled"]
+Ending = Literal["done", "failed", "retry", "interrupted", "cancelled", "postponed", "gave_up"]
 
 
 @dataclass(slots=True)
@@ -51,6 +51,14 @@ class Listener:
     def around(self, attempt: Attempt) -> AbstractContextManager[object]:
         """Entered in the job's thread before it starts, and left when it has returned."""
         return contextlib.nullcontext()
+
+    def for_child(self) -> Listener | None:
+        """A listener to pickle for each child of the `process` executor. This one stays behind.
+
+        There, its `around` and `headers` are called, and `Attempt.headers` has what the engine's
+        listeners return from `headers` during the attempt.
+        """
+        return None
 
     def count(self, event: Event, number: int) -> None:
         """Jobs have changed hands, or a call to the store has failed."""
@@ -91,7 +99,9 @@ class Listeners:
         return leave
 
     def count(self, event: Event, number: int = 1) -> None:
-        for listener in self.listeners if number else ():
+        if not number:
+            return
+        for listener in self.listeners:
             with _guard(listener):
                 listener.count(event, number)
 

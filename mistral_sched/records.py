@@ -6,6 +6,7 @@ Times are seconds since the epoch, on the store's clock.
 from __future__ import annotations
 
 import enum
+import hashlib
 import os
 import random
 import time
@@ -17,6 +18,10 @@ from mistral_sched.job import DEFAULT_QUEUE
 
 SCHEDULE_PREFIX = "recurring-"
 """Begins the id of a job that stands for a schedule. Users do not see it as a job."""
+
+
+def schedule_id_of(name: str) -> str:
+    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]
 
 
 UNREAD = ""
@@ -102,6 +107,7 @@ class JobRecord(NamedTuple):
     cancelled: bool
     failed_at: float | None
     error: str | None
+    postponed: int = 0
 
 
 class Timer(NamedTuple):
@@ -133,6 +139,8 @@ class Capture(NamedTuple):
     """As JSON, so that a corrupt one fails its own job and not the whole batch."""
     failures: int = 0
     cancelled: bool = False
+    postponed: int = 0
+    """How many of its attempts have raised `RetryAfter`."""
 
 
 class Failure(NamedTuple):
@@ -143,6 +151,27 @@ class Failure(NamedTuple):
     """The job's code is missing on this engine; another engine may have it."""
     retry_at: float | None = None
     """If set, the job is not kept as failed: it waits, with the same owner, until then."""
+
+
+class Finished(NamedTuple):
+    """The record of a job that is done or cancelled."""
+
+    id: str
+    outcome: str
+    finished_at: float
+    expires_at: float
+    func_name: str
+    queue: str
+    attempt: int
+    node: str
+    started_at: float | None = None
+    recurring: str | None = None
+    typed: bool = False
+    result: str | None = None
+    """As JSON."""
+    error: str | None = None
+    node_id: str | None = None
+    key: str | None = None
 
 
 class Node(NamedTuple):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from datetime import datetime, timedelta, tzinfo
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from mistral_sched.job import Health, RecurringJob, SchedulerJob, State, StoredJob
+from mistral_sched.job import FinishedJob, Health, RecurringJob, SchedulerJob, State, StoredJob
+
+if TYPE_CHECKING:
+    import asyncio
 
 Session = Any
 """The caller's transaction, in whatever form the store can join."""
@@ -37,6 +41,11 @@ class Scheduler(abc.ABC):
             StoreUnavailable, SchemaError: The scheduler stays stopped.
         """
 
+    def _start_on(self, loop: asyncio.AbstractEventLoop) -> bool:
+        """As `start`, with a loop for the jobs that are tasks. Return whether it was stopped."""
+        self.start()
+        return True
+
     @abc.abstractmethod
     def health(self) -> Health:
         """Ask the store one question, and look for loops that have stalled or keep failing."""
@@ -46,7 +55,8 @@ class Scheduler(abc.ABC):
         """Start no more jobs, and leave the waiting ones to other engines or a restart.
 
         With `graceful`, wait for the running jobs, at most `timeout` seconds. Those that are not
-        waited for see `should_stop`, and keep their captures until they return.
+        waited for see `should_stop`, and keep their captures until they return. Child processes
+        are waited for even then, since they are killed after `kill_grace`.
         """
 
     @abc.abstractmethod
@@ -94,6 +104,31 @@ class Scheduler(abc.ABC):
         """Run a failed job again now, with all its attempts. Return whether there was one."""
 
     @abc.abstractmethod
+    def cancel_all(
+        self,
+        *,
+        key: str | None = None,
+        queue: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        session: Session | None = None,
+    ) -> int:
+        """As `cancel`, for the jobs that match every filter. Return how many will not start.
+
+        Without a session, it commits a thousand jobs at a time.
+        """
+
+    @abc.abstractmethod
+    def retry_all(
+        self,
+        *,
+        key: str | None = None,
+        queue: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        session: Session | None = None,
+    ) -> int:
+        """As `retry`, for the failed jobs that match every filter. Return how many."""
+
+    @abc.abstractmethod
     def purge(self, older_than: float | timedelta = 0) -> int:
         """Remove the jobs that failed at least so long ago. Return how many."""
 
@@ -124,7 +159,7 @@ class Scheduler(abc.ABC):
         """All the schedules, by name."""
 
     @abc.abstractmethod
-    def has_scheduled_jobs(self, **filters: Any) -> bool:
+    def has_scheduled_jobs(self, /, **filters: Any) -> bool:
         """Whether a job that has not failed matches the filters.
 
         `key=` matches exactly, and `key=None` means jobs with no key. `processing=True` matches
@@ -154,6 +189,33 @@ class Scheduler(abc.ABC):
             JobFailed: The job is kept as failed.
             TimeoutError: It was still there after `timeout` seconds.
         """
+
+    @abc.abstractmethod
+    def result(self, id: str, timeout: float | None = None) -> Any:
+        """Wait for a job that leaves a record, and return what it returned.
+
+        Raises:
+            JobFailed, JobCancelled: It has no result.
+            JobNotFound: There is no such job, and no record of one.
+            TimeoutError: It had not ended after `timeout` seconds.
+            SchedulerError: It is done, but its result could not be kept.
+        """
+
+    @abc.abstractmethod
+    def _when_ended(self, id: str) -> Future[None]:
+        """It is set once the job is gone or has failed. Cancel it to stop watching."""
+
+    @abc.abstractmethod
+    def history(
+        self,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        recurring: str | None = None,
+        limit: int = 100,
+    ) -> list[FinishedJob]:
+        """The records of the finished jobs that match every filter, latest first."""
 
     @abc.abstractmethod
     def pause_queue(self, name: str) -> None:

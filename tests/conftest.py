@@ -40,7 +40,7 @@ PACKAGES = ("mysql-server", "postgresql", "rabbitmq-server")
 TEMPLATES = pytest.StashKey[str]()
 
 # These have tox environments of their own, which name them.
-collect_ignore = ["in_mistral", "under_eventlet"]
+collect_ignore = ["in_kubernetes", "in_mistral", "under_eventlet"]
 
 # The same examples on every run, and no verdicts that depend on the machine's load.
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
@@ -164,19 +164,22 @@ def empty_url(store_name, shared_server, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def template(shared_server, tmp_path_factory):
-    """A function from a SQL store's name to that of a database with the current schema."""
+def new_lasting_url(shared_server, tmp_path_factory):
+    """A function that makes a SQL store with the current schema, kept for the whole session."""
     with contextlib.ExitStack() as stack:
 
-        @functools.cache
-        def database(name):
+        def make(name):
             if name == "sqlite":
-                url = f"sqlite:///{tmp_path_factory.mktemp('template') / 'jobs.db'}"
-            else:
-                url = stack.enter_context(shared_server(name).database())
-            return sa.make_url(_upgraded(url)).database
+                return _upgraded(f"sqlite:///{tmp_path_factory.mktemp('store') / 'jobs.db'}")
+            return _upgraded(stack.enter_context(shared_server(name).database()))
 
-        yield database
+        yield make
+
+
+@pytest.fixture(scope="session")
+def template(new_lasting_url):
+    """A function from a SQL store's name to that of a database to copy."""
+    return functools.cache(lambda name: sa.make_url(new_lasting_url(name)).database)
 
 
 @pytest.fixture

@@ -12,8 +12,10 @@ from prometheus_client import CollectorRegistry
 
 from mistral_sched import (
     ConfigError,
+    GiveUp,
     Listener,
     Retry,
+    RetryAfter,
     SchedulerJob,
     create_scheduler,
     current_job,
@@ -134,6 +136,24 @@ def test_metrics_follow_the_jobs(url):
     assert [value("backlog_jobs", queue=queue) for queue in ("default", "unserved")] == [0, 3]
     with pytest.raises(ConfigError, match="share that one"):
         PrometheusListener(registry)
+
+
+def test_metrics_tell_a_jobs_own_decisions_apart(url):
+    registry = CollectorRegistry()
+    with ManualScheduler(url, listeners=[PrometheusListener(registry)]) as manual:
+        manual.schedule(SchedulerJob(func_name=decide, retry=Retry()))
+        manual.run_due()
+    counts = {
+        outcome: registry.get_sample_value(
+            "mistral_sched_attempts_total", {"queue": "default", "outcome": outcome}
+        )
+        for outcome in ("postponed", "gave_up", "retry", "failed", "interrupted")
+    }
+    assert counts == {"postponed": 1, "gave_up": 1, "retry": 0, "failed": 0, "interrupted": 0}
+
+
+def decide():
+    raise RetryAfter(0) if current_job().attempt == 1 else GiveUp("gone")
 
 
 def test_the_series_of_each_served_queue_start_at_zero(url):

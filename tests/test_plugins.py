@@ -81,7 +81,7 @@ def test_a_job_runs_on_a_third_partys_store_coordinator_and_executor(acme, tmp_p
     [
         ({"connection": "akme://"}, "known stores are acme, broken, etcd3, mariadb"),
         ({"coordinator": "akme"}, "known coordinators are acme, store, tooz"),
-        ({"executor": "akme"}, "known executors are acme, amqp, celery, local"),
+        ({"executor": "akme"}, "known executors are acme, amqp, asyncio, celery"),
     ],
 )
 def test_an_unknown_name_lists_the_known_ones(acme, tmp_path, options, known):

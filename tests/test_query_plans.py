@@ -3,13 +3,14 @@
 import sqlalchemy as sa
 
 from mistral_sched import Retry, SchedulerJob
-from mistral_sched.records import Claimant
+from mistral_sched.records import Claimant, Finished
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
 ROWS = 10_000
 WEEK = 7 * 86400
 TABLE = "scheduled_jobs"
+TABLES = (TABLE, "scheduler_history")
 
 
 def fill(url, clock):
@@ -20,9 +21,17 @@ def fill(url, clock):
     client.schedule_many(
         SchedulerJob(WEEK, func_name="time.time", key="line", serial=True) for _ in range(100)
     )
+    now = clock.now
+    client._store.history.restore(
+        [
+            Finished(f"{n}", "done", now - n, now + WEEK - n, "a.b", "q", 1, "node", key=f"old-{n}")
+            for n in range(ROWS)
+        ]
+    )
     client.stop()
     with connect(url) as sql:
-        sql.exec_driver_sql(f"ANALYZE {'TABLE' if sql.dialect.name == 'mysql' else ''} {TABLE}")
+        for table in TABLES:
+            sql.exec_driver_sql(f"ANALYZE {'TABLE' if sql.dialect.name == 'mysql' else ''} {table}")
 
 
 def use_the_controls(engine):
@@ -51,6 +60,18 @@ def use_the_controls(engine):
     assert scheduler.purge()
 
 
+def use_the_history(engine):
+    scheduler = engine.scheduler
+    job = scheduler.schedule(SchedulerJob(func_name="time.time", keep=1))
+    engine.turn()
+    assert scheduler.result(job.id)
+    for filters in ({}, {"key": "old-7"}, {"func_name": "time.time"}, {"recurring": "n"}):
+        scheduler.history(**filters)
+    assert (scheduler.cancel_all(key="key-7"), scheduler.retry_all(key="k")) == (1, 0)
+    engine.clock.sleep(2)
+    assert scheduler._store.history.prune(100) == 1
+
+
 def exercise(url, clock):
     """Return the statements that a job's life, a poll, the controls and questions take."""
     statements = {}
@@ -76,6 +97,7 @@ def exercise(url, clock):
     scheduler.list_jobs(key="key-7")
     assert [getattr(scheduler.get(job.id), "state", None) for job in jobs] == [None, "failed"]
     use_the_controls(engine)
+    use_the_history(engine)
     engine.stop()
     return statements
 
@@ -86,8 +108,9 @@ def scans(sql, statement, parameters):
     explain = spellings.get(sql.dialect.name, "EXPLAIN")
     steps = sql.exec_driver_sql(f"{explain} {statement}", parameters).all()
     if sql.dialect.name == "mysql":
-        return any(step.table == TABLE and step.type == "ALL" for step in steps)
-    return any(step[-1] == f"SCAN {TABLE}" or f"Seq Scan on {TABLE}" in step[-1] for step in steps)
+        return any(step.table in TABLES and step.type == "ALL" for step in steps)
+    lines = [step[-1] for step in steps]
+    return any(line == f"SCAN {t}" or f"Seq Scan on {t}" in line for line in lines for t in TABLES)
 
 
 def test_every_statement_uses_an_index(url):

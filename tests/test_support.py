@@ -135,7 +135,7 @@ def test_connections_to_galera_are_spread_or_else_follow_one_node():
         galera.database() as url,
         Balancer(galera.nodes, spread=False) as balancer,
     ):
-        first, second, _ = galera.nodes
+        first, *others = galera.nodes
         one_node = balancer.proxy(url).url
         assert ports(url) == {node.port for node in galera.nodes}
         assert ports(one_node) == {first.port}
@@ -147,7 +147,9 @@ def test_connections_to_galera_are_spread_or_else_follow_one_node():
         first.kill()
         run(one_node, "CREATE TABLE t (n INT PRIMARY KEY) SELECT 7 AS n")
         galera.start()
-        assert ports(one_node) == {second.port}
+        wait_until(lambda: len(balancer.healthy) == 3)
+        # Either may have them: the one that brings the first up to date is out of use meanwhile.
+        assert ports(one_node) in [{node.port} for node in others]
         assert run(with_fresh_reads(first.url_of(url)), "SELECT n FROM t") == 7
 
 

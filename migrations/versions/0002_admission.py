@@ -1,4 +1,4 @@
-"""Indexes by queue, notes for limits and pauses, and a way to admit older engines later.
+"""Indexes by queue, notes for limits and pauses, history, and a way to admit older engines later.
 
 Upgrades, `db upgrade --sql` and downgrades are all derived from `ADDITIONS`.
 """
@@ -18,7 +18,13 @@ revision = "0002"
 down_revision = "0001"
 compatible_from = None  # engines of 0001 refuse to start on any later schema
 
-NAME = sa.String(100).with_variant(sa.String(100, collation="C"), "postgresql")
+TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+HISTORY = "scheduler_history"
+
+
+def in_byte_order(length: int) -> sa.String:
+    return sa.String(length).with_variant(sa.String(length, collation="C"), "postgresql")
+
 
 ADDITIONS: list[Addition] = [
     # Not in a table of its own, which engines would need a new grant to read.
@@ -36,15 +42,46 @@ ADDITIONS: list[Addition] = [
     ),
     NewTable(
         "scheduler_notes",
-        sa.Column("name", NAME, primary_key=True),
+        sa.Column("name", in_byte_order(100), primary_key=True),
         sa.Column("version", sa.String(36), nullable=False),
         sa.Column("due_at", sa.Double, nullable=False),
-        sa.Column(
-            "value", sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb"), nullable=False
-        ),
+        sa.Column("value", TEXT, nullable=False),
+        indexes=[NewIndex("scheduler_notes", "scheduler_notes_due", "due_at")],
         kept="name LIKE 'pause/%'",
     ),
-    NewIndex("scheduler_notes", "scheduler_notes_due", "due_at"),
+    NewColumn("scheduled_jobs", sa.Column("postponed", sa.Integer), disposable=True),
+    NewColumn("scheduled_jobs", sa.Column("progress", TEXT), disposable=True),
+    NewTable(
+        HISTORY,
+        sa.Column("id", in_byte_order(36), primary_key=True),
+        sa.Column("outcome", sa.String(16), nullable=False),
+        sa.Column("finished_at", sa.Double, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+        sa.Column("func_name", in_byte_order(255), nullable=False),
+        sa.Column("queue", sa.String(64), nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("node", sa.String(255), nullable=False),
+        sa.Column("started_at", sa.Double),
+        sa.Column("recurring", sa.String(200)),
+        sa.Column("typed", sa.Boolean, nullable=False),
+        sa.Column("result", TEXT),
+        sa.Column("error", TEXT),
+        sa.Column("node_id", sa.String(36)),
+        sa.Column("key", sa.String(250)),
+        indexes=[
+            NewIndex(HISTORY, f"{HISTORY}_finished", "finished_at"),
+            NewIndex(HISTORY, f"{HISTORY}_expires", "expires_at"),
+            NewIndex(HISTORY, f"{HISTORY}_func_name", "func_name", "finished_at"),
+            *(
+                NewIndex(
+                    *(HISTORY, f"{HISTORY}_{column}", column, "finished_at"),
+                    where=f'"{column}" IS NOT NULL',
+                    or_whole=True,
+                )
+                for column in ("key", "recurring")
+            ),
+        ],
+    ),
 ]
 
 _STATUSES = range(5)

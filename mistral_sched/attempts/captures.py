@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from mistral_sched.attempts.run import Run
 from mistral_sched.config.settings import Settings
@@ -22,27 +22,32 @@ class Captures:
         self.paused: Mapping[str, str] = {}
         """The queues that are paused, and the version of each pause."""
         self._start_within = min(settings.captured_job_timeout, settings.engine_timeout) / 2
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._emptied = threading.Condition(self._lock)
         self._runs: dict[str, Run] = {}
 
     def get(self, job_id: str) -> Run | None:
         return self._runs.get(job_id)
 
+    def lacking(self, ids: Iterable[str]) -> list[str]:
+        return [job_id for job_id in ids if job_id not in self._runs]
+
     def valid(self) -> list[Run]:
         """Those that are still ours, as far as we know."""
-        with self._changed:
+        with self._lock:
             return [run for run in self._runs.values() if run.stored and not run.lost]
 
     def add(self, runs: Sequence[Run]) -> None:
-        with self._changed:
+        with self._lock:
             self._runs.update({run.capture.id: run for run in runs})
 
     def remove(self, runs: Sequence[Run]) -> None:
-        with self._changed:
+        with self._lock:
             for run in runs:
                 if self._runs.get(run.capture.id) is run:
                     del self._runs[run.capture.id]
-            self._changed.notify_all()
+            if not self._runs:
+                self._emptied.notify_all()
 
     def lose(self, runs: Sequence[Run]) -> None:
         """Mark captures that are another engine's now, or are about to be.
@@ -50,7 +55,8 @@ class Captures:
         They stay here until they end, so that a job that comes back waits for its old attempt.
         """
         for run in runs:
-            run.should_stop = run.lost = True
+            run.lost = True
+            run.stop()
             if not run.finished_at:
                 LOG.warning("Job %s was taken from this engine, and may run twice", run.capture.id)
 
@@ -69,6 +75,6 @@ class Captures:
 
     def wait_until_empty(self, timeout: float) -> int:
         """Return how many are left."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._runs, timeout)
+        with self._lock:
+            self._emptied.wait_for(lambda: not self._runs, timeout)
             return len(self._runs)

@@ -9,9 +9,9 @@ from mistral_sched.records import Failure
 
 
 class Outcome(NamedTuple):
-    ending: Ending | Literal["unstarted", "ticked"]
+    ending: Ending | Literal["unstarted", "ticked", "crashed"]
     failure: Failure | None = None
-    """With "failed" and "retry"."""
+    """With any ending that leaves an error or a new due time. "crashed" costs a delivery."""
 
     @classmethod
     def of(cls, failure: Failure) -> Outcome:
@@ -24,4 +24,4 @@ INTERRUPTED = Outcome("interrupted")
 """The job may have left its work unfinished, through no fault of its own. It runs again."""
 UNSTARTED = Outcome("unstarted")
 TICKED = Outcome("ticked")
-"""A schedule has moved itself on, and there is nothing left to write."""
+"""A schedule has stored its next due time, and there is nothing left to write."""

@@ -7,18 +7,25 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from mistral_sched.attempts.captures import Captures
-from mistral_sched.attempts.outcome import Outcome
+from mistral_sched.attempts.outcome import CANCELLED, DONE, Outcome
 from mistral_sched.attempts.run import Run, RunOwner
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.attempts.unloadable import UnloadableFunctions
+from mistral_sched.calls import envelope
+from mistral_sched.controls import PLAIN
 from mistral_sched.loop import Loop
+from mistral_sched.pacing import Pacer
 from mistral_sched.records import Capture
+from mistral_sched.stores import last_runs
 from mistral_sched.stores.base import JobTable
+from mistral_sched.stores.history import finish_whatever_fits
 
 LOG = logging.getLogger(__name__)
 
 LINGER = 0.025
 """How long an outcome waits for others to share its statement."""
+_STREAM_PAUSE = 0.015
+"""Likewise for outcomes that others may be waiting for, but only in a fast stream of them."""
 _LOCKED_RETRY = 0.25
 _REMOVING = ("done", "cancelled")
 
@@ -38,6 +45,9 @@ class Recorder(Loop):
         self.tally = Counter[str]()
         """How many attempts have had each ending."""
         self._table = table
+        self._store = runtime.store
+        self._keeping = runtime.keeping
+        self._note_ended = runtime.note_ended
         self._captures = captures
         self._unloadable = unloadable
         self._on_recorded = on_recorded
@@ -47,10 +57,12 @@ class Recorder(Loop):
         self._unwritten: list[Run] = []
         self._idle = True
         self._hurried = False
+        self._pacer = Pacer(_STREAM_PAUSE, self._clock.local.monotonic)
+        self._last_batch = 0
 
     def add(self, run: Run) -> None:
         self._finished.append(run)
-        if run.controls.exclusive:
+        if run.controls is not PLAIN and run.controls.exclusive:
             self.hurry()
         elif self._idle or len(self._finished) >= self._batch_size:
             self.wake()
@@ -68,6 +80,9 @@ class Recorder(Loop):
         self._idle = False
         if self._hurried:
             self._hurried = False
+            if self._pacer.should_pause(self._last_batch):
+                self._clock.local.sleep(self._pacer.pause)
+            self._last_batch = len(finished)
         elif 0 < len(finished) < self._batch_size:
             wait = finished[0].finished_at + LINGER - self._clock.local.monotonic()
             if wait > 0:
@@ -97,7 +112,8 @@ class Recorder(Loop):
     def _write(self, runs: Sequence[Run]) -> set[str]:
         """Return the jobs to try again. Writes are fenced, so repeating them is harmless."""
         table = self._table
-        written = table.complete([r.capture for r in runs if r.outcome.ending in _REMOVING])
+        self._note_last_runs(runs)
+        written = self._remove([run for run in runs if run.outcome.ending in _REMOVING])
         if len(written) == len(runs):
             return set()
 
@@ -107,7 +123,7 @@ class Recorder(Loop):
         written |= {capture.id for capture in ending("ticked")}
         written |= table.release(ending("unstarted"), started=False)
         written |= table.release(ending("interrupted"), started=True)
-        cancelled = table.renew(ending("retry"))  # we may not have heard yet
+        cancelled = table.renew(ending("retry") + ending("postponed"))  # we may not have heard yet
         failed = [run for run in runs if run.outcome.failure]
         written |= {r.capture.id for r in failed if self._fail(r, cancelled.get(r.capture.id))}
         locked = table.still_held([run.capture for run in runs if run.capture.id not in written])
@@ -116,9 +132,44 @@ class Recorder(Loop):
                 self._log(run, logging.WARNING, "raised, but is complete or another engine's")
         return locked
 
+    def _remove(self, runs: Sequence[Run]) -> set[str]:
+        keeping = self._keeping
+        if not (keeping.history and (kept := keeping.among(runs))):
+            return self._table.complete([run.capture for run in runs])
+        records = keeping.records_of(
+            (r, r.outcome.ending, r.result if r.outcome is DONE else None) for r in kept
+        )
+        endings = list(zip([run.capture for run in kept], records, strict=True))
+        written = finish_whatever_fits(keeping.history, endings)
+        self._note_ended()
+        if len(kept) < len(runs):
+            others = [run.capture for run in runs if not keeping.seconds(run.controls)]
+            written |= self._table.complete(others)
+        return written
+
+    def _note_last_runs(self, runs: Sequence[Run]) -> None:
+        """Store each schedule's last run before its job is removed, so that a reader finds one."""
+        runs = [r for r in runs if (c := r.capture.call.context) and envelope.schedule_in(c)]
+        held = self._table.still_held([run.capture for run in runs]) if runs else set()
+        for run in runs:
+            ending, failure = run.outcome
+            if run.capture.id in held and run.due_again_at is None:
+                record = self._keeping.record_of(run, "failed" if failure else ending, run.result)
+                last_runs.note(self._store, record, failure and failure.error)
+
     def _fail(self, run: Run, cancelled: bool | None) -> bool:
         failure = run.outcome.failure
         assert failure is not None
+        if run.outcome.ending == "crashed":
+            if written := self._table.redeliver(run.capture, failure.error):
+                self._log(run, logging.WARNING, "will be delivered again")
+            return written
+        if run.outcome.ending == "postponed":
+            assert failure.retry_at is not None
+            if not cancelled:
+                return self._table.postpone(run.capture, failure.retry_at)
+            run.outcome = CANCELLED
+            return bool(self._remove([run]))
         if cancelled:
             failure = failure._replace(retry_at=None)
             run.outcome = Outcome.of(failure)
@@ -128,6 +179,8 @@ class Recorder(Loop):
             return False
         if failure.retry_at is None:
             self._log(run, logging.ERROR, "failed")
+            if self._keeping.seconds(run.controls):
+                self._note_ended()
         else:
             wait = max(failure.retry_at - self._clock.latest(), 0)
             self._log(run, logging.WARNING, f"will be retried in {wait:.3g} s")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from mistral_sched.attempts.captures import Captures
 from mistral_sched.attempts.run import Run
+from mistral_sched.batches import batched
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import Settings
 from mistral_sched.loop import Loop
@@ -41,11 +44,11 @@ class Renewer(Loop):
         if any(now - run.confirmed_at >= period for run in held):
             # Younger captures come along, so that renewals fall into step and share a statement.
             runs = [run for run in held if now - run.confirmed_at >= period / 2]
-            for start in range(0, len(runs), self._batch_size):
-                self._renew(runs[start : start + self._batch_size], now)
+            for batch in batched(runs, self._batch_size):
+                self._renew(batch, now)
         return min(self._period / 4, _MAX_TICK)
 
-    def _renew(self, runs: list[Run], now: float) -> None:
+    def _renew(self, runs: Sequence[Run], now: float) -> None:
         renewed = self._table.renew([run.capture for run in runs])
         missed = []
         for run in runs:
@@ -58,3 +61,12 @@ class Renewer(Loop):
                 missed.append(run)
         locked = self._table.still_held([run.capture for run in missed])
         self._captures.lose([run for run in missed if run.capture.id not in locked])
+        self._save_progress([run for run in runs if run.capture.id in renewed])
+
+    def _save_progress(self, runs: list[Run]) -> None:
+        unsaved = {r: text for r in runs if (text := r.progress) and text != r.saved_progress}
+        if unsaved:
+            reports = [(run.capture, text) for run, text in unsaved.items()]
+            self._table._require_history().save_progress(reports)
+            for run, text in unsaved.items():
+                run.saved_progress = text

@@ -25,6 +25,9 @@ class RunOwner(Protocol):
     def recorded(self, runs: Sequence[Run]) -> None:
         """The outcomes are in the store."""
 
+    def offer_room(self) -> None:
+        """There may be room for more runs."""
+
     def give_back_stale(self) -> None:
         """Called now and then, to end the runs that have waited too long to start."""
 
@@ -42,14 +45,31 @@ class Run:
 
     should_stop = False
     told_to_stop = False
-    """The job has seen `should_stop`."""
+    """The job has seen `should_stop`, or its task was cancelled."""
     cancelled = False
     lost = False
     timed_out = False
 
+    disruption: str | None = None
+    """Why it was told to stop, if that is to cost the job a delivery."""
+
     completing = False
     """The job has called `complete`, whatever came of that."""
     completed = False
+    conflicted = False
+    """The job raised because its transaction lost to a write of the scheduler's."""
+    left_open = False
+    """The job left a transaction open in which it had written jobs."""
+    awaits_call = False
+    """A timeout ends the attempt only once its call has ended."""
+
+    cancel_on_stop = False
+    """Any reason to stop cancels its task, and not only a timeout."""
+
+    result: object = None
+    """What the job returned. Once the attempt has ended, it is encoded or dropped."""
+    progress: str | None = None
+    saved_progress: str | None = None
 
     tell_listeners: Callable[[Outcome], None] | None = None
     _cancel_task: Cancel | None = None
@@ -74,21 +94,39 @@ class Run:
     def due_again_at(self) -> float | None:
         """When the job is to run once this outcome is stored; None if it is gone or has failed."""
         ending, failure = self.outcome
-        if failure:
-            return failure.retry_at
-        return self.capture.run_at if ending in ("unstarted", "interrupted") else None
+        if ending in ("unstarted", "interrupted", "crashed"):
+            return self.capture.run_at
+        return failure.retry_at if failure else None
+
+    @property
+    def crashes(self) -> int:
+        """The job's count, once this outcome is stored."""
+        return self.capture.crashes + (self.outcome.ending == "crashed")
 
     def cancel(self) -> None:
-        self.cancelled = self.should_stop = True
+        self.cancelled = True
+        self.stop()
 
     def time_out(self) -> None:
         self.timed_out = self.should_stop = True
-        if self._cancel_task:
-            with contextlib.suppress(RuntimeError):  # its loop has just closed
-                self._cancel_task()
+        self._cancel()
+
+    def stop(self) -> None:
+        """Tell the job to stop."""
+        told, self.should_stop = self.should_stop, True
+        if self.cancel_on_stop and not told:
+            self._cancel()
 
     def set_task(self, cancel: Cancel) -> None:
-        """The job is a coroutine, which a timeout can cancel."""
+        """The job is a coroutine, which a timeout cancels."""
         self._cancel_task = cancel
-        if self.timed_out:
-            cancel()
+        if self.timed_out or (self.cancel_on_stop and self.should_stop):
+            self._cancel()
+
+    def _cancel(self) -> None:
+        if self._cancel_task:
+            with contextlib.suppress(RuntimeError):  # its loop has just closed
+                self._cancel_task(self._note_told)
+
+    def _note_told(self) -> None:
+        self.told_to_stop = True

@@ -7,8 +7,9 @@ import logging
 
 from mistral_sched.attempts.outcome import TICKED, UNSTARTED, Outcome
 from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.calls import envelope
 from mistral_sched.controls import Controls
-from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.errors import SchedulerError
 from mistral_sched.records import Call, Capture, Failure, NewJob
 from mistral_sched.stores import pauses
 from mistral_sched.stores.recurring import run_of
@@ -25,7 +26,7 @@ def tick(runtime: Runtime, capture: Capture, call: Call, controls: Controls) -> 
     store = runtime.store
     try:
         next_at, run = _plan(capture.run_at, call, controls, store.clock.earliest())
-    except (InvalidJob, TypeError, ArithmeticError) as error:
+    except (ValueError, TypeError, ArithmeticError) as error:
         return Outcome.of(Failure(str(error), started=False, unloadable=True))
     try:
         if pauses.is_paused(store, pauses.SCHEDULE, capture.id):
@@ -52,4 +53,11 @@ def _plan(due: float, call: Call, controls: Controls, now: float) -> tuple[float
     missed = now >= min(due + _MISSED_AFTER, recurrence.next_after(due, due))
     if missed and not recurrence.catch_up:
         return next_at, None
-    return next_at, run_of(call, controls, due)
+    return next_at, named_run(call, controls, due)
+
+
+def named_run(call: Call, controls: Controls, due: float) -> NewJob:
+    """A run that names its schedule in a header, which an engine of any version can run."""
+    assert controls.recurrence is not None
+    context = envelope.with_header(call.context, envelope.SCHEDULE_HEADER, controls.recurrence.name)
+    return run_of(call._replace(context=context), controls, due)

@@ -8,8 +8,9 @@ import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+from mistral_sched import typed
 from mistral_sched.calls import envelope
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
@@ -31,6 +32,14 @@ _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 class _NotJson(Exception):
     """Says why a value would not come back from JSON as it went in."""
+
+
+class _NotPlain(_NotJson):
+    pass
+
+
+class _TooLarge(_NotJson):
+    pass
 
 
 class Encoder:
@@ -81,6 +90,15 @@ class Encoder:
             func_name, factory_name, text, _to_json(serializers) if serializers else None, context
         )
 
+    def name_of(self, function: object) -> str:
+        """For a filter. Text is taken as it is, since it may name a method or a lost function."""
+        if isinstance(function, str):
+            return storable(function)
+        try:
+            return storable(self._loader.path_of("func_name", function))
+        except Unloadable as reason:
+            raise InvalidJob(str(reason)) from None
+
     def _serializer_paths(self, given: object, arguments: dict[str, Any]) -> dict[str, str]:
         paths = {}
         for name, serializer in _as_dict("func_arg_serializers", given).items():
@@ -117,6 +135,32 @@ class Encoder:
         return _to_json(arguments)
 
 
+class Encoded(NamedTuple):
+    """A job's result or progress as JSON, or else what is wrong with it."""
+
+    text: str | None
+    error: str | None = None
+
+
+def encode_value(value: object, max_size: int) -> Encoded:
+    """Never raises. What is not plain JSON is converted as a typed call's arguments are."""
+    if value is None or type(value) is Encoded:
+        return value or Encoded(None)
+    try:
+        try:
+            _measure(value, max_size, MAX_DEPTH)
+        except _NotPlain:
+            value = typed.to_json_values(value)
+            _measure(value, max_size, MAX_DEPTH)
+        if len(text := _to_json(value)) <= max_size:
+            return Encoded(text)
+    except _TooLarge:
+        pass
+    except Exception as error:
+        return Encoded(None, storable(f"cannot be written as JSON: {error!s:.300}"))
+    return Encoded(None, f"is larger than {max_size:,} bytes")
+
+
 def _misplaced_function(job: SchedulerJob) -> str | None:
     """Explain `SchedulerJob(greet)` and `SchedulerJob(900, greet)`, with or without arguments."""
     if not (job.func_name is None or isinstance(job.func_name, Mapping)):
@@ -136,9 +180,7 @@ def _with_program(context: Secret | None, paths: Iterable[str]) -> Secret | None
     """Record whose `__main__` is meant. A client may also name a function of its engine's."""
     if not any(path.startswith(MAIN_PREFIXES) and is_own(path) for path in paths):
         return context
-    saved = envelope.context_in(json.loads(context or "null"))
-    headers = envelope.headers_in(context) | {PROGRAM_HEADER: program_name()}
-    return Secret(_to_json(envelope.wrap(saved, headers)))
+    return envelope.with_header(context, PROGRAM_HEADER, program_name())
 
 
 def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:
@@ -199,7 +241,7 @@ def _measure(value: Any, budget: int, depth: int) -> int:
     kind = type(value)
     budget -= len(value) + 2 if kind is str else 1
     if budget < 0:
-        raise _NotJson("is larger than max_job_size; store it elsewhere and pass a reference")
+        raise _TooLarge("is larger than max_job_size; store it elsewhere and pass a reference")
     if kind is str and not value.isascii() and _SURROGATE_PAIR.search(value):
         raise _NotJson("holds a surrogate pair, which JSON would join into one character")
     if kind is str or kind is bool or value is None:
@@ -209,9 +251,10 @@ def _measure(value: Any, budget: int, depth: int) -> int:
             raise _NotJson("holds NaN, an infinity or a number too long for JSON; pass a string")
         return budget
     if kind is not dict and kind is not list:
-        raise _NotJson(
+        raise _NotPlain(
             f"holds a {kind.__name__}, which JSON would refuse or alter; use dict, list, str, "
-            "int, float, bool and None, or name a serializer in func_arg_serializers"
+            "int, float, bool and None, or name a serializer in func_arg_serializers, or use "
+            "SchedulerJob.call"
         )
     if not depth:
         raise _NotJson(f"is nested more than {MAX_DEPTH} deep, or contains itself; flatten it")
@@ -226,7 +269,7 @@ def _measure(value: Any, budget: int, depth: int) -> int:
 def _measure_keys(mapping: dict[Any, Any]) -> int:
     for name in mapping:
         if type(name) is not str:
-            raise _NotJson(f"has a dict key of type {type(name).__name__}; use str keys")
+            raise _NotPlain(f"has a dict key of type {type(name).__name__}; use str keys")
         if not name.isascii():
             _measure(name, len(name) + 2, 0)
     return sum(map(len, mapping))

@@ -6,7 +6,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from mistral_sched.records import Secret
+
 _HEADERS, _CONTEXT = "mistral_sched.headers", "mistral_sched.context"
+SCHEDULE_HEADER = "mistral_sched.schedule"
 _OPENING = f'{{"{_HEADERS}"'
 
 
@@ -31,5 +34,15 @@ def headers_in(text: str | None) -> dict[str, str]:
         return {}
 
 
+def with_header(text: str | None, name: str, value: str) -> Secret:
+    saved, headers = context_in(json.loads(text or "null")), headers_in(text) | {name: value}
+    return Secret(json.dumps(wrap(saved, headers), separators=(",", ":")))
+
+
 def _is_envelope(value: Any) -> bool:
     return type(value) is dict and _HEADERS in value
+
+
+def schedule_in(text: str | None) -> str | None:
+    """The name of the schedule whose run has this context."""
+    return headers_in(text).get(SCHEDULE_HEADER) if text and SCHEDULE_HEADER in text else None

@@ -6,16 +6,22 @@ import contextlib
 import inspect
 import json
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from types import CoroutineType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from mistral_sched import awaiting, typed
 from mistral_sched.calls import envelope
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name, check_program
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER
+from mistral_sched.controls import Controls
+from mistral_sched.errors import GiveUp, InvalidJob, RetryAfter
 from mistral_sched.job import JobContext
 from mistral_sched.records import Call, Failure
+
+if TYPE_CHECKING:
+    import asyncio
 
 MAX_ERROR_LENGTH = 16_000
 
@@ -23,16 +29,39 @@ _PLAIN_VALUES = (bool, int, float, str)
 _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
-_from_json = json.JSONDecoder().decode
+_decoder = json.JSONDecoder()
 
 
 class _Corrupt(Exception):
     """A stored field is not what `schedule()` writes."""
 
 
-Cancel = Callable[[], object]
-OnTask = Callable[[Cancel], None]
-"""Is told how to cancel a job's coroutine, from any thread, before that starts."""
+class _NotLoaded(Exception):
+    """The job's function cannot be loaded. An `Unloadable` that the job raises is a failure."""
+
+
+Cancel = Callable[[Callable[[], None]], object]
+"""Cancels a task and, if that was in time, calls its argument."""
+
+
+class Subject(Protocol):
+    """What a call is made for. See `attempts.run.Run`."""
+
+    controls: Controls
+    result: object
+
+    def set_task(self, cancel: Cancel) -> None:
+        """Is told how to cancel a job's coroutine, from any thread, before that starts."""
+
+
+class Postponed(Failure):
+    """The job has raised `RetryAfter`."""
+
+    seconds: float
+
+
+class GaveUp(Failure):
+    """The job has raised `GiveUp`."""
 
 
 class Raised(Failure):
@@ -51,34 +80,65 @@ class Invoker:
         fatal: tuple[type[BaseException], ...] = (),
     ) -> None:
         self.fatal = fatal
+        self.context = context
         self._loader = loader
-        self._context = context
 
     def with_fatal(self, *errors: type[BaseException]) -> Invoker:
-        return Invoker(self._loader, self._context, errors)
+        return Invoker(self._loader, self.context, errors)
 
     def preload(self, call: Call) -> None:
         """Import what the call needs. `invoke` reports any failure."""
         with contextlib.suppress(Unloadable):
             self._load(call.factory_name or call.func_name, call)
 
-    def invoke(self, call: Call, on_task: OnTask) -> Failure | None:
+    def convert_result(self, func_name: str, result: object) -> object:
+        """Convert a typed call's result. It stays JSON if the function is missing or changed."""
+        with contextlib.suppress(Unloadable, InvalidJob):
+            return typed.result_of(self._loader.load(func_name), result)
+        return result
+
+    def is_coroutine(self, call: Call) -> bool:
+        """Whether the call is known to be of an `async def` function. This imports it."""
+        with contextlib.suppress(Unloadable):
+            if call.factory_name is None:
+                return inspect.iscoroutinefunction(self._load(call.func_name, call))
+        return False
+
+    def invoke(
+        self, call: Call, subject: Subject, loop: asyncio.AbstractEventLoop | None = None
+    ) -> Failure | None:
         """Make the call. Whatever goes wrong is returned, never raised."""
         try:
-            if self._context is None:
-                return self._load_and_call(call, on_task)
-            with self._context.restore(envelope.context_in(_parse("context", call.context))):
-                return self._load_and_call(call, on_task)
-        except _Corrupt as reason:
-            return Failure(str(reason), started=False)
+            if self.context is None:
+                _finish(self._load_and_call(call, subject), subject, loop)
+            else:
+                with self._restored(call):
+                    _finish(self._load_and_call(call, subject), subject, loop)
         except self.fatal:
             raise
         except BaseException as error:  # a job's SystemExit must not end its worker
-            failure = Raised(describe(error))
-            failure.exception = error
-            return failure
+            return _failure(error)
+        return None
 
-    def _load_and_call(self, call: Call, on_task: OnTask) -> Failure | None:
+    async def ainvoke(self, call: Call, subject: Subject) -> Failure | None:
+        """As `invoke`, for a coroutine function, in the current task."""
+        try:
+            with self._restored(call):
+                subject.result = _checked(
+                    await _await_all(self._load_and_call(call, subject), subject)
+                )
+        except GeneratorExit:  # its loop is gone
+            raise
+        except BaseException as error:
+            return _failure(error)
+        return None
+
+    def _restored(self, call: Call) -> contextlib.AbstractContextManager[object]:
+        if self.context is None:
+            return contextlib.nullcontext()
+        return self.context.restore(envelope.context_in(_parse("context", call.context)))
+
+    def _load_and_call(self, call: Call, subject: Subject) -> Any:
         arguments = _parse_object("arguments", call.arguments)
         try:
             if call.factory_name is None:
@@ -88,12 +148,14 @@ class Invoker:
             if call.serializers is not None:
                 self._deserialize(arguments, call)
         except Unloadable as reason:
-            return Failure(_shorten(str(reason)), started=False, unloadable=True)
-
-        result = function(**arguments)
-        if result is not None and type(result) not in _PLAIN_VALUES:
-            _finish(result, on_task)
-        return None
+            raise _NotLoaded(reason) from None
+        if not subject.controls.typed:
+            return function(**arguments)
+        try:
+            typed_call = typed.from_stored(function, arguments)
+        except InvalidJob as reason:  # an engine with other code may yet take it
+            raise _NotLoaded(f"the stored job no longer fits its function: {reason}") from None
+        return typed_call()
 
     def _load(self, path: str, call: Call) -> Callable[..., Any]:
         if path.startswith(MAIN_PREFIXES):
@@ -114,33 +176,64 @@ class Invoker:
             arguments[name] = self._load(path, call)().deserialize(arguments[name])
 
 
-def _finish(result: object, on_task: OnTask) -> None:
-    """Some functions return before their body has run; that must not pass for success."""
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, _Corrupt | _NotLoaded):
+        unloadable = isinstance(error, _NotLoaded)
+        return Failure(_shorten(str(error)), started=False, unloadable=unloadable)
+    if isinstance(error, GiveUp):
+        return GaveUp(describe(error))
+    if isinstance(error, RetryAfter):
+        postponed = Postponed(f"it asked to be run again after {error.seconds:g} s")
+        postponed.seconds = error.seconds
+        return postponed
+    failure = Raised(describe(error))
+    failure.exception = error
+    return failure
+
+
+def _finish(result: object, subject: Subject, loop: asyncio.AbstractEventLoop | None) -> None:
+    if result is None:
+        return
     if inspect.isawaitable(result):
         import asyncio  # slow to import, and few jobs need it
 
-        async def run(awaitable: Awaitable[object]) -> object:
-            loop, task = asyncio.get_running_loop(), asyncio.current_task()
-            assert task is not None
-            on_task(lambda: loop.call_soon_threadsafe(task.cancel))
-            return await _await_all(awaitable)
+        if loop is None:
+            result = asyncio.run(_await_all(result, subject))
+        else:
+            result = awaiting.wait_on(loop, _await_all(result, subject))
+    subject.result = result if type(result) in _PLAIN_VALUES else _checked(result)
 
-        result = asyncio.run(run(result))
+
+def _checked(result: object) -> object:
+    """Some functions return before their body has run; that must not pass for success."""
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("the job returned a generator, which nothing would consume")
     if isinstance(result, _CONTEXT_MANAGERS) and hasattr(result, "gen"):
         raise TypeError("the job returned a context manager, which nothing would enter")
     if type(result) in _COLLECTIONS:
         _refuse_unstarted_coroutines(result)
-
-
-async def _await_all(awaitable: Awaitable[object]) -> object:
-    """A wrapper that lacks an `await` returns the real work as its result."""
-    result = await awaitable
-    while inspect.isawaitable(result) and result is not awaitable:  # a client may return itself
-        awaitable = result
-        result = await awaitable
     return result
+
+
+async def _await_all(result: object, subject: Subject) -> object:
+    """Await until the result is not awaitable: a wrapper may return a coroutine unawaited."""
+    import asyncio
+
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel(on_cancelled: Callable[[], None]) -> None:
+        if task and task.cancel():
+            on_cancelled()
+
+    subject.set_task(lambda on_cancelled: loop.call_soon_threadsafe(cancel, on_cancelled))
+    try:
+        last = None
+        while inspect.isawaitable(result) and result is not last:  # a client may return itself
+            last = result
+            result = await last
+        return result
+    finally:
+        task = None  # a late cancel must not hit what the task does next
 
 
 def _refuse_unstarted_coroutines(collection: Any) -> None:
@@ -154,7 +247,13 @@ def _refuse_unstarted_coroutines(collection: Any) -> None:
 
 def _parse(field: str, text: str | None) -> Any:
     try:
-        return None if text is None else _from_json(text)
+        if text is None:
+            return None
+        if text[:1] == "{":  # as we write it, with no blanks around it to search for
+            value, end = _decoder.raw_decode(text)
+            if end == len(text):
+                return value
+        return _decoder.decode(text)
     except (ValueError, TypeError, RecursionError):
         raise _Corrupt(f"the stored job is corrupt: its {field} field is not JSON") from None
 

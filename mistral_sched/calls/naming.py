@@ -30,7 +30,8 @@ def search_paths(target: object) -> Iterator[str]:
         owner = target.__self__
         # A decorator may have left the method with another name than the one it has in its class.
         names = (getattr(target, "__name__", ""), *_names_in_class(target))
-        for name in [name for name in names if getattr(owner, name, None) == target][:1]:
+        name = next((name for name in names if getattr(owner, name, None) == target), None)
+        if name is not None:
             if isinstance(owner, type) and (path := declared_path(owner)):
                 yield f"{path}.{name}"
             yield from (f"{path}.{name}" for path in _holders(owner))

@@ -31,7 +31,7 @@ def program_name() -> str:
     spec = getattr(main, "__spec__", None)
     if spec and spec.name not in MAIN_NAMES:
         return str(spec.name).removesuffix(".__main__")
-    file = _file_of(main)
+    file = main_file()
     return _name_of_script(file) if file else "<interactive>"
 
 
@@ -45,7 +45,8 @@ def _name_of_script(file: Path) -> str:
     return ".".join(names).removesuffix(".__main__")
 
 
-def _file_of(main: ModuleType) -> Path | None:
+def main_file() -> Path | None:
+    main = main_module()
     # Python deletes __file__ at the script's last line, and jobs may run after that.
     file = getattr(main, "__file__", None) or getattr(main.__loader__, "path", None)
     return Path(file) if file and file != "<stdin>" else None
@@ -58,7 +59,7 @@ def is_own(path: str) -> bool:
     if target is None or program_name() in _JOB_RUNNERS:
         return False
     # An installed command, or a package's __main__.py, imports its entry point and calls it.
-    file = _file_of(main)
+    file = main_file()
     launcher = file is not None and (file.suffix != ".py" or file.stem == "__main__")
     entry_point = callable(target) and getattr(target, "__module__", None) not in MAIN_NAMES
     return not (launcher and entry_point)

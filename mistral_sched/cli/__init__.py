@@ -5,46 +5,33 @@ To add a group of commands, write a module with `register(commands)` and list it
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from mistral_sched.cli import (
-    check,
-    dashboard,
-    db,
-    demo,
-    engine,
-    jobs,
-    legacy,
-    mistral,
-    nodes,
-    queues,
-    recurring,
-    status,
-    submit,
-)
 from mistral_sched.cli.output import CommandError, complain
 from mistral_sched.cli.parsing import Commands, Parser, target_options
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError
 
 GROUPS = (
-    db,
-    engine,
-    submit,
-    status,
-    nodes,
-    check,
-    dashboard,
-    jobs,
-    queues,
-    recurring,
-    legacy,
-    mistral,
-    demo,
+    "db",
+    "engine",
+    "pod",
+    "submit",
+    "status",
+    "nodes",
+    "check",
+    "dashboard",
+    "jobs",
+    "queues",
+    "recurring",
+    "legacy",
+    "mistral",
+    "demo",
 )
 
 
@@ -72,18 +59,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def build_parser() -> Parser:
+def build_parser(groups: Sequence[str] = GROUPS) -> Parser:
     parser = Parser(
         prog="mistral-sched", description="A durable job scheduler.", parents=[target_options()]
     )
     commands = Commands(parser)
-    for group in GROUPS:
-        group.register(commands)
+    for group in groups:
+        importlib.import_module(f"{__name__}.{group}").register(commands)
     return parser
 
 
 def _run(argv: Sequence[str] | None) -> None:
-    args = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    # A command with a module of its name needs no other's imports. Every pod waits for these.
+    args = build_parser(argv[:1] if argv and argv[0] in GROUPS else GROUPS).parse_args(argv)
     # In a pass of their own, or a subcommand would forget the options given before it.
     named, _ = target_options().parse_known_args(argv)
     # Last on the path, so that a stray file cannot stand in for a library.

@@ -12,11 +12,12 @@ from typing import Literal
 from mistral_sched.cli.output import CommandError, hide_passwords, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.errors import SchedulerError, SchemaError
-from mistral_sched.executors import open_driver
-from mistral_sched.executors.remote import RemoteDriver
+from mistral_sched.executors import Drivers
+from mistral_sched.executors.base import Driver
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import ClusterView
@@ -108,10 +109,8 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
         yield "schema", ("ok", "up to date")
         yield from (("store", ("warning", warning)) for warning in warnings)
         yield "clock", _clock(view)
-        broker = None if target.settings.executor == "local" else _broker(view)
-        if broker:
-            yield "broker", broker
-        if not broker or broker[0] != "failed":
+        yield from (executors := _executors(view))
+        if all(result != "failed" for _, (result, _) in executors):
             yield from (("engine", verdict) for verdict in _engine_troubles(target, view))
         yield from (("schedules", verdict) for verdict in _ambiguous(schedules))
         if node is not None:
@@ -128,7 +127,10 @@ def _engine_troubles(target: Target, view: ClusterView) -> list[Verdict]:
             open_coordinator(view.store, settings, lambda text: found.append(("warning", text)))
     except SchedulerError as error:
         found.append(("failed", str(error)))
-    if (settings.role, settings.executor) == ("worker", "local"):
+    if settings.role == "worker" and any(
+        {settings.executor, settings.executor_of(queue)} <= set(IN_ENGINE)
+        for queue in settings.workers_by_queue
+    ):
         found.append(("failed", "role = worker needs a broker; set executor = amqp"))
     return found
 
@@ -156,21 +158,31 @@ def _clock(view: ClusterView) -> Verdict:
     )
 
 
-def _broker(view: ClusterView) -> Verdict:
-    """This declares the queues, as an engine does, and sends nothing."""
-    settings, depths = view.settings, []
-    if settings.executor == "celery" and not settings.celery_app:
+def _executors(view: ClusterView) -> list[tuple[str, Verdict]]:
+    try:
+        drivers = Drivers(view.store, view.settings)
+    except SchedulerError as error:
+        return [("broker", ("failed", str(error)))]
+    settings, queues = view.settings, view.settings.workers_by_queue
+    driver_of = drivers.sender_of if settings.role == "worker" else drivers.of
+    with contextlib.closing(drivers):
+        return [
+            (
+                name if name == "kubernetes" else "broker",
+                _executor(driver, [queue for queue in queues if driver_of(queue) is driver]),
+            )
+            for name, driver in drivers.by_name.items()
+            if name not in IN_ENGINE
+        ]
+
+
+def _executor(driver: Driver, queues: list[str]) -> Verdict:
+    if driver.settings.executor == "celery" and not driver.settings.celery_app:
         return "warning", "not tried, because celery_app is not set"
     try:
-        with contextlib.closing(open_driver(view.store, settings)) as driver:
-            if not isinstance(driver, RemoteDriver):
-                return "ok", f"executor = {settings.executor} has none"
-            for queue in settings.workers_by_queue:
-                with contextlib.closing(driver.outlet(queue)) as outlet:
-                    depths.append(f"{outlet.depth():,} in {queue}")
+        return "ok", driver._check(queues)
     except SchedulerError as error:
         return "failed", str(error)
-    return "ok", f"messages waiting: {', '.join(depths)}"
 
 
 def _node(view: ClusterView, name: str) -> Verdict:

@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
     add = commands.add("dashboard", serve).add_argument
     add("--host", default="127.0.0.1", help="the address to listen on; others need a token")
     add("--port", type=_port, default=8642, help="0 picks a free one (default: 8642)")
-    add("--allow-actions", action="store_true", help="let visitors retry and cancel jobs")
+    add("--allow-actions", action="store_true", help="let visitors retry, cancel, pause and run")
     add("--token-file", metavar="PATH", help=f"holds what visitors must give; or ${TOKEN_VARIABLE}")
     add(
         "--allow-host",
@@ -60,7 +60,7 @@ def serve(args: Namespace, target: Target) -> None:
         ) from None
     with server, contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        mode = "retry and cancel allowed" if args.allow_actions else "read-only"
+        mode = "actions allowed" if args.allow_actions else "read-only"
         LOG.info("Dashboard ready: %s (%s)", server.url, mode)
         server.serve_forever()
 

@@ -45,7 +45,6 @@ def upgrade(args: Namespace, target: Target) -> None:
     url = target.url(create=True)
     store = store_class(url, target.settings)
     if args.sql:
-        store.upgrade_sql(url, target.settings, None)  # if it has none, ask the store nothing
         since = args.since or _stored_revision(target) or _NO_TABLES
         statements = store.upgrade_sql(url, target.settings, None if since == _NO_TABLES else since)
         print(f"-- Upgrades mistral-sched from revision {since}. Stop at the first error.")
@@ -106,6 +105,7 @@ def copy(args: Namespace, target: Target) -> None:
             "schedules": copied.schedules,
             "added": copied.added,
             "there already": copied.jobs + copied.schedules - copied.added,
+            "finished jobs": copied.finished,
         }
     )
     print("Checked: the target has each of them, unchanged. The source keeps them too.")

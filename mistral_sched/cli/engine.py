@@ -70,7 +70,8 @@ def _refuse_mistrals_jobs(role: str, target: Target) -> None:
 
 def _serve(role: str, args: Namespace, target: Target) -> None:
     log_to_stderr()
-    target.override(role=role, queues=args.queue and ",".join(args.queue))
+    target.override(role=role)
+    target.serve_only(args.queue)
     _refuse_mistrals_jobs(role, target)
     listeners = [metrics.serve(*args.metrics)] if args.metrics else []
     scheduler, settings = target.scheduler(create=True, listeners=listeners), target.settings

@@ -43,6 +43,7 @@ def add_job_flags(parser: Parser) -> None:
     add("--priority", type=int, metavar="N", help="from 0 to 100; the highest starts first")
     add("--timeout", type=seconds, metavar="SECONDS", help="an attempt that takes longer fails")
     add("--queue", metavar="NAME", help="leave the job to the engines that serve this queue")
+    add("--keep", type=seconds, metavar="SECONDS", help="keep a record of it, with its result")
 
     add = parser.add_argument_group("a limit, across the cluster").add_argument
     add("--limit", dest="limit_name", metavar="NAME", help="what is limited, such as a customer")

@@ -31,7 +31,8 @@ def list_hung(args: Namespace, target: Target) -> None:
     hung = target.store().require_legacy().hung(_age(args, target), args.limit + 1)
     shown, more = hung[: args.limit], len(hung) > args.limit
     if args.json:
-        print_json({"jobs": [summary(job) for job in shown], "more": more})
+        now = target.inspector().now()
+        print_json({"jobs": [summary(job, now) for job in shown], "more": more})
         return
     print_jobs(shown)
     if more:

@@ -16,8 +16,8 @@ def register(commands: Commands) -> None:
 
 def list_nodes(args: Namespace, target: Target) -> None:
     """List the engines and workers, with the work that each has done since it started."""
-    members = target.inspector().view().members
+    view = target.inspector().view()
     if args.json:
-        print_json({"nodes": members})
+        print_json({"nodes": view.members, "lost": view.lost})
     else:
-        print_members(members)
+        print_members([*view.members, *view.lost])

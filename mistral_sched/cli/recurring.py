@@ -93,8 +93,8 @@ def _no_such_schedule(name: str) -> CommandError:
 
 def _print(schedules: list[RecurringJob]) -> None:
     print_table(
-        ("NAME", "NEXT_RUN_AT", "FUNCTION", "QUEUE", "TIMES"),
-        [(s.name, _next_run(s), s.func_name, s.queue, _times(s)) for s in schedules],
+        ("NAME", "NEXT_RUN_AT", "FUNCTION", "QUEUE", "TIMES", "LAST_RUN"),
+        [(s.name, _next_run(s), s.func_name, s.queue, _times(s), _last_run(s)) for s in schedules],
     )
 
 
@@ -102,6 +102,11 @@ def _next_run(schedule: RecurringJob) -> datetime | str | None:
     if schedule.error:
         return None
     return "paused" if schedule.paused else schedule.next_run_at
+
+
+def _last_run(schedule: RecurringJob) -> str | None:
+    run = schedule.last_run
+    return f"{run.outcome} at {run.finished_at.isoformat(timespec='seconds')}" if run else None
 
 
 def _times(schedule: RecurringJob) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
@@ -9,10 +10,12 @@ from mistral_sched.cli import mistral_database
 from mistral_sched.cli.output import complain, escape, print_fields, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
-from mistral_sched.inspection.members import Lateness, Member
+from mistral_sched.inspection.members import Lateness, Member, Pod
 from mistral_sched.inspection.overview import STAGES, Overview, Queue
 from mistral_sched.inspection.words import duration
 from mistral_sched.stores.survey import Stage
+
+_MAX_PODS = 20
 
 
 def register(commands: Commands) -> None:
@@ -28,8 +31,8 @@ def status(args: Namespace, target: Target) -> None:
         return
     _print_summary(overview)
     print()
-    if overview.nodes:
-        print_members(overview.nodes)
+    if members := [*overview.nodes, *overview.lost]:
+        print_members(members)
     elif overview.scheduler_type == "legacy":
         print("Legacy engines do not register, so their names, rates and lateness are unknown.")
     else:
@@ -40,6 +43,12 @@ def status(args: Namespace, target: Target) -> None:
     if overview.limits:
         print()
         _print_limits(overview)
+    if pods := [pod for member in overview.nodes for pod in member.pods]:
+        print()
+        _print_pods(pods)
+    if moved := [(m.label, *job) for m in overview.lost for job in m.moved.items()]:
+        print()
+        print_table(("LOST_NODE", "WAS_RUNNING", "FUNCTION"), moved)
     if overview.problems:
         print("\nProblems:", *(f"  {escape(text)}" for text in overview.problems), sep="\n")
 
@@ -58,7 +67,7 @@ def print_members(members: Sequence[Member]) -> None:
         (*headings, "RUNNING", "DONE", "FAILED", "JOBS/S", "LATENESS"),
         [
             (
-                *(m.name, m.role, m.state, f"{duration(m.heartbeat_age)} ago", ",".join(m.queues)),
+                *(m.label, m.role, m.state, f"{duration(m.heartbeat_age)} ago", ",".join(m.queues)),
                 *(None if n is None else f"{n:,}" for n in (m.running, m.done, m.failed, m.rate)),
                 m.lateness and duration(m.lateness.median),
             )
@@ -86,12 +95,13 @@ def _print_summary(overview: Overview) -> None:
 
 def _print_queues(overview: Overview) -> None:
     print_table(
-        ("QUEUE", "ENGINES", "WORKERS", *map(str.upper, STAGES), "BEHIND"),
+        ("QUEUE", "ENGINES", "WORKERS", *map(str.upper, STAGES), "BEHIND", "EXECUTOR"),
         [
             (
                 *(queue.name, queue.engines, queue.workers),
                 *_counts(queue.jobs, overview.capped),
                 _behind(queue),
+                ",".join(queue.executors),
             )
             for queue in overview.queues
         ],
@@ -111,6 +121,13 @@ def _print_limits(overview: Overview) -> None:
     )
     if overview.limits_capped:
         print("Jobs may wait for more limits than these.")
+
+
+def _print_pods(pods: list[Pod]) -> None:
+    shown = sorted(pods, key=lambda pod: pod.reason is None)[:_MAX_PODS]
+    print_table(("JOB", "POD", "PHASE", "REASON"), map(dataclasses.astuple, shown))
+    if len(shown) < len(pods):
+        print("There are more pods than these; see --json.")
 
 
 def _counts(jobs: Mapping[Stage, int], capped: Sequence[Stage]) -> list[str]:

@@ -6,6 +6,7 @@ import math
 import time
 from argparse import Namespace
 
+from mistral_sched.calls.tracebacks import headline
 from mistral_sched.cli import job_input
 from mistral_sched.cli.output import CommandError
 from mistral_sched.cli.parsing import Commands, seconds
@@ -56,7 +57,7 @@ def _wait(scheduler: Scheduler, ids: list[str], timeout: float) -> None:
         try:
             scheduler.wait(job_id, deadline - time.monotonic())
         except JobFailed as failure:
-            reason = failure.error.rpartition("\n")[2]
+            reason = headline(failure.error)
             raise CommandError(
                 f"the job failed: {reason} (see `mistral-sched jobs show {job_id}`)"
             ) from None

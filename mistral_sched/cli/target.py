@@ -31,15 +31,21 @@ class Target:
 
     def __init__(self, config_files: Sequence[str | Path], connection: str | None) -> None:
         self._config_files = config_files
+        self._queues: list[str] | None = None
         self._overrides: dict[str, Any] = {} if connection is None else {"connection": connection}
 
     def override(self, **options: Any) -> None:
         """Set options from a command's flags, before any is read. None leaves one alone."""
         self._overrides |= {name: value for name, value in options.items() if value is not None}
 
+    def serve_only(self, queues: list[str] | None) -> None:
+        """As `override`, but one file can then route the queues of many engines."""
+        self._queues = queues
+
     @cached_property
     def settings(self) -> Settings:
-        return load_settings(self._conf, **self._overrides)
+        settings = load_settings(self._conf, **self._overrides)
+        return settings.serving(",".join(self._queues)) if self._queues else settings
 
     def url(self, *, create: bool = False) -> str:
         """Opening a SQLite file creates it, so only with `create` may it be missing."""

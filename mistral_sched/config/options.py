@@ -21,10 +21,13 @@ _MIB = 1024 * 1024
 # About 31 years. Far longer spans overflow timed waits and date arithmetic.
 _MAX_SECONDS = 10**9
 
-_RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes", "scheduler_locks")
+_RESERVED_TABLES = ("scheduled_jobs", "scheduler_nodes", "scheduler_locks", "scheduler_history")
 
 # Polling is all that the legacy scheduler has, so it polls often.
 LEGACY_DEFAULTS = {"fixed_delay": 1.0, "random_delay": 0.0}
+
+IN_ENGINE = ("local", "process", "asyncio")
+"""The executors that send jobs nowhere."""
 
 # Mistral's config file has the same option, scheduler_type, and there this name selects us.
 MISTRAL_PLUG_IN = "mistral_sched"
@@ -84,6 +87,16 @@ class _Queue(types.String):
         if colon and not re.fullmatch(r"[1-9][0-9]{0,5}", workers):
             raise ValueError("should give each queue one worker or more, as in default,mail:4")
         return name + colon + workers
+
+
+class _Route(types.String):
+    def __call__(self, value: Any) -> str:
+        queue, _, executor = (part.strip() for part in str(value).partition(":"))
+        if not QUEUE_NAME.fullmatch(queue):
+            raise ValueError(f"the name of a queue should be {QUEUE_RULE}")
+        if not re.fullmatch(r"[\w.-]+", executor):
+            raise ValueError("should give each queue an executor, as in parse:process,web:asyncio")
+        return f"{queue}:{executor}"
 
 
 class _BrokerPrefix(types.String):
@@ -251,6 +264,13 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
         help="How long a failed job is kept, to be inspected or retried, before it is purged. "
         "The default is seven days.",
     ),
+    cfg.Opt(
+        "finished_job_retention",
+        type=_Seconds(allow_zero=True),
+        default=0,
+        help="How long to keep a record of each job that this process finishes or cancels, with "
+        "its result, unless the job has its own keep. By default there is none.",
+    ),
     cfg.ListOpt(
         "allowed_modules",
         item_type=_ModuleName(),
@@ -295,8 +315,41 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
     cfg.StrOpt(
         "executor",
         default="local",
-        help="Where jobs run: local (on the engine's threads), amqp (on workers, through "
-        "RabbitMQ), celery (on a Celery app's workers), or the name of a plug-in.",
+        help="Where jobs run: local (on the engine's threads), process (in child processes), "
+        "asyncio (as tasks on one event loop), amqp (on workers, through RabbitMQ), celery (on a "
+        "Celery app's workers), kubernetes (in a pod each), or the name of a plug-in.",
+    ),
+    cfg.ListOpt(
+        "queue_executors",
+        item_type=_Route(),
+        default=[],
+        help="The queues that have another executor, as in parse:process,web:asyncio. If queues "
+        "is unset, the engine serves these besides default.",
+    ),
+    cfg.IntOpt(
+        "in_memory_tasks",
+        default=1000,
+        min=1,
+        help="Most jobs that one engine runs at once from a queue whose executor is asyncio, "
+        "unless queues says otherwise. Plain functions among them share in_memory_workers threads.",
+    ),
+    cfg.Opt(
+        "kill_grace",
+        type=_Seconds(allow_zero=True),
+        default=5,
+        help="How long a job in a child process has to return once it is told to stop. Then it "
+        "is killed.",
+    ),
+    cfg.IntOpt(
+        "process_max_jobs",
+        min=1,
+        help="A child process is replaced after so many jobs.",
+    ),
+    cfg.IntOpt(
+        "process_max_memory",
+        min=_MIB,
+        help="A child process is replaced after a job that leaves it with more than so many bytes "
+        "of resident memory.",
     ),
     cfg.StrOpt(
         "role",
@@ -353,12 +406,44 @@ _SCHEDULER_OPTS: list[cfg.Opt] = [
     ),
 ]
 
+_KUBERNETES_OPTS: list[cfg.Opt] = [
+    cfg.StrOpt(
+        "pod_template",
+        help="A YAML or JSON file with the Pod that each job gets. Its container named job has "
+        "mistral-sched as its command or entry point.",
+    ),
+    cfg.StrOpt(
+        "namespace",
+        regex=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$",
+        help="Where pods are created. If unset, the namespace of the kubeconfig or the service "
+        "account.",
+    ),
+    cfg.StrOpt(
+        "kubeconfig",
+        help="Path of a kubeconfig. If unset, the KUBECONFIG variable, else the service account of "
+        "this pod, else ~/.kube/config.",
+    ),
+    cfg.Opt(
+        "start_timeout",
+        type=_Seconds(),
+        default=300,
+        help="How long a pod may take to claim its job. Then it is deleted, which costs the job a "
+        "delivery.",
+    ),
+    cfg.BoolOpt(
+        "keep_failed_pods",
+        default=False,
+        help="Leave the pods of failed attempts, for their logs. You must then delete them.",
+    ),
+]
+
 # By group; None is [DEFAULT].
 OPTIONS: dict[str | None, list[cfg.Opt]] = {
     None: _DEFAULT_OPTS,
     "database": _DATABASE_OPTS,
     "coordination": _COORDINATION_OPTS,
     "scheduler": _SCHEDULER_OPTS,
+    "kubernetes": _KUBERNETES_OPTS,
 }
 
 

@@ -9,7 +9,7 @@ import re
 import reprlib
 import socket
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
@@ -30,7 +30,7 @@ _OPTIONS = {opt.dest: (opt, group) for group, opts in options.OPTIONS.items() fo
 
 @dataclass(frozen=True)
 class Settings:
-    """One field for each option in `config`, and `in_mistral`. Durations are in seconds."""
+    """One field for each option in `config`, and a few derived. Durations are in seconds."""
 
     scheduler_type: Literal["default", "legacy"]
     transport_url: str | None = field(repr=False)
@@ -70,11 +70,45 @@ class Settings:
     """Whether the jobs and the config file are OpenStack Mistral's."""
     schema: str | None = None
     broker_wake_ups: bool = False
+    queue_executors: tuple[str, ...] = ()
+    in_memory_tasks: int = 1000
+    kill_grace: float = 5
+    process_max_jobs: int | None = None
+    process_max_memory: int | None = None
+    finished_job_retention: float = 0
+    pod_template: str | None = None
+    namespace: str | None = None
+    kubeconfig: str | None = None
+    start_timeout: float = 300
+    keep_failed_pods: bool = False
+    processes: int | None = None
+    """Stands in for the default of `in_memory_workers`, where that would leave cores idle."""
+
+    @property
+    def routes(self) -> dict[str, str]:
+        """`queue_executors`, by queue."""
+        return dict(route.split(":") for route in self.queue_executors)
+
+    def executor_of(self, queue: str) -> str:
+        return self.routes.get(queue, self.executor)
+
+    def serving(self, queues: object) -> Settings:
+        """These settings with other `queues`. The routes of those left out are dropped."""
+        served = _convert(_OPTIONS["queues"][0], queues)
+        names = {queue.partition(":")[0] for queue in served}
+        routes = tuple(route for route in self.queue_executors if route.split(":")[0] in names)
+        return replace(self, queues=served, queue_executors=routes)
 
     @property
     def workers_by_queue(self) -> dict[str, int]:
         parts = (queue.partition(":") for queue in self.queues)
-        return {name: int(workers or self.in_memory_workers) for name, _, workers in parts}
+        return {name: int(workers or self._usual_size(name)) for name, _, workers in parts}
+
+    def _usual_size(self, queue: str) -> int:
+        executor = self.executor_of(queue)
+        if executor == "process" and self.processes:
+            return self.processes
+        return self.in_memory_tasks if executor == "asyncio" else self.in_memory_workers
 
     @property
     def suspect_after_crashes(self) -> int:
@@ -87,10 +121,23 @@ class Settings:
             raise ConfigError(
                 "the legacy scheduler has no queues; unset queues, or use scheduler_type = default"
             )
-        if self.scheduler_type == "legacy" and (self.executor, self.role) != ("local", "engine"):
+        on_threads = {self.executor, *self.routes.values()} == {"local"} and self.role == "engine"
+        if self.scheduler_type == "legacy" and not on_threads:
             raise ConfigError(
-                "the legacy scheduler has no workers; unset executor and role, or use "
+                "the legacy scheduler has no workers; unset executor, queue_executors and role, "
+                "or use scheduler_type = default"
+            )
+        if self.scheduler_type == "legacy" and self.finished_job_retention:
+            raise ConfigError(
+                "the legacy scheduler keeps no history; unset finished_job_retention, or use "
                 "scheduler_type = default"
+            )
+        if len(self.routes) < len(self.queue_executors):
+            raise ConfigError("queue_executors names a queue twice; give each one executor")
+        if unserved := sorted(self.routes.keys() - self.workers_by_queue):
+            raise ConfigError(
+                f"queue_executors names {', '.join(unserved)}, which queues leaves out; add to "
+                "queues, or unset it"
             )
         if self.heartbeat_interval >= self.engine_timeout:
             raise ConfigError(
@@ -126,18 +173,21 @@ def load_settings(conf: cfg.ConfigOpts | None = None, **overrides: object) -> Se
     if url and parameters and (not host or "connection_parameters" in overrides or host.suits(url)):
         chosen["connection"] = _with_parameters(url, parameters)
 
-    defaults = {
+    defaults: dict[str, Any] = {
         name: None if opt.default is None else _convert(opt, opt.default)
         for name, (opt, _) in _OPTIONS.items()
     }
     defaults["node_name"] = _default_node_name()
+    routed = (route.split(":")[0] for route in chosen.get("queue_executors", ()))
+    defaults["queues"] = tuple(dict.fromkeys([DEFAULT_QUEUE, *routed]))
+    if "in_memory_workers" not in chosen:
+        defaults["processes"] = max(defaults["in_memory_workers"], os.cpu_count() or 1)
     if chosen.get("scheduler_type") == "legacy":
         defaults |= options.LEGACY_DEFAULTS
     elif chosen.get("scheduler_type") == options.MISTRAL_PLUG_IN:
         chosen |= {"scheduler_type": "default", "in_mistral": True}
         defaults["legacy_table"] = options.MISTRAL_LEGACY_TABLE
-    values: dict[str, Any] = defaults | chosen
-    return Settings(**values)
+    return Settings(**defaults | chosen)
 
 
 def is_set(conf: cfg.ConfigOpts, name: str) -> bool:
@@ -237,8 +287,8 @@ def _convert(opt: cfg.Opt, value: object) -> Any:
 def _parse(kind: Any, value: object) -> object:
     """Apply an oslo.config type, without its readiness to turn True into 1 or 2.5 into 2."""
     if isinstance(kind, types.List):
-        if isinstance(value, dict):  # the natural way to write `queues` in Python
-            value = [f"{name}:{number}" for name, number in value.items()]
+        if isinstance(value, dict):  # the natural way to write what each queue has
+            value = [f"{name}:{item}" for name, item in value.items()]
         if not isinstance(value, str | list | tuple | set | frozenset):
             raise ValueError("should be a list of strings")
         return tuple(kind(value if isinstance(value, str) else list(value)))

@@ -22,7 +22,7 @@ class Backlog:
         self._ask_again_after = FIRST
 
     def jobs_wanted(self) -> int:
-        # Only what was adopted counts, lest an engine's own new jobs starve the older backlog.
+        # Only adopted jobs count, or an engine's own new jobs would starve the older backlog.
         return self._dispatcher.jobs_wanted() if self._timers.is_past(self._ask_again_after) else 0
 
     def adopt(self, me: Claimant, since: float, until: float) -> tuple[list[Timer], bool]:

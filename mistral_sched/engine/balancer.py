@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.batches import batched
 from mistral_sched.engine.dispatcher import Dispatcher
 from mistral_sched.engine.membership import Membership
 from mistral_sched.engine.poller import Poller
@@ -50,10 +51,10 @@ class Balancer(Loop):
     def _give_up(self, surplus: list[Timer]) -> None:
         given: set[str] = set()
         try:
-            for start in range(0, len(surplus), self._batch_size):
+            for batch in batched(surplus, self._batch_size):
                 if self.stopping:
                     break
-                ids = [timer.id for timer in surplus[start : start + self._batch_size]]
+                ids = [timer.id for timer in batch]
                 gone = self._store.give_up(self._membership.node_id, ids)
                 given |= gone
                 self._store.announce(Hint.JOBS)

@@ -72,7 +72,7 @@ class Engine(abc.ABC):
     def holding_back(self, job_id: str) -> Iterator[None]:
         """If the job is captured here and has not started, make it a waiting job for this block."""
         run = self.attempts.captures.get(job_id)
-        if run is None or not any(runner.threads.remove(run) for runner in self.runners):
+        if run is None or not any(runner.pool.remove(run) for runner in self.runners):
             yield
             return
         released = set()
@@ -89,7 +89,7 @@ class Engine(abc.ABC):
 
     def start(self) -> None:
         for runner in self.runners:
-            runner.threads.start()
+            runner.pool.start()
         for loop in self._all_loops():
             loop.on_error = self._on_error
             loop.start()
@@ -136,9 +136,7 @@ class Engine(abc.ABC):
                 limit = left if limit is None else min(limit, left)
             return event.wait(limit)
 
-        if (job := current.active.get()) and job[
-            0
-        ].owner in self.runners:  # it would wait for itself
+        if current.owner() in self.runners:  # it would wait for itself
             if not graceful:
                 self._interrupt()
             return False
@@ -146,6 +144,8 @@ class Engine(abc.ABC):
             return True
         self._interrupt()
         wait(self._released, self._timeout)
+        # Or the host may exit first, which would cost these jobs a delivery.
+        self._stopped.wait(max((r.pool.time_to_stop() for r in self.runners if r.busy), default=0))
         return not self._busy() and wait(self._stopped, self._timeout)
 
     def _busy(self) -> bool:
@@ -153,7 +153,7 @@ class Engine(abc.ABC):
 
     def _interrupt(self) -> None:
         for run in self.attempts.captures.valid():
-            run.should_stop = True
+            run.stop()
 
     def _finish_stop(self) -> None:
         for loop in self.feeding_loops:
@@ -175,7 +175,7 @@ class Engine(abc.ABC):
         if left := self.attempts.captures.wait_until_empty(self._timeout):
             LOG.warning("%d jobs were not recorded, and may run again", left)
         for runner in self.runners:
-            runner.threads.stop()
+            runner.pool.stop()
 
 
 def announce_unowned(store: Store, queues: Collection[str], hint: Hint = Hint.JOBS) -> None:

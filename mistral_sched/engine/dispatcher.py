@@ -47,7 +47,8 @@ class Dispatcher(Loop):
         self._rate = StartRate()
         # A job that kills its process takes its neighbours with it. Those that were in more than
         # one crash run one at a time, so that only the culprit reaches max_deliveries.
-        self._suspect_from = attempts.runtime.settings.suspect_after_crashes
+        suspect_from = attempts.runtime.settings.suspect_after_crashes
+        self._suspect_from = math.inf if executor._contains_crashes else suspect_from
         self._suspects: dict[str, Timer] = {}
         self._isolated_job_id = ""
 

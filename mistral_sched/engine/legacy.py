@@ -12,6 +12,7 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.engine.base import Engine, announce_unowned
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.executors.runner import Runner
+from mistral_sched.executors.threads import threads_for
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.stores.base import Store
@@ -66,9 +67,8 @@ class LegacyEngine(Engine):
     def __init__(self, runtime: Runtime) -> None:
         store, settings = runtime.store, runtime.settings
         super().__init__(runtime, store.require_legacy())
-        runner = Runner(
-            DEFAULT_QUEUE, self.attempts, settings.workers_by_queue[DEFAULT_QUEUE], self._on_room
-        )
+        pool = threads_for(settings.workers_by_queue[DEFAULT_QUEUE], self.attempts)
+        runner = Runner(DEFAULT_QUEUE, self.attempts, pool, self._on_room)
         self.runners.append(runner)
         self.importer = LegacyImporter(store, settings)
         self.poller = LegacyPoller(store, runner, settings)

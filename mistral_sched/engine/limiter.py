@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.services import AttemptServices
-from mistral_sched.controls import LIMITED, Controls, Quota, queue_of
+from mistral_sched.controls import LIMITED, Controls, queue_of, readable
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.timers import FIRST
-from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture, Claimant, LineHead, Note, Roster, Timer
 from mistral_sched.stores import limits
@@ -26,7 +26,7 @@ _MAX_NOTES = 1000
 class Limiter(Loop):
     """It looks at a limit when a job joins one of its lines or ends, and when time makes room.
 
-    Those signs are kept in memory, so a crash may lose them. A sweep of all lines makes up for
+    Those events are kept in memory, so a crash may lose them. A sweep of all lines makes up for
     that: at once when an engine has come or gone, and otherwise a few lines at each poll.
     """
 
@@ -45,7 +45,7 @@ class Limiter(Loop):
         self._wanted: set[str] = set()  # limits, each as the prefix of its lines
         self._timers: dict[str, float] = {}
         self._returned: deque[Capture] = deque()
-        self._told_of: set[str] = set()  # wanted by a note or a sweep, and so not passed on again
+        self._wanted_here: set[str] = set()  # as `_wanted`, but peers are not told
         self._lacking_room: dict[str, ServedQueue] = {}  # by line
         self._notes_wanted = False
         self._nodes: dict[str, tuple[str, ...]] = {}
@@ -67,9 +67,10 @@ class Limiter(Loop):
             self.want(run.controls.line for run in limited)
 
     def see(self, roster: Roster, notes: Sequence[Note]) -> None:
-        nodes = {n.id: n.queues * (n.role == "engine") for n in roster.nodes if not n.stopping}
+        live = (node for node in roster.nodes if not node.stopping)
+        nodes = {node.id: node.queues if node.role == "engine" else () for node in live}
         changed, self._nodes = nodes != self._nodes, nodes
-        self._notes_wanted |= any(self._is_to_handle(note) for note in notes)
+        self._notes_wanted |= any(self._should_handle(note) for note in notes)
         if not (roster.admission and self._queues):
             return
         if changed:
@@ -90,11 +91,11 @@ class Limiter(Loop):
         for line, queue in list(self._lacking_room.items()):
             if queue.dispatcher.jobs_wanted():
                 del self._lacking_room[line]
-                self._told_of.add(_prefix(line))
-        for prefix in self._wanted | self._told_of:
+                self._wanted_here.add(_prefix(line))
+        for prefix in self._wanted | self._wanted_here:
             tell_others = prefix in self._wanted
             self._wanted.discard(prefix)
-            self._told_of.discard(prefix)
+            self._wanted_here.discard(prefix)
             self._timers[prefix] = now  # so that it is tried again after an error
             self._timers[prefix] = self._serve(prefix, tell_others)
             if self._timers[prefix] == math.inf:
@@ -116,7 +117,7 @@ class Limiter(Loop):
             self._wanted.add(_prefix(Controls.from_json(capture.controls or "").line))
             self._returned.popleft()
 
-    def _is_to_handle(self, note: Note) -> bool:
+    def _should_handle(self, note: Note) -> bool:
         if self._captures.closed or not self._queues:
             return False
         if note.name.startswith(limits.USAGE):
@@ -130,9 +131,9 @@ class Limiter(Loop):
         return sum(queue in served for served in self._nodes.values())
 
     def _handle_notes(self) -> None:
-        admission, removed = self._store.require_admission(), 0
+        admission, removed = self._store._require_admission(), 0
         due = admission.notes("", self._store.clock.earliest() + self._horizon, _MAX_NOTES)
-        for note in filter(self._is_to_handle, due):
+        for note in filter(self._should_handle, due):
             line = note.name.removeprefix(limits.WAKE_UP)
             queue = self._queues.get(queue_of(line))
             if note.name.startswith(limits.USAGE):
@@ -142,14 +143,14 @@ class Limiter(Loop):
             elif admission.swap(note, None):
                 removed += 1
                 if queue:
-                    self._told_of.add(_prefix(line))
+                    self._wanted_here.add(_prefix(line))
         if removed and len(due) == _MAX_NOTES:
             self.want_notes()
 
     def _sweep(self) -> None:
         after, now = self._swept_to, self._store.clock.earliest()
         heads = list(itertools.islice(limits.heads(self._store, after=after), _LINES_PER_SWEEP))
-        self._told_of.update(_prefix(h.line) for h in heads if queue_of(h.line) in self._queues)
+        self._wanted_here.update(_prefix(h.line) for h in heads if queue_of(h.line) in self._queues)
         self._sweep_at = now + self._settings.fixed_delay
         if self._swept_to == after:  # or it has been asked to begin again
             more = len(heads) == _LINES_PER_SWEEP
@@ -165,7 +166,8 @@ class Limiter(Loop):
             if head.run_at > now + self._horizon:
                 limits.wake_at(self._store, head.line, head.run_at)
             elif queue is None:
-                for_others += [head.line] if tell_others else []
+                if tell_others:
+                    for_others.append(head.line)
             elif head.run_at > now:
                 next_at = min(next_at, head.run_at)
             else:
@@ -183,7 +185,8 @@ class Limiter(Loop):
     def _adopt(self, head: LineHead, queue: ServedQueue, wanted: int) -> tuple[int, float]:
         """Return how many jobs were taken, and when to look again."""
         now = self._store.clock.earliest()
-        if (limit := _limit_of(head)) is None:  # the attempt will say what is wrong with it
+        limit = readable(head.controls).limit
+        if limit is None:  # the attempt will say what is wrong with it
             return self._take(head.line, queue, 1), now + _NO_ROOM_RETRY
         promise = self._limits.promise(limit, wanted)
         taken = self._take(head.line, queue, promise.jobs) if promise.jobs else 0
@@ -209,9 +212,3 @@ class Limiter(Loop):
 
 def _prefix(line: str) -> str:
     return line[: line.rindex(LIMITED) + 1]
-
-
-def _limit_of(head: LineHead) -> Quota | None:
-    with contextlib.suppress(InvalidJob):
-        return Controls.from_json(head.controls).limit
-    return None

@@ -13,6 +13,7 @@ LOG = logging.getLogger(__name__)
 _POLLS_BETWEEN = 10
 _MIN_PERIOD = 60.0
 _MAX_REPORTED = 10
+_BETWEEN_PRUNES = 0.01
 
 
 class Maintenance(Loop):
@@ -25,10 +26,13 @@ class Maintenance(Loop):
         settings = self._settings
         if self._store.purge(settings.failed_job_retention, settings.batch_size):
             return 0
+        if self._store.history and self._store.history.prune(settings.batch_size):
+            return _BETWEEN_PRUNES
         if self._store.legacy:
             self._warn_of_stranded_jobs(self._store.legacy)
         period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
-        return min(period, max(settings.failed_job_retention, settings.fixed_delay))
+        retention = min(settings.failed_job_retention, settings.finished_job_retention or period)
+        return min(period, max(retention, settings.fixed_delay))
 
     def _warn_of_stranded_jobs(self, legacy: LegacyTable) -> None:
         settings = self._settings

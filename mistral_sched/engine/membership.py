@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import math
@@ -15,7 +16,7 @@ from mistral_sched.engine.report import Report
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Lease, Node, Note, Roster, new_ids
-from mistral_sched.stores import pauses
+from mistral_sched.stores import lost_nodes, pauses
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
@@ -34,6 +35,7 @@ class Membership(Loop):
         settings: Settings,
         role: str,
         *,
+        node_id: str | None,
         captures: Captures,
         report: Report,
         on_lease: Callable[[Lease], None],
@@ -44,7 +46,7 @@ class Membership(Loop):
         self._report = report
         self._on_lease = on_lease
         self._on_roster = on_roster
-        self.node_id = new_ids(1)[0]
+        self.node_id = node_id or new_ids(1)[0]
         self._node = Node("", settings.node_name, queues=(*settings.workers_by_queue,), role=role)
         self._peers: list[Node] = []
         self._notes: list[Note] = []
@@ -121,6 +123,10 @@ class Membership(Loop):
         evicted = [node for node in dead if self._store.registry.evict(node)]
         for node in evicted:
             LOG.warning("Engine %s (%r) is dead; its jobs will be adopted", node.id, node.name)
+        with contextlib.suppress(SchedulerError):  # best effort: only people read these
+            for node in evicted:
+                lost_nodes.note(self._store, node, roster.now)
+            lost_nodes.forget_expired(self._store, self._notes, roster.now)
         self._on_roster(roster, self._notes)
         if evicted:
             self._store.announce(Hint.NODES)

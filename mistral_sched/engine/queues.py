@@ -22,10 +22,11 @@ class ServedQueue:
     def __init__(
         self, name: str, driver: Driver, attempts: AttemptServices, membership: Membership
     ) -> None:
-        store, settings = driver.store, driver.settings
+        store, settings = attempts.runtime.store, attempts.runtime.settings
         self._store = store
         self._membership = membership
-        self.runner = Runner(name, attempts, settings.workers_by_queue[name], self._on_room)
+        pool = driver._pool(settings.workers_by_queue[name], attempts)
+        self.runner = Runner(name, attempts, pool, self._on_room)
         self.executor = driver.executor(name, self.runner)
         self.executor.on_room = self._on_room
         self.timers = timers = TimerQueue(settings.max_in_memory_jobs)
@@ -96,7 +97,7 @@ class ServedQueue:
     def rearm(self, runs: Sequence[Run]) -> None:
         """Set the timers of those of this queue's jobs that must run again, and have no limit."""
         waiting = [
-            Timer(run_at, run.capture.id, run.capture.crashes, run.controls.priority)
+            Timer(run_at, run.capture.id, run.crashes, run.controls.priority)
             for run in runs
             if run.owner is self.runner
             and run.controls.line == run.controls.queue

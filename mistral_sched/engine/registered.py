@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
@@ -14,35 +15,51 @@ from mistral_sched.engine.notifications import HintReceiver
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.report import Report
 from mistral_sched.engine.settler import Settler
+from mistral_sched.executors.base import Executor
 from mistral_sched.records import Lease, Note, Roster
 from mistral_sched.stores.lines import Hint
 
 
 class RegisteredEngine(Engine):
-    """A subclass calls `membership.join_cluster()` once nothing else can go wrong."""
+    """A subclass makes its runners within `_joining`."""
 
     keeps_clock = True  # with each heartbeat
 
-    def __init__(self, runtime: Runtime, role: str, *, listen: bool = True) -> None:
+    def __init__(
+        self, runtime: Runtime, role: str, *, listen: bool = True, node_id: str | None = None
+    ) -> None:
         store, settings = runtime.store, runtime.settings
         super().__init__(runtime, store)
+        self.queues: dict[str, ServedQueue] = {}
+        self.executors: list[Executor] = []
+        """A worker has neither."""
         self.membership = Membership(
             store,
             open_coordinator(store, settings),
             settings,
             role,
+            node_id=node_id,
             captures=self.attempts.captures,
-            report=Report(self.attempts, self.runners),
+            report=Report(self.attempts, self.runners, self.executors),
             on_lease=self._on_lease,
             on_roster=self._on_roster,
         )
         self.settler = Settler(store.keys, self.left_unowned)
-        self.queues: dict[str, ServedQueue] = {}
-        """A worker serves none."""
         self.limiter = Limiter(self.attempts, self.queues, lambda: self.membership.node_id)
         self.lasting_loops += [self.settler, self.limiter, self.membership]
         if listen and store.hint_line:
             self.lasting_loops.append(HintReceiver(store.hint_line, self._on_hint))
+
+    @contextlib.contextmanager
+    def _joining(self) -> Iterator[None]:
+        """Join the cluster once nothing else can go wrong. If anything does, leave no child."""
+        try:
+            yield
+            self.membership.join_cluster()
+        except BaseException:
+            for runner in self.runners:
+                runner.pool.stop()
+            raise
 
     def read_pauses(self) -> str:
         self.membership.read_notes()

@@ -6,17 +6,26 @@ import statistics
 from collections.abc import Sequence
 
 from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.executors.base import Executor
 from mistral_sched.executors.runner import Runner
 
 _MIN_SPAN = 1.0  # heartbeats come in quick succession when the cluster changes
 
 
 class Report:
-    def __init__(self, attempts: AttemptServices, runners: Sequence[Runner]) -> None:
+    def __init__(
+        self,
+        attempts: AttemptServices,
+        runners: Sequence[Runner],
+        executors: Sequence[Executor],
+    ) -> None:
         self._tally = attempts.recorder.tally
         self._lateness = attempts.pipeline.lateness
         self._captures = attempts.captures
         self._runners = runners
+        self._executors = executors
+        settings = attempts.runtime.settings
+        self._names = [settings.executor_of(queue) for queue in settings.workers_by_queue]
         self._clock = attempts.runtime.store.clock.local
         self._since = self._clock.monotonic()
         self._ended = 0
@@ -24,7 +33,8 @@ class Report:
 
     def take(self) -> dict[str, object]:
         runners, tally, now = self._runners, self._tally, self._clock.monotonic()
-        done, failed = tally["done"] + tally["cancelled"], tally["failed"] + tally["retry"]
+        done = tally["done"] + tally["cancelled"]
+        failed = tally["failed"] + tally["retry"] + tally["gave_up"]
         if now - self._since >= _MIN_SPAN:
             late = [self._lateness.popleft() for _ in range(len(self._lateness))]
             self._recent = {
@@ -36,9 +46,14 @@ class Report:
         report = {"done": done, "failed": failed, "running": running, **self._recent}
         report["pauses"] = list(self._captures.paused.values())
         # By place in `Node.queues`, which has the runners' order.
+        report["executors"] = self._names
         if stalled := [place for place, runner in enumerate(runners) if runner.stalled]:
             report["stalled"] = stalled
-        return report
+        lists: dict[str, list[object]] = {}
+        for executor in self._executors:
+            for name, items in executor._report().items():
+                lists.setdefault(name, []).extend(items)
+        return report | lists
 
 
 def _summary(seconds: list[float]) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 import itertools
 import math
 import threading
@@ -27,27 +27,30 @@ class TimerQueue:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._heaps: dict[int, list[Timer]] = {}  # by priority; none is empty
-        self._known: set[Timer] = set()
+        # Each is sorted, and none is empty. Unlike a heap, a list gives up a batch in one step.
+        self._by_priority: dict[int, list[Timer]] = {}
+        self._count = 0
         self._kept: set[Timer] = set()
         self._watermark = _EVERYTHING
 
     def __len__(self) -> int:
-        return len(self._known)
+        return self._count
 
     @property
     def next_at(self) -> float:
+        if not self._count:
+            return math.inf
         with self._lock:
-            return self._first().run_at if self._heaps else math.inf
+            return self._first().run_at
 
     def _first(self) -> Timer:
-        return min([heap[0] for heap in self._heaps.values()], default=_EVERYTHING)
+        return min([timers[0] for timers in self._by_priority.values()], default=_EVERYTHING)
 
     def is_past(self, mark: Timer) -> bool:
         """Whether every timer of its priority up to `mark` has fired."""
         with self._lock:
-            heap = self._heaps.get(mark.priority)
-            return not heap or heap[0] > mark
+            timers = self._by_priority.get(mark.priority)
+            return not timers or timers[0] > mark
 
     @property
     def refill_at(self) -> float:
@@ -55,7 +58,7 @@ class TimerQueue:
         return self._watermark.run_at if self._size() <= self._capacity // 2 else math.inf
 
     def _size(self) -> int:
-        return len(self._known) - len(self._kept)
+        return self._count - len(self._kept)
 
     def add(self, timers: Iterable[Timer], *, keep: bool = False) -> bool:
         """Return whether the next timer to fire has changed, or a timer was left in the store.
@@ -70,23 +73,29 @@ class TimerQueue:
                 elif timer > self._watermark:
                     dropped = True
                     continue
-                if timer not in self._known:
-                    self._known.add(timer)
-                    heapq.heappush(self._heaps.setdefault(timer.priority, []), timer)
-                    if len(self._known) > self._capacity + len(self._kept):
-                        self._shed()
+                self._insert(timer)
             return dropped or self._first() is not first
+
+    def _insert(self, timer: Timer) -> None:
+        timers = self._by_priority.setdefault(timer.priority, [])
+        place = bisect.bisect_left(timers, timer) if timers and timer <= timers[-1] else len(timers)
+        if place == len(timers) or timers[place] != timer:
+            timers.insert(place, timer)
+            self._count += 1
+            if self._size() > self._capacity:
+                self._shed()
 
     def pop_due(self, until: float, limit: int) -> list[Timer]:
         """The highest priority first."""
         due: list[Timer] = []
         with self._lock:
-            for priority, heap in sorted(self._heaps.items(), reverse=True):
-                while heap and len(due) < limit and heap[0].run_at <= until:
-                    due.append(heapq.heappop(heap))
-                if not heap:
-                    del self._heaps[priority]
-            self._known.difference_update(due)
+            for priority, timers in sorted(self._by_priority.items(), reverse=True):
+                count = min(_due_by(timers, until), limit - len(due))
+                due += timers[:count]
+                del timers[:count]
+                if not timers:
+                    del self._by_priority[priority]
+            self._count -= len(due)
             if self._kept:
                 self._kept.difference_update(due)
         return due
@@ -94,12 +103,10 @@ class TimerQueue:
     def pop_surplus(self, until: float, keep: int, tolerate: int) -> list[Timer]:
         """If more than `tolerate` are due by `until`, remove all but the `keep` that come first."""
         with self._lock:
-            if len(self._known) <= tolerate:
-                return []
-            heaps = sorted(self._heaps.items(), reverse=True)
-            due = [t for _, heap in heaps for t in sorted(t for t in heap if t.run_at <= until)]
+            lists = sorted(self._by_priority.items(), reverse=True)
+            due = [timer for _, timers in lists for timer in timers[: _due_by(timers, until)]]
             surplus = due[keep:] if len(due) > tolerate else []
-            self._remove(surplus)
+            self._remove(set(surplus))
             return surplus
 
     def refill(self, read: Callable[[Timer, int], list[Timer]], until: float) -> None:
@@ -118,18 +125,23 @@ class TimerQueue:
                 self._lower_watermark(reached)
 
     def _shed(self) -> None:
-        """Drop the farthest quarter, so that sorting is rare."""
-        timers = (t for t in itertools.chain(*self._heaps.values()) if t not in self._kept)
-        self._lower_watermark(sorted(timers)[max(self._capacity * 3 // 4, 1) - 1])
+        """Drop the farthest quarter, so that this is rare."""
+        self._lower_watermark(sorted(self._unkept())[max(self._capacity * 3 // 4, 1) - 1])
+
+    def _unkept(self) -> list[Timer]:
+        return [t for t in itertools.chain(*self._by_priority.values()) if t not in self._kept]
 
     def _lower_watermark(self, to: Timer) -> None:
         self._watermark = min(self._watermark, to)
-        self._remove([timer for timer in self._known - self._kept if timer > self._watermark])
+        self._remove({timer for timer in self._unkept() if timer > self._watermark})
 
-    def _remove(self, timers: list[Timer]) -> None:
-        self._known.difference_update(timers)
-        self._kept.difference_update(timers)
-        for priority in {timer.priority for timer in timers}:
-            if left := [timer for timer in self._heaps.pop(priority) if timer in self._known]:
-                heapq.heapify(left)
-                self._heaps[priority] = left
+    def _remove(self, gone: set[Timer]) -> None:
+        self._count -= len(gone)
+        self._kept -= gone
+        for priority in {timer.priority for timer in gone}:
+            if left := [timer for timer in self._by_priority.pop(priority) if timer not in gone]:
+                self._by_priority[priority] = left
+
+
+def _due_by(timers: list[Timer], until: float) -> int:
+    return bisect.bisect_right(timers, Timer(until, _AFTER_ANY_ID))

@@ -11,22 +11,22 @@ from mistral_sched.controls import LIMITED
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.registered import RegisteredEngine
-from mistral_sched.executors.base import Driver
+from mistral_sched.executors import Drivers
 from mistral_sched.records import Note, Roster
 from mistral_sched.stores.lines import Hint
 
 
 class WorkStealingEngine(RegisteredEngine):
-    def __init__(self, runtime: Runtime, driver: Driver) -> None:
+    def __init__(self, runtime: Runtime, drivers: Drivers) -> None:
         super().__init__(runtime, "engine")
-        self.queues |= {
-            name: ServedQueue(name, driver, self.attempts, self.membership)
-            for name in runtime.settings.workers_by_queue
-        }
-        self.runners += [queue.runner for queue in self.queues.values()]
-        loops = [loop for queue in self.queues.values() for loop in queue.loops]
-        self.feeding_loops = (*loops, Maintenance(runtime.store, runtime.settings))
-        self.membership.join_cluster()
+        with self._joining():
+            for name in runtime.settings.workers_by_queue:
+                queue = ServedQueue(name, drivers.of(name), self.attempts, self.membership)
+                self.queues[name] = queue
+                self.runners.append(queue.runner)
+                self.executors.append(queue.executor)
+            loops = [loop for queue in self.queues.values() for loop in queue.loops]
+            self.feeding_loops = (*loops, Maintenance(runtime.store, runtime.settings))
 
     def left_unowned(self, queues: Collection[str]) -> None:
         """Peers are told only of the jobs that this engine cannot start."""

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
+from typing import Any
 
+from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.intake import Intake
+from mistral_sched.executors.pool import Pool
 from mistral_sched.executors.runner import Runner
+from mistral_sched.executors.threads import threads_for
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture, Roster, Timer
 from mistral_sched.stores.base import Store
@@ -25,6 +29,10 @@ class Driver(abc.ABC):
     def executor(self, queue: str, runner: Runner) -> Executor:
         """For a queue of an engine that is starting. `runner` runs jobs in this process."""
 
+    def _pool(self, size: int, attempts: AttemptServices) -> Pool:
+        """Where a queue's runner runs jobs."""
+        return threads_for(size, attempts)
+
     def consumer(self, queue: str, intake: Intake) -> Loop:
         """For a queue of a worker that is starting: a loop that passes on the ids that it gets.
 
@@ -33,6 +41,10 @@ class Driver(abc.ABC):
         raise ConfigError(
             f"executor = {self.settings.executor} has no workers of this kind; set executor = amqp"
         )
+
+    def _check(self, queues: Sequence[str]) -> str:
+        """For `check`: try what these queues depend on, and say what was found."""
+        return f"executor = {self.settings.executor} has none"
 
     def close(self) -> None:  # noqa: B027
         """Drop idle connections. The driver stays usable."""
@@ -44,6 +56,9 @@ class Executor(abc.ABC):
     The engine keeps the timing. It hands over no more than `room()` allows, so that the rest of
     its jobs stay free to be shared.
     """
+
+    _contains_crashes = False
+    """Whether a job that kills its process takes no other job with it."""
 
     def __init__(self) -> None:
         self.on_room: Callable[[], None] = lambda: None
@@ -69,6 +84,10 @@ class Executor(abc.ABC):
 
     def see(self, roster: Roster) -> None:  # noqa: B027
         """Called after each heartbeat."""
+
+    def _report(self) -> dict[str, list[Any]]:
+        """Lists to add to the engine's report."""
+        return {}
 
     def wants_overdue(self) -> bool:
         """Whether this poll should steal the overdue jobs of live engines."""

@@ -56,7 +56,7 @@ class InFlight:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def __contains__(self, job_id: str) -> bool:
+    def __contains__(self, job_id: object) -> bool:
         return job_id in self._jobs
 
     def jobs(self) -> list[SentJob]:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from mistral_sched.attempts.run import Run
+from mistral_sched.batches import batched
 from mistral_sched.config.settings import Settings
 from mistral_sched.executors.runner import Runner
 from mistral_sched.loop import Loop
@@ -35,8 +36,8 @@ class Intake(Loop):
 
     def take(self, ids: Sequence[str]) -> None:
         """Start those of the jobs that still wait. After an error, call it again."""
-        for start in range(0, len(ids), self._batch_size):
-            self.runner.submit(self.claim(ids[start : start + self._batch_size]))
+        for batch in batched(ids, self._batch_size):
+            self.runner.submit(self.claim(batch))
 
     def claim(self, ids: Sequence[str]) -> list[Run]:
         # The store would hand over a job that we have a second time.

@@ -22,6 +22,7 @@ class LocalExecutor(Executor):
         super().__init__()
         self._store = store
         self._runner = runner
+        self._contains_crashes = runner.pool.kills
         self._reserving = threading.Lock()
 
     def room(self) -> int:
@@ -33,15 +34,10 @@ class LocalExecutor(Executor):
     def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
         runner = self._runner
         # The store would hand over a job that we hold a second time.
-        ids = [timer.id for timer in timers if not runner.holds(timer.id)]
+        ids = runner.not_held({timer.id: None for timer in timers})  # each once, in order
         asked_at = self._store.clock.local.monotonic()
-        captures = self._store.prefetch(owner, ids, ahead) if ids else []
-        place = {job_id: index for index, job_id in enumerate(ids)}
-        captures.sort(key=lambda capture: place[capture.id])
-        runner.submit(runner.hold(captures, asked_at))
-        if len(captures) == len(timers):
-            return []
-        taken = {capture.id for capture in captures}
+        taken = {c.id: c for c in self._store.prefetch(owner, ids, ahead)} if ids else {}
+        runner.submit(runner.hold([taken[i] for i in ids if i in taken], asked_at))
         return [timer for timer in timers if timer.id not in taken]
 
     def reserve(self, captures: Sequence[Capture]) -> Reservation:

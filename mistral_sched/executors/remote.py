@@ -7,11 +7,13 @@ message costs no write, and losing or doubling one costs only time.
 from __future__ import annotations
 
 import abc
+import contextlib
 import logging
 import math
 from collections.abc import Sequence
 
 from mistral_sched.attempts.outcome import Outcome
+from mistral_sched.batches import batched
 from mistral_sched.config.settings import Settings
 from mistral_sched.executors.base import Driver, Executor, Reservation
 from mistral_sched.executors.broker import BrokerUnavailable, Outlet
@@ -38,6 +40,14 @@ class RemoteDriver(Driver):
 
     @abc.abstractmethod
     def outlet(self, queue: str) -> Outlet: ...
+
+    def _check(self, queues: Sequence[str]) -> str:
+        """This declares the queues, as an engine does, and sends nothing."""
+        depths = []
+        for queue in queues:
+            with contextlib.closing(self.outlet(queue)) as outlet:
+                depths.append(f"{outlet.depth():,} in {queue}")
+        return f"messages waiting: {', '.join(depths)}"
 
     def executor(self, queue: str, runner: Runner) -> Executor:
         return RemoteExecutor(queue, self.store, runner, self.outlet(queue), self.settings)
@@ -162,7 +172,7 @@ class RemoteExecutor(Executor, Loop):
     def _send(self) -> None:
         self._has_unsent = False
         unsent = [job for job in self._in_flight.jobs() if job.to_send]
-        # A send that fails may have arrived all the same, so in an outage each try risks one.
+        # A failed send may have arrived all the same. In an outage, try one message first.
         for jobs in (unsent[:1], unsent[1:]) if self._outage else (unsent,):
             if jobs:
                 self._outlet.send([job.timer.id for job in jobs])
@@ -189,7 +199,7 @@ class RemoteExecutor(Executor, Loop):
         """Learn from the store which jobs have been claimed, or cancelled."""
         jobs = self._in_flight.jobs()
         ours: dict[str, Timer] = {}
-        for batch in self._batches(jobs):
+        for batch in self._batches_of_ids(jobs):
             ours |= {timer.id: timer for timer in self._store.owned(self._owner, batch)}
         gone = [job for job in jobs if not job.is_for(ours.get(job.timer.id))]
         self._follow_suspects(gone)
@@ -214,10 +224,9 @@ class RemoteExecutor(Executor, Loop):
         due_by = self._store.clock.earliest() - deadline
         late = [job for job in self._in_flight.jobs() if job.timer.run_at <= due_by]
         reason = f"it could not be sent in {deadline:g} s (send_deadline): {self._outage[1]}"
-        for batch in self._batches([p for p in late if not self._runner.holds(p.timer.id)]):
+        for batch in self._batches_of_ids([p for p in late if not self._runner.holds(p.timer.id)]):
             for run in self._runner.hold(self._store.prefetch(self._owner, batch, 0), now):
                 self._runner.end(run, Outcome.of(Failure(reason, started=False)))
 
-    def _batches(self, jobs: Sequence[SentJob]) -> list[list[str]]:
-        ids, size = [job.timer.id for job in jobs], self._settings.batch_size
-        return [ids[start : start + size] for start in range(0, len(ids), size)]
+    def _batches_of_ids(self, jobs: Sequence[SentJob]) -> list[Sequence[str]]:
+        return batched([job.timer.id for job in jobs], self._settings.batch_size)

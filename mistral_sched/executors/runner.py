@@ -1,21 +1,22 @@
-"""Runs one queue's captured jobs on threads, and says how many more it has room for."""
+"""Runs one queue's captured jobs in its pool, and says how many more it has room for."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from mistral_sched.attempts.outcome import UNSTARTED, Outcome
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.services import AttemptServices
-from mistral_sched.executors.threads import ThreadPool
+from mistral_sched.executors.pool import Pool
 from mistral_sched.records import Capture
 
 LOG = logging.getLogger(__name__)
 
 _PREFETCH = 0.05
 """Beyond a job for each worker, capture as many as will start in this many seconds."""
+_INSTANT = 0.0001
 _MAX_QUEUED = 1.0
 """A job that waits longer than this for a worker is given back."""
 
@@ -24,12 +25,13 @@ class Runner:
     """`on_room` is called when `room()` may have grown, if it was last found to be nil."""
 
     def __init__(
-        self, queue: str, attempts: AttemptServices, size: int, on_room: Callable[[], None]
+        self, queue: str, attempts: AttemptServices, pool: Pool, on_room: Callable[[], None]
     ) -> None:
         self.on_room = on_room
-        self.threads = ThreadPool(size, attempts.pipeline.run)
+        self.pool = pool
+        self.attempts = attempts
         self._queue = queue
-        self._size = size
+        self._size = pool.size
         self._pipeline = attempts.pipeline
         self._captures = attempts.captures
         self._clock = attempts.runtime.store.clock.local
@@ -48,12 +50,12 @@ class Runner:
         if room := self._room():
             return room
         self._room_wanted = True
-        return self._room()  # again, for a job that finished before the flag was up
+        return self._room()  # again, for a job that finished before the flag was set
 
     def _room(self) -> int:
-        workers, batch = self._size, self._batch_size
+        workers, batch = self.pool.capacity(), self._batch_size
         if self._stuck:  # each has a spare thread, up to as many as there are workers
-            workers = min(workers, 2 * workers - len(self._stuck))
+            workers = min(workers, 2 * self._size - len(self._stuck))
         if len(self._unrecorded) >= workers + 4 * batch:  # the store is not keeping up
             return 0
         quick = self._duration < _MAX_QUEUED
@@ -74,6 +76,9 @@ class Runner:
     def holds(self, job_id: str) -> bool:
         return self._captures.get(job_id) is not None
 
+    def not_held(self, ids: Iterable[str]) -> list[str]:
+        return self._captures.lacking(ids)
+
     def hold(
         self, captures: Sequence[Capture], asked_at: float, *, stored: bool = True
     ) -> list[Run]:
@@ -85,14 +90,14 @@ class Runner:
         return runs
 
     def submit(self, runs: Sequence[Run]) -> None:
-        self.threads.submit(runs)
+        self.pool.submit(runs)
         if self._captures.closed:
             self.give_back_queue()
 
     def run_here(self, run: Run) -> None:
         """In place of `submit`, for a thread that somebody else's pool lends us."""
         try:
-            self._pipeline.run(run)
+            self._pipeline.run(self._pipeline.on_this_thread, run)
         except BaseException:
             self.drop([run])  # its capture will lapse, as in a crash
             raise
@@ -107,7 +112,7 @@ class Runner:
         self.recorded(runs)
 
     def give_back_queue(self) -> None:
-        while run := self.threads.take():
+        while run := self.pool.take():
             self.end(run, UNSTARTED)
 
     # As the runs' owner.
@@ -115,8 +120,10 @@ class Runner:
     def ended(self, run: Run) -> None:
         if run.started_at is not None:
             self._duration += (run.finished_at - run.started_at + 1e-6 - self._duration) / 8
+            self.pool.instant = self._duration < _INSTANT
         self._unfinished.discard(run)
-        self.offer_room()
+        if len(self._unfinished) < self._size + self._batch_size:  # else `_room` is surely nil
+            self.offer_room()
 
     def recorded(self, runs: Sequence[Run]) -> None:
         self._unfinished.difference_update(runs)
@@ -125,17 +132,17 @@ class Runner:
 
     def give_back_stale(self) -> None:
         """When quick jobs give way to slow ones, what was prefetched must not stay captured."""
-        oldest = self.threads.oldest()
+        oldest = self.pool.oldest()
         if oldest and self._clock.monotonic() - oldest.arrived_at > _MAX_QUEUED:
             self._duration = _MAX_QUEUED
-            if len(self._unfinished) > self._size:
+            if len(self._unfinished) > self.pool.capacity():
                 self.give_back_queue()
 
     def set_stuck(self, run: Run, *, stuck: bool) -> None:
         with self._resizing:
             (self._stuck.add if stuck else self._stuck.discard)(run)
             count = len(self._stuck)
-            self.threads.resize(self._size + min(count, self._size))
+            self.pool.set_spares(min(count, self._size))
         if stuck and count > self._size:
             LOG.error(
                 "%d timed-out jobs have not returned, and only %d workers are left. Make them "
@@ -156,14 +163,12 @@ class Runner:
     def stalled(self) -> bool:
         """Whether every worker is held by a job that has timed out."""
         stuck = len(self._stuck)
-        exclusive = sum(
-            run.timed_out for run in list(self._unfinished)
-        )  # these get no spare thread
-        return stuck + exclusive >= self._size + min(stuck, self._size)
+        with_no_spare = sum(run.timed_out for run in list(self._unfinished))
+        return not self.pool.kills and stuck + with_no_spare >= self._size + min(stuck, self._size)
 
     def trouble(self) -> str | None:
         if (stuck := len(self._stuck)) > self._size:
             return f"{stuck} timed-out jobs have not returned"
         if self.stalled:
             return "every worker is held by a timed-out job that has not returned"
-        return None
+        return self.pool.trouble()

@@ -9,7 +9,13 @@ from typing import Any, get_args
 
 from mistral_sched.inspection.jobs import summary
 from mistral_sched.inspection.limits import LimitBacklog, read_backlogs
-from mistral_sched.inspection.members import Lateness, Member, describe_stall, serving
+from mistral_sched.inspection.members import (
+    Lateness,
+    Member,
+    describe_loss,
+    describe_stall,
+    serving,
+)
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
@@ -19,6 +25,8 @@ from mistral_sched.stores.survey import Census, Position, Search, Stage, Tally
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 _NEARBY = 1000
+_MAX_LOSSES = 3  # told as problems
+_MAX_LOST = 50
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Queue:
     overdue: float | None
     """For how many seconds its oldest due job has waited. A paused queue is never overdue."""
     paused: bool
+    executors: list[str]
+    """More than one if its engines differ."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Overview:
     limits: list[LimitBacklog]
     limits_capped: bool
     """Jobs may wait for more limits than are listed."""
+    lost: tuple[Member, ...]
+    """Up to 50 nodes that were evicted in the last hour, the latest first."""
 
 
 def assemble(view: ClusterView, census: Census) -> Overview:
@@ -76,6 +88,7 @@ def assemble(view: ClusterView, census: Census) -> Overview:
         recurring=recurring,
         limits=limits,
         limits_capped=limits_capped,
+        lost=view.lost[:_MAX_LOST],
     )
 
 
@@ -89,7 +102,7 @@ def _queue(name: str, view: ClusterView, census: Census) -> Queue:
     engines, workers = (len(serving(view.members, name, role)) for role in ("engine", "worker"))
     paused = name in view.paused
     overdue = None if paused else max(waits, default=None)
-    return Queue(name, engines, workers, _by_stage(tallies), overdue, paused)
+    return Queue(name, engines, workers, _by_stage(tallies), overdue, paused, view.executors(name))
 
 
 def _oldest_overdue(view: ClusterView, census: Census) -> dict[str, Any] | None:
@@ -100,7 +113,8 @@ def _oldest_overdue(view: ClusterView, census: Census) -> dict[str, Any] | None:
     search = Search("waiting", queue=first.queue, after=Position(first.first_run_at, ""))
     for job in view.store.find(search, 5, _NEARBY).jobs:  # it may have started since
         if not (job.blocked or job.limit) and (overdue := census.now - job.run_at.timestamp()) >= 0:
-            return {**summary(job), "overdue": round(overdue, 3), "reason": view.explain(job)}
+            shown = summary(job, census.now)
+            return {**shown, "overdue": round(overdue, 3), "reason": view.explain(job)}
     return None
 
 
@@ -110,9 +124,13 @@ def _problems(
     for member in view.members:
         if member.state == "silent":
             age = duration(member.heartbeat_age)
-            yield f"The {member.role} {member.name} has been silent for {age}."
+            yield f"The {member.role} {member.label} has been silent for {age}."
         if member.stalled:
             yield describe_stall(member)
+        yield from (f"On {member.label}, {trouble}." for trouble in member.troubles)
+    if len(view.lost) > _MAX_LOSSES:
+        yield f"{len(view.lost):,} engines or workers were lost in the last hour."
+    yield from map(describe_loss, view.lost[:_MAX_LOSSES])
     wanted = {queue.name for queue in queues if sum(queue.jobs.values()) > queue.jobs["failed"]}
     wanted |= {schedule.queue for schedule in recurring}
     waits = {queue.name: queue.overdue or 0 for queue in queues}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
 from mistral_sched.inspection.limits import read_use
-from mistral_sched.inspection.members import Member, describe_stall, serving
+from mistral_sched.inspection.members import Member, Pod, describe_stall, serving
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import DEFAULT_QUEUE, Limit, StoredJob
 from mistral_sched.stores.base import Store
@@ -18,7 +19,7 @@ _KEY_MATES = 20
 @dataclass(frozen=True)
 class Reason:
     code: str
-    """For programs. The codes are listed in docs/operations.md."""
+    """For programs. The codes are listed in docs/how-to/troubleshoot.md."""
     text: str
 
 
@@ -32,9 +33,20 @@ class ClusterView:
     members: list[Member]
     paused: frozenset[str] = frozenset()
     """The queues that are paused."""
+    lost: tuple[Member, ...] = ()
+    """The nodes that were evicted in the last hour, the latest first."""
+
+    def owner_of(self, job: StoredJob) -> Member | None:
+        return next((member for member in self.members if member.id == job.owner), None)
 
     def explain(self, job: StoredJob) -> Reason:
-        owner = next((member for member in self.members if member.id == job.owner), None)
+        reason = self._explain(job)
+        if job.cancelled and job.state != "failed":
+            return Reason(reason.code, f"{reason.text} It is told to stop, and will not run again.")
+        return reason
+
+    def _explain(self, job: StoredJob) -> Reason:
+        owner = self.owner_of(job)
         if job.state == "failed":
             return Reason("failed", "It has failed, and is kept to be inspected or retried.")
         if job.state == "running":
@@ -55,9 +67,24 @@ class ClusterView:
         if not (self._legacy_serves(queue) or serving(self.members, queue)):
             return Reason("no_engine", f"No live engine serves the queue {queue}.")
         # Only our own workers are sure to register before their first job.
-        if self.settings.executor == "amqp" and not serving(self.members, queue, "worker"):
+        if self.executors(queue) == ["amqp"] and not serving(self.members, queue, "worker"):
             return Reason("no_worker", f"No live worker serves the queue {queue}.")
         return None
+
+    def executors(self, queue: str) -> list[str]:
+        """What the queue's engines run its jobs with, or else what our own options say."""
+        reported = {member.executors.get(queue) for member in serving(self.members, queue)}
+        return sorted(filter(None, reported)) or [self.settings.executor_of(queue)]
+
+    def pod_of(self, job: StoredJob) -> Pod | None:
+        """As of its engine's last heartbeat. Once a pod has claimed a job, it is the owner."""
+        if job.state == "failed":
+            return None
+        pods = [pod for member in self.members for pod in member.pods if pod.job == job.id]
+        for owner in self.members if job.state == "running" else ():
+            if owner.id == job.owner and "kubernetes" in self.executors(job.queue):
+                return Pod(job.id, owner.name, "Running", None)
+        return pods[-1] if pods else None
 
     def _paused(self, queue: str) -> Reason | None:
         if queue not in self.paused:
@@ -80,14 +107,14 @@ class ClusterView:
         if job.owner is not None and (owner is None or owner.state == "silent"):
             unserved = self.unserved(job.queue)
             outlook = unserved.text if unserved else "It will start again elsewhere."
-            return Reason("owner_dead", f"{_fate(owner)} {outlook}")
+            return Reason("owner_dead", _fate(owner) + ("" if job.cancelled else f" {outlook}"))
         stale = self.now - job.captured_at.timestamp() if job.captured_at else 0
         if stale > self.settings.captured_job_timeout:
             outlook = "A peer may steal it." if owner else "See `mistral-sched legacy release`."
             return Reason(
                 "expired", f"Its capture was last renewed {duration(stale)} ago. {outlook}"
             )
-        return Reason("running", f"It is running on {owner.name if owner else 'a legacy engine'}.")
+        return Reason("running", f"It is running on {owner.label if owner else 'a legacy engine'}.")
 
     def _blocked(self, job: StoredJob) -> Reason:
         for state in ("running", "waiting"):
@@ -102,18 +129,20 @@ class ClusterView:
     def _due(self, job: StoredJob, owner: Member | None) -> Reason:
         if self._legacy_serves(job.queue):
             return Reason("unowned", "It is due, and waits for a legacy engine's poll.")
+        if pod := self.pod_of(job):
+            return Reason("pod", f"It is due, and its pod {pod.describe()}.")
         if job.owner is not None and (owner is None or owner.state == "silent"):
             return Reason("owner_dead", f"{_fate(owner)} Another engine will adopt it.")
         if owner is None or owner.state == "stopping":
             return Reason("unowned", "It is due, and waits for an engine with room to adopt it.")
-        if self.settings.executor != "local":
+        if not set(self.executors(job.queue)) <= set(IN_ENGINE):
             return Reason("workers_busy", "It is due, and waits for the broker or a free worker.")
         if job.queue in owner.stalled:
             return Reason("workers_busy", f"It is due. {describe_stall(owner)}")
-        return Reason("workers_busy", f"It is due, and waits on {owner.name} for a free worker.")
+        return Reason("workers_busy", f"It is due, and waits on {owner.label} for a free worker.")
 
 
 def _fate(owner: Member | None) -> str:
     if owner is None:
         return "Its owner is gone."
-    return f"Its owner, {owner.name}, has been silent for {duration(owner.heartbeat_age)}."
+    return f"Its owner, {owner.label}, has been silent for {duration(owner.heartbeat_age)}."

@@ -18,6 +18,10 @@ def duration(seconds: float) -> str:
     return f"{value:.{int(value < 10)}f} {unit}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def to_json(value: object, indent: int | None = None) -> str:
     """All ASCII, so that no job's text can drive a terminal."""
     return json.dumps(value, default=_plain, indent=indent)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 from celery import Celery, signals
 
 from mistral_sched.api import create_scheduler
+from mistral_sched.config.settings import load_settings
 from mistral_sched.engine.worker import Worker
 from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.executors.broker import is_job_id
@@ -27,19 +28,24 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 _RETRY = 0.5
+_NOT_OPTIONS = {"session_provider", "context", "listeners"}
 
 
 def register(app: Celery, connection: str | Engine | None = None, **arguments: Any) -> Scheduler:
     """Add our task to a configured app, and return a scheduler that sends its jobs there.
 
     The arguments are those of `create_scheduler`. The scheduler is a client: start it wherever
-    you want an engine. Celery's workers need not.
+    you want an engine. Celery's workers need not. If `queue_executors` sends some queues to
+    Celery, the others keep their `executor`.
     """
     if not isinstance(app, Celery):
         raise ConfigError(f"register takes a Celery app first, not {type(app).__name__}")
-    chosen: dict[str, Any] = {**arguments, "executor": "celery", "celery_app": None}
+    chosen: dict[str, Any] = {**arguments, "celery_app": None}
+    routing = {name: arguments[name] for name in arguments.keys() - _NOT_OPTIONS}
+    if "celery" not in load_settings(**routing).routes.values():
+        chosen["executor"] = "celery"
     scheduler = cast(WorkStealingScheduler, create_scheduler(connection, **chosen))
-    driver = cast(CeleryDriver, scheduler._driver)
+    driver = cast(CeleryDriver, scheduler._drivers.by_name["celery"])
     driver.use(app)
     worker = _CeleryWorker(scheduler)
 
@@ -84,7 +90,7 @@ class _CeleryWorker(ForkAware):
         if worker:
             worker.begin_stop()
             worker.wait_stopped(graceful=False, timeout=None)
-            self._scheduler._driver.close()
+            self._scheduler._drivers.close()
 
     def run(self, job_id: str) -> None:
         give_up_at = time.monotonic() + self._scheduler._settings.store_timeout
@@ -108,12 +114,12 @@ class _CeleryWorker(ForkAware):
 
     def _start(self) -> Worker:
         runtime, in_child = self._scheduler._runtime, self._one_job_at_a_time
-        settings = dataclasses.replace(runtime.settings, queues=(DEFAULT_QUEUE,))
+        settings = runtime.settings.serving(DEFAULT_QUEUE)
         if in_child:
             # Prefork children are many, and each would keep three connections just for waiting.
             settings = dataclasses.replace(settings, session_locks=False, backend_url=None)
             # This is how Celery ends a child in mid-task.
             runtime = runtime._replace(invoker=runtime.invoker.with_fatal(SystemExit))
-        worker = Worker(runtime._replace(settings=settings), driver=None, listen=not in_child)
+        worker = Worker(runtime._replace(settings=settings), drivers=None, listen=not in_child)
         worker.start()
         return worker

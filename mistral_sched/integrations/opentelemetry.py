@@ -21,9 +21,10 @@ class TracingListener(Listener):
         self._tracer = trace.get_tracer("mistral_sched", tracer_provider=tracer_provider)
 
     def headers(self) -> dict[str, str]:
-        headers: dict[str, str] = {}
-        propagate.inject(headers)
-        return headers
+        return _current_headers()
+
+    def for_child(self) -> Listener:
+        return _SameTrace()
 
     @contextlib.contextmanager
     def around(self, attempt: Attempt) -> Iterator[None]:
@@ -36,19 +37,43 @@ class TracingListener(Listener):
             "mistral_sched.attempt": attempt.number,
             "mistral_sched.lateness": attempt.lateness,
         }
-        token = context.attach(propagate.extract(attempt.headers))  # baggage comes along
-        try:
-            with self._tracer.start_as_current_span(
+        with (
+            _in_trace_of(attempt),
+            self._tracer.start_as_current_span(
                 attempt.func_name, kind=trace.SpanKind.CONSUMER, attributes=attributes
-            ) as span:
-                yield
-                span.set_attribute("mistral_sched.outcome", str(attempt.outcome))
-                if attempt.error is not None:
-                    kind, summary = _summarize(attempt.error)
-                    span.set_attribute("error.type", kind)
-                    span.set_status(trace.StatusCode.ERROR, summary)
-        finally:
-            context.detach(token)
+            ) as span,
+        ):
+            yield
+            span.set_attribute("mistral_sched.outcome", str(attempt.outcome))
+            if attempt.error is not None:
+                kind, summary = _summarize(attempt.error)
+                span.set_attribute("error.type", kind)
+                span.set_status(trace.StatusCode.ERROR, summary)
+
+
+class _SameTrace(Listener):
+    """In a child process, makes the engine's span the parent of those that the job starts."""
+
+    def headers(self) -> dict[str, str]:
+        return _current_headers()
+
+    def around(self, attempt: Attempt) -> contextlib.AbstractContextManager[None]:
+        return _in_trace_of(attempt)
+
+
+@contextlib.contextmanager
+def _in_trace_of(attempt: Attempt) -> Iterator[None]:
+    token = context.attach(propagate.extract(attempt.headers))  # baggage comes along
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def _current_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    propagate.inject(headers)
+    return headers
 
 
 def _summarize(error: str) -> tuple[str, str]:

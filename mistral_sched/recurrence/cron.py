@@ -28,8 +28,18 @@ _NICKNAMES = {
 }
 _SYNONYMS = {"@midnight": "@daily", "@annually": "@yearly"}
 _MONTHS = (
-    *("january", "february", "march", "april", "may", "june", "july"),
-    *("august", "september", "october", "november", "december"),
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
 )
 _DAYS = ("sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday")
 _MINUTE, _HOUR, _DAY, _MONTH, _WEEKDAY = range(5)

@@ -7,25 +7,28 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Future
 from datetime import datetime, timedelta, timezone, tzinfo
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
+from mistral_sched import awaiting
+from mistral_sched.attempts.keeping import Keeping
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls.encoding import Encoder, check_key, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import PLAIN, Controls, line_of, seconds
+from mistral_sched.controls import PLAIN, Controls, seconds
 from mistral_sched.engine.base import Engine, announce_unowned
 from mistral_sched.errors import (
     ConfigError,
     InvalidJob,
-    JobFailed,
     SchedulerError,
     StoreUnavailable,
 )
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import (
+    FinishedJob,
     Health,
     JobContext,
     Limit,
@@ -37,21 +40,31 @@ from mistral_sched.job import (
 from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.records import NewJob
 from mistral_sched.scheduler import Scheduler as Scheduler
+from mistral_sched.schedulers.changes import Changes
+from mistral_sched.schedulers.endings import Endings
 from mistral_sched.schedulers.group_commit import GroupCommit
 from mistral_sched.schedulers.pauses import check_queue, wait_until_known
 from mistral_sched.schedulers.preparer import Preparer
 from mistral_sched.schedulers.recurring import Recurring
-from mistral_sched.stores import pauses, recurring
+from mistral_sched.schedulers.results import wait_for_result
+from mistral_sched.stores import last_runs, pauses, recurring
 from mistral_sched.stores.base import NO_SESSIONS, Admission, Filters, Session, Store
+from mistral_sched.stores.history import Groups, History, Lookup, Selection, describe
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.recurring import schedule_id
 from mistral_sched.stores.survey import Search
+from mistral_sched.waiting import Waiting
+
+if TYPE_CHECKING:
+    import asyncio
 
 _MAX_COUNTED = 10_000
-_FIRST_PAUSE, _MAX_PAUSE = 0.01, 0.5
 
 
 class BaseScheduler(Scheduler, ForkAware):
+    _refusal: ClassVar[str | None] = None
+    """Why no scheduler in this process may start or schedule for now."""
+
     def __init__(
         self,
         store: Store,
@@ -70,9 +83,20 @@ class BaseScheduler(Scheduler, ForkAware):
         self._preparer = Preparer(store.clock, self._encoder, self._check_controls)
         self._recurring = Recurring(store, self._encoder)
         self._listeners = Listeners(listeners)
+        if settings.finished_job_retention and store.history is None:
+            raise ConfigError("this store keeps no history; unset finished_job_retention")
         self._runtime = Runtime(
-            self, store, settings, Invoker(loader, context), self._listeners, self._left_unowned
+            self,
+            store,
+            settings,
+            Invoker(loader, context),
+            self._listeners,
+            self._left_unowned,
+            Keeping(store, settings),
+            lambda: self._endings.note_ended(),  # a fork replaces them
+            session_provider,
         )
+        self._changes = Changes(self._runtime, self._tell_to_stop)
         self._after_fork_in_child()
         self._watch_forks()
         self._listeners.attach(self)
@@ -82,6 +106,7 @@ class BaseScheduler(Scheduler, ForkAware):
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         self._group_commit = GroupCommit(self._insert)
+        self._endings = Endings(self._store)
 
     @abc.abstractmethod
     def _new_engine(self) -> Engine: ...
@@ -97,14 +122,28 @@ class BaseScheduler(Scheduler, ForkAware):
         """Raise InvalidJob unless this scheduler can honour them."""
         if controls.limit:
             self._admission()
+        if controls.keep:
+            self._history("keep")
 
     # Lifecycle.
 
     def start(self) -> None:
+        if self._refusal:
+            raise ConfigError(self._refusal)
         with self._lifecycle:
             if self._engine is None:
                 self._engine = self._new_engine()
                 self._engine.start()
+
+    def _start_on(self, loop: asyncio.AbstractEventLoop) -> bool:
+        with self._lifecycle:
+            stopped, plain = self._engine is None, self._runtime
+            self._runtime = plain._replace(host_loop=loop)
+            try:
+                self.start()
+            finally:
+                self._runtime = plain
+            return stopped
 
     def health(self) -> Health:
         problems = []
@@ -130,6 +169,7 @@ class BaseScheduler(Scheduler, ForkAware):
         stopped = [e for e in stopping if e.wait_stopped(graceful=graceful, timeout=timeout)]
         with self._lifecycle:
             self._stopping = [engine for engine in self._stopping if engine not in stopped]
+        self._endings.stop_if_idle()
         self._store.close()
 
     # Scheduling.
@@ -140,6 +180,8 @@ class BaseScheduler(Scheduler, ForkAware):
     def schedule_many(
         self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
     ) -> list[StoredJob]:
+        if self._refusal:
+            raise ConfigError(self._refusal)
         kept = (engine := self._engine) is not None and engine.keeps_clock
         try:
             new = self._preparer.prepare(list(jobs), self._listeners, clock_is_kept=kept)
@@ -184,7 +226,10 @@ class BaseScheduler(Scheduler, ForkAware):
     def _session(self, given: Session | None) -> Session | None:
         if given is not None and not self._store.joins_transactions:
             raise InvalidJob(NO_SESSIONS)
-        return self._session_provider() if given is None else given
+        session = self._session_provider() if given is None else given
+        if session is not None:
+            awaiting.refuse_async(session, "mistral_sched.aio.create_async_scheduler")
+        return session
 
     def _left_unowned(self, queues: Collection[str]) -> None:
         if queues and (engine := self._engine):
@@ -192,24 +237,11 @@ class BaseScheduler(Scheduler, ForkAware):
         else:
             announce_unowned(self._store, queues)
 
-    def _settle(self, keys: Collection[str | None]) -> None:
-        """Best effort: the next heartbeat tries again."""
-        if named := [key for key in keys if key is not None]:
-            with contextlib.suppress(SchedulerError):
-                self._left_unowned(self._store.keys.settle(named).queues)
-
     # Changing.
 
     def cancel(self, id: str, *, session: Session | None = None) -> bool:
         session = self._session(session)
-        job = self._store.get(_check_id(id), session)
-        if job is None or job.state == "failed":
-            return False
-        engine = self._engine if session is None else None
-        with engine.holding_back(job.id) if engine else contextlib.nullcontext():
-            cancelled = self._store.cancel(job.id, session)
-        self._then(session, lambda: self._changed(job) if cancelled else self._tell_to_stop())
-        return cancelled
+        return self._changes.cancel(_check_id(id), session, self._engine)
 
     def reschedule(
         self,
@@ -220,38 +252,52 @@ class BaseScheduler(Scheduler, ForkAware):
         session: Session | None = None,
     ) -> bool:
         due, session = self._preparer.due_time(run_after, run_at), self._session(session)
-        job = self._store.get(_check_id(id), session)
-        if not (job and job.state == "waiting" and self._store.reschedule(job.id, due, session)):
-            return False
-        self._then(session, lambda: self._changed(job, moved=True))
-        return True
+        return self._changes.reschedule(_check_id(id), due, session)
 
     def retry(self, id: str) -> bool:
-        job = self._store.get(_check_id(id))
-        if job is None or not self._store.retry(job.id):
-            return False
-        self._changed(job, moved=True)
-        return True
+        return self._changes.retry(_check_id(id))
+
+    def cancel_all(
+        self,
+        *,
+        key: str | None = None,
+        queue: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        session: Session | None = None,
+    ) -> int:
+        selection = self._selection(key, queue, func_name)
+        return self._changes.cancel_all(self._groups(), selection, self._session(session))
+
+    def retry_all(
+        self,
+        *,
+        key: str | None = None,
+        queue: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        session: Session | None = None,
+    ) -> int:
+        selection = self._selection(key, queue, func_name)
+        return self._changes.retry_all(self._groups(), selection, self._session(session))
+
+    def _selection(self, key: object, queue: object, func_name: object) -> Selection:
+        if (key, queue, func_name) == (None, None, None):
+            raise InvalidJob("that would change every job; give a key, a queue or a function")
+        return Selection(
+            check_key(key),
+            None if queue is None else check_queue(queue),
+            None if func_name is None else self._encoder.name_of(func_name),
+        )
+
+    def _groups(self) -> Groups:
+        if self._store.groups is None:
+            raise InvalidJob("this store has no cancel_all or retry_all; use a SQL store, or etcd")
+        return self._store.groups
 
     def purge(self, older_than: float | timedelta = 0) -> int:
         age, total = seconds("older_than", older_than), 0
         while count := self._store.purge(age, self._settings.batch_size):
             total += count
         return total
-
-    def _then(self, session: Session | None, step: Callable[[], None]) -> None:
-        if session is None:
-            step()
-        else:
-            self._store.after_commit(session, step)
-
-    def _changed(self, job: StoredJob, *, moved: bool = False) -> None:
-        if job.serial or job.blocked:
-            self._settle([job.key])
-        if job.limit:  # the job may have been the one that the limit had room for
-            self._left_unowned([line_of(job.limit, job.queue)])
-        elif moved:
-            self._left_unowned([job.queue])
 
     def _tell_to_stop(self) -> None:
         if engine := self._engine:
@@ -281,6 +327,7 @@ class BaseScheduler(Scheduler, ForkAware):
         removed = self._store.schedules.remove(schedule_id(name))
         if self._store.admission:
             pauses.resume(self._store.admission, pauses.SCHEDULE, schedule_id(name))
+        last_runs.forget(self._store, schedule_id(name))
         return removed
 
     def list_recurring(self) -> list[RecurringJob]:
@@ -314,7 +361,7 @@ class BaseScheduler(Scheduler, ForkAware):
         return self._recurring.find(name) is not None
 
     def _admission(self) -> Admission:
-        return self._store.require_admission()
+        return self._store._require_admission()
 
     def _spread_pauses(self) -> str:
         """Return the id of this process's engine, which knows at once."""
@@ -333,7 +380,7 @@ class BaseScheduler(Scheduler, ForkAware):
             raise InvalidJob("has_scheduled_jobs takes only key=<text> and processing=<bool>")
         if processing is not None:
             checked["processing"] = bool(processing)
-        return self._store.exists(checked, self._session_provider())
+        return self._store.exists(checked, self._session(None))
 
     def get(self, id: str) -> StoredJob | None:
         return self._store.get(_check_id(id))
@@ -343,26 +390,52 @@ class BaseScheduler(Scheduler, ForkAware):
     ) -> list[StoredJob]:
         if state not in (None, *get_args(State)):
             raise InvalidJob(f"state must be waiting, running or failed, not {state!r}")
-        if type(limit) is not int or not 0 < limit < 2**31:
-            raise InvalidJob(f"limit must be a positive whole number, not {limit!r}")
-        return self._store.find(Search(state, check_key(key)), limit).jobs
+        return self._store.find(Search(state, check_key(key)), _check_limit(limit)).jobs
 
     def backlog(self) -> dict[str, int]:
         jobs = dict.fromkeys(self._settings.workers_by_queue, 0)
         for tally in self._store.census(_MAX_COUNTED).tallies:
-            jobs[tally.queue] = jobs.get(tally.queue, 0) + tally.jobs * (tally.stage == "due")
+            jobs.setdefault(tally.queue, 0)
+            if tally.stage == "due":
+                jobs[tally.queue] += tally.jobs
         return jobs
 
+    def result(self, id: str, timeout: float | None = None) -> Any:
+        self._history("result")
+        return wait_for_result(self._runtime, self._endings, _check_id(id), timeout)
+
+    def _when_ended(self, id: str) -> Future[None]:
+        self._history("result")
+        return self._endings.watch(_check_id(id))
+
+    def history(
+        self,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        recurring: str | None = None,
+        limit: int = 100,
+    ) -> list[FinishedJob]:
+        if recurring is not None:
+            schedule_id(recurring)  # raises for a name that no schedule can have
+        function = None if func_name is None else self._encoder.name_of(func_name)
+        lookup = Lookup(None if id is None else _check_id(id), check_key(key), function, recurring)
+        return list(map(describe, self._history("history").find(lookup, _check_limit(limit))))
+
+    def _history(self, feature: str) -> History:
+        return self._store._require_history(feature)
+
     def wait(self, id: str, timeout: float | None = None) -> None:
-        began, pause = time.monotonic(), _FIRST_PAUSE
+        waiting = Waiting(timeout)
         while job := self.get(id):
-            if job.state == "failed":
-                raise JobFailed(job.id, job.error or "")
-            left = _MAX_PAUSE if timeout is None else began + timeout - time.monotonic()
-            if not left > 0:
-                raise TimeoutError(f"job {job.id} is still {job.state} after {timeout:g} s")
-            time.sleep(min(pause, left))
-            pause = min(pause * 1.3, _MAX_PAUSE)
+            time.sleep(waiting.pause_for(job))
+
+
+def _check_limit(limit: object) -> int:
+    if type(limit) is not int or not 0 < limit < 2**31:
+        raise InvalidJob(f"limit must be a positive whole number, not {limit!r}")
+    return limit
 
 
 def _check_id(job_id: object) -> str:

@@ -10,6 +10,7 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.records import NewJob
 from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores.base import Admission, Session
+from mistral_sched.stores.history import Groups, History
 
 
 class LegacyScheduler(BaseScheduler):
@@ -24,6 +25,14 @@ class LegacyScheduler(BaseScheduler):
 
     def _admission(self) -> Admission:
         raise InvalidJob("the legacy scheduler has no pauses; use scheduler_type = default")
+
+    def _history(self, feature: str) -> History:
+        return self._store.require_legacy()._require_history(feature)
+
+    def _groups(self) -> Groups:
+        raise InvalidJob(
+            "the legacy scheduler has no cancel_all or retry_all; use scheduler_type = default"
+        )
 
     def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
         self._store.require_legacy().insert(jobs)

@@ -47,7 +47,8 @@ class Preparer:
                 run_at = due_time(job, earliest, latest)
                 new.append(NewJob(job_id, run_at, key, call, None, None, controls))
         except InvalidJob as error:
-            error.index = len(calls if len(calls) < len(jobs) else new)  # whichever fell short
+            all_encoded = len(calls) == len(jobs)
+            error.index = len(new) if all_encoded else len(calls)
             raise
         return new
 

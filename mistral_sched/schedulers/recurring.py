@@ -6,6 +6,7 @@ import logging
 import reprlib
 from datetime import timedelta, tzinfo
 
+from mistral_sched.attempts.ticks import named_run
 from mistral_sched.calls.encoding import Encoder, check_key
 from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
 from mistral_sched.errors import InvalidJob
@@ -15,7 +16,7 @@ from mistral_sched.recurrence import Recurrence, is_ambiguous
 from mistral_sched.recurrence.cron import FIVE_FIELDS, respell
 from mistral_sched.recurrence.zones import zone_name
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.recurring import run_of, schedule_id
+from mistral_sched.stores.recurring import schedule_id
 
 LOG = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Recurring:
             return None
         self._store.clock.sync(0)
         controls = Controls.from_json(schedule.controls or "")
-        return run_of(schedule.call, controls, self._store.clock.earliest())
+        return named_run(schedule.call, controls, self._store.clock.earliest())
 
     def _refuse_unless_stored(self, wanted: Recurrence) -> None:
         """Six fields were once accepted, and a service adds its schedules again at each start."""

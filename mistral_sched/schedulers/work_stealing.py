@@ -10,7 +10,7 @@ from mistral_sched.engine.base import announce_unowned
 from mistral_sched.engine.queues import ServedQueue
 from mistral_sched.engine.work_stealing import WorkStealingEngine
 from mistral_sched.engine.worker import Worker
-from mistral_sched.executors import open_driver
+from mistral_sched.executors import Drivers
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import NewJob
@@ -30,17 +30,17 @@ class WorkStealingScheduler(BaseScheduler):
         context: JobContext | None = None,
         listeners: Sequence[Listener] = (),
     ) -> None:
-        self._driver = open_driver(store, settings)
+        self._drivers = Drivers(store, settings)
         super().__init__(store, settings, session_provider, context, listeners)
 
     def _new_engine(self) -> WorkStealingEngine | Worker:
         if self._settings.role == "worker":
-            return Worker(self._runtime, self._driver)
-        return WorkStealingEngine(self._runtime, self._driver)
+            return Worker(self._runtime, self._drivers)
+        return WorkStealingEngine(self._runtime, self._drivers)
 
     def stop(self, graceful: bool = False, timeout: float | None = None) -> None:
         super().stop(graceful, timeout)
-        self._driver.close()
+        self._drivers.close()
 
     def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
         me, ours, others = self._assign(jobs, keyed_too=True)
@@ -69,7 +69,7 @@ class WorkStealingScheduler(BaseScheduler):
             for queue, own in ours.items():
                 queue.arm(me, own)
             self._announce([job for job in others if not job.keyed])
-            self._settle({job.key for job in others if job.keyed})
+            self._changes.settle({job.key for job in others if job.keyed})
 
         self._store.insert_in(session, jobs, committed)
 

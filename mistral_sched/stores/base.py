@@ -29,6 +29,7 @@ from mistral_sched.records import (
     new_ids,
 )
 from mistral_sched.scheduler import Session as Session
+from mistral_sched.stores.history import Groups, History
 from mistral_sched.stores.lines import Hint, Notifications, SessionLocks
 from mistral_sched.stores.survey import Census, Page, Search
 
@@ -46,6 +47,17 @@ class JobTable(abc.ABC):
 
     A write to a capture checks the token, and reports which jobs it changed.
     """
+
+    history: History | None = None
+    """Without this, records, results and progress are refused."""
+
+    def _require_history(self, feature: str = "history") -> History:
+        if self.history is None:
+            raise InvalidJob(
+                f"there is no {feature} with this store, or under the legacy scheduler; use "
+                "scheduler_type = default on a SQL store or etcd"
+            )
+        return self.history
 
     @abc.abstractmethod
     def insert(self, jobs: Sequence[NewJob]) -> None:
@@ -76,7 +88,7 @@ class JobTable(abc.ABC):
         """The whole call of a capture whose arguments are `UNREAD`. None if the job is gone."""
         return capture.call
 
-    def is_conflict(self, error: BaseException) -> bool:
+    def _is_conflict(self, error: BaseException) -> bool:
         """Whether an error from a caller's transaction says that it lost to another."""
         return False
 
@@ -86,6 +98,22 @@ class JobTable(abc.ABC):
 
         A job that was cancelled is never kept for a retry.
         """
+
+    def postpone(self, capture: Capture, run_at: float) -> bool:
+        """Make the job wait until then, count that in `postponed`, and keep its turn in its key.
+
+        A job that was cancelled is left as it is. A store that does not override this keeps the
+        job as failed.
+        """
+        reason = "it raised RetryAfter, which this store, or the legacy scheduler, cannot honour"
+        return self.fail(capture, Failure(reason))
+
+    def redeliver(self, capture: Capture, reason: str) -> bool:
+        """Count a crash, keep `reason` as the error, and make the job wait again.
+
+        A store that does not override this keeps the job as failed.
+        """
+        return self.fail(capture, Failure(f"{reason}; this store cannot redeliver it"))
 
     @abc.abstractmethod
     def release(self, captures: Sequence[Capture], *, started: bool) -> set[str]:
@@ -271,6 +299,10 @@ class Store(JobTable):
     """Without one, the legacy scheduler is refused."""
     admission: Admission | None = None
     """Without this, limits and pauses are refused."""
+    groups: Groups | None = None
+    """Without this, `cancel_all` and `retry_all` are refused. A store with a history has it."""
+    _own_url: str | None = None
+    """How another process reaches this store, if not by the option `connection`. It is secret."""
     joins_transactions = False
     """Without this, sessions are refused before they reach the store."""
     takes_schema = False
@@ -321,7 +353,7 @@ class Store(JobTable):
             )
         return self.legacy
 
-    def require_admission(self) -> Admission:
+    def _require_admission(self) -> Admission:
         if self.admission is None:
             raise InvalidJob("this store has no limits or pauses; use a SQL store, or etcd")
         return self.admission
@@ -432,13 +464,23 @@ class Store(JobTable):
         slowly. The earliest are read first, so that the oldest due job is not missed.
         """
 
-    @abc.abstractmethod
     def retry(self, job_id: str) -> bool:
-        """Make a failed job due now, with no owner and a clean record; if serial, blocked."""
+        """Make a failed job due now, with no owner and a clean record; if serial, blocked.
 
-    @abc.abstractmethod
+        A store without `groups` must override this.
+        """
+        if self.groups is None:
+            raise NotImplementedError
+        return bool(self.groups.retry([job_id], None))
+
     def cancel(self, job_id: str, session: Session | None) -> bool:
-        """Remove a waiting job. Mark a running one as cancelled, and return False."""
+        """Remove a waiting job. Mark a running one as cancelled, and return False.
+
+        A store without `groups` must override this.
+        """
+        if self.groups is None:
+            raise NotImplementedError
+        return bool(self.groups.cancel([job_id], session, lambda _: None))
 
     @abc.abstractmethod
     def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:

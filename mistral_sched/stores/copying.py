@@ -9,8 +9,10 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.controls import LIMITED
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.records import SCHEDULE_PREFIX, JobRecord, new_ids
-from mistral_sched.stores import pauses
+from mistral_sched.stores import last_runs, pauses
 from mistral_sched.stores.base import Store
+from mistral_sched.stores.history import Lookup
+from mistral_sched.stores.survey import Position
 
 _BATCH = 100  # each job may take megabytes
 
@@ -20,6 +22,7 @@ class Copied(NamedTuple):
     schedules: int
     added: int
     """The rest were in the target already."""
+    finished: int = 0
 
 
 def copy(
@@ -30,14 +33,19 @@ def copy(
     _gather_legacy_jobs(source, settings)
     read = added = 0
     for batch in _batches(source):
+        _refuse_if_finished(target, batch)
         added += _restore(target, batch)
         read += len(batch)
         progress(read)
     for pause in pauses.stored(source):
-        target.require_admission().swap(None, pause)
+        target._require_admission().swap(None, pause)
+    if target.admission:
+        for last_run in last_runs.stored(source):
+            target.admission.swap(None, last_run)
     jobs, schedules = _verify(source, target)
+    finished = _copy_history(source, target, lambda count: progress(read + count))
     _refuse_if_running(source, target, settings)
-    return Copied(jobs, schedules, added)
+    return Copied(jobs, schedules, added, finished)
 
 
 def _refuse_if_running(source: Store, target: Store, settings: Settings) -> None:
@@ -72,15 +80,44 @@ def _batches(store: Store) -> Iterator[list[JobRecord]]:
         after = batch[-1].id
 
 
+def _refuse_if_finished(target: Store, batch: list[JobRecord]) -> None:
+    if not ((history := target.history) and history.find(Lookup(), 1)):
+        return
+    for job in batch:
+        if history.find(Lookup(job.id), 1):
+            raise SchedulerError(
+                f"job {job.id} has ended in the target since an earlier copy, and would run "
+                "again; go on with the target alone, or copy to an empty store"
+            )
+
+
 def _restore(target: Store, batch: list[JobRecord]) -> int:
     try:
         if any(record.queue.startswith(LIMITED) for record in batch):
-            target.require_admission()
+            target._require_admission()
         return target.archive.restore(batch)
     except InvalidJob as error:
         if len(batch) > 1:  # to name the one at fault
             return sum(_restore(target, [record]) for record in batch)
         raise InvalidJob(f"the target cannot hold job {batch[0].id}: {error}") from None
+
+
+def _copy_history(source: Store, target: Store, progress: Callable[[int], None]) -> int:
+    count, lookup = 0, Lookup()
+    while source.history and (batch := source.history.find(lookup, _BATCH)):
+        history = target._require_history()
+        if history.restore(batch) < len(batch):  # the rest must be there from an earlier copy
+            now = target.clock.latest()
+            for record in (record for record in batch if record.expires_at > now):
+                if history.find(Lookup(record.id), 1) != [record]:
+                    raise SchedulerError(
+                        f"the record of job {record.id} is missing or different in the target; "
+                        "stop the users of both stores, and copy to an empty one"
+                    )
+        count += len(batch)
+        progress(count)
+        lookup = Lookup(before=Position(batch[-1].finished_at, batch[-1].id))
+    return count
 
 
 def _verify(source: Store, target: Store) -> tuple[int, int]:

@@ -78,8 +78,10 @@ class Usage:
             self.starts.append([by, 1])
 
     def remove_start(self, by: float) -> None:
-        for start in [start for start in self.starts if start[0] >= by and start[1]][:1]:
-            start[1] -= 1
+        for start in self.starts:
+            if start[0] >= by and start[1]:
+                start[1] -= 1
+                return
 
     def expire(self, now: float) -> None:
         self.starts = self._recent(self.per, now)
@@ -116,7 +118,8 @@ class Limits:
                 return False
             usage.running[capture.id] = [capture.owner, capture.attempt]
             # The job starts after this write. A rate counts from then, so allow for it.
-            start_by = self._clock.latest() + (self._write_time and 2 * self._write_time + _MARGIN)
+            allowance = 2 * self._write_time + _MARGIN if self._write_time else 0
+            start_by = self._clock.latest() + allowance
             usage.add_start(limit, start_by)
             return True
 
@@ -144,7 +147,7 @@ class Limits:
 
     def usage(self, limit: Quota) -> Usage:
         """As it is now. Nothing is written."""
-        usage = self._read(self._store.require_admission().note(USAGE + line_of(limit)))
+        usage = self._read(self._store._require_admission().note(USAGE + line_of(limit)))
         self._drop_ended(usage)
         return usage
 
@@ -153,7 +156,7 @@ class Limits:
         usage = self._read(note)
         self._drop_ended(usage)
         idle = not (usage.running or usage.starts or usage.promises)
-        self._store.require_admission().swap(note, None if idle else self._note(note.name, usage))
+        self._store._require_admission().swap(note, None if idle else self._note(note.name, usage))
 
     def _room(self, usage: Usage, limit: Quota, wanted: int = 1) -> int:
         tight = limit.concurrent and len(usage.running) + wanted > limit.concurrent
@@ -162,7 +165,7 @@ class Limits:
         return usage.room(limit, self._clock.earliest())
 
     def _drop_ended(self, usage: Usage) -> None:
-        """Nothing ever gives a slot back, so nothing can leak one."""
+        """Free the slots whose captures have ended. No job has to free its own, so none leaks."""
         tokens = [Capture(i, owner, n, 0, 0, _NO_CALL) for i, (owner, n) in usage.running.items()]
         held = self._store.still_held(tokens) if tokens else set()
         alive = {node.id for node in self._store.registry.nodes()} if held else set()
@@ -171,7 +174,7 @@ class Limits:
         }
 
     def _change(self, prefix: str, change: Callable[[Usage], T]) -> T:
-        admission, name = self._store.require_admission(), USAGE + prefix
+        admission, name = self._store._require_admission(), USAGE + prefix
         with self._locks[hash(name) % _LOCKS]:
             while True:
                 old = admission.note(name)
@@ -200,7 +203,7 @@ class Limits:
 
 def heads(store: Store, prefix: str = LIMITED, after: str = "") -> Iterator[LineHead]:
     """The first unowned job of each line whose name begins with `prefix`."""
-    admission, after = store.require_admission(), max(after, prefix)
+    admission, after = store._require_admission(), max(after, prefix)
     while head := admission.next_line(after, f"{prefix}{LIMITED}"):
         yield head
         after = head.line
@@ -208,7 +211,7 @@ def heads(store: Store, prefix: str = LIMITED, after: str = "") -> Iterator[Line
 
 def owned_lines(store: Store, queue: str) -> list[str]:
     """The queue's lines in which a job has an owner."""
-    admission, lines = store.require_admission(), [LIMITED]
+    admission, lines = store._require_admission(), [LIMITED]
     while head := admission.next_line(lines[-1], 2 * LIMITED, owned=True):
         lines.append(head.line)
     return [line for line in lines[1:] if queue_of(line) == queue]
@@ -216,7 +219,7 @@ def owned_lines(store: Store, queue: str) -> list[str]:
 
 def wake_at(store: Store, line: str, moment: float) -> None:
     """Have an engine that serves the line's queue look at it, by then at the latest."""
-    admission, new = store.require_admission(), Note(WAKE_UP + line, new_ids(1)[0], moment)
+    admission, new = store._require_admission(), Note(WAKE_UP + line, new_ids(1)[0], moment)
     while (old := admission.note(new.name)) is None or old.due_at > moment:
         if admission.swap(old, new):
             return
@@ -224,5 +227,5 @@ def wake_at(store: Store, line: str, moment: float) -> None:
 
 def wake_others(store: Store, lines: Iterable[str]) -> None:
     for line in lines:
-        wake_at(store, line, store.clock.earliest())
+        wake_at(store, line, 0)  # at once; a client may never have asked the store's time
     store.announce(Hint.LIMITS)

@@ -27,6 +27,8 @@ class Hint(enum.Enum):
     """A running job was cancelled."""
     LIMITS = "limits"
     """Jobs that wait for a limit may be free to start."""
+    ENDED = "ended"
+    """A job that leaves a record has ended, or failed."""
 
 
 class DedicatedSession(abc.ABC):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mistral_sched.controls import Controls
-from mistral_sched.errors import InvalidJob
+from mistral_sched.controls import readable
 
 
 class Newcomer(NamedTuple):
@@ -21,7 +19,7 @@ class Verdict(NamedTuple):
     kept: list[str]
     dropped: list[str]
     skipped: dict[str, str]
-    """The dropped newcomers that stood back for another job, and its id."""
+    """For each newcomer that was skipped, the id of the job that waits in its place."""
     replaces: bool
     """Whether the settled jobs that wait with this key are to be removed."""
 
@@ -31,9 +29,7 @@ def merge(newcomers: Sequence[Newcomer], waiting: str | None) -> Verdict:
     kept: list[str] = []
     dropped, skipped, replaces = [], {}, False
     for job_id, controls in newcomers:
-        if_waiting = "add"
-        with contextlib.suppress(InvalidJob):  # the engine that runs it will say so
-            if_waiting = Controls.from_json(controls).if_waiting
+        if_waiting = readable(controls).if_waiting  # if corrupt, its engine will say so
         if if_waiting == "skip" and waiting is not None:
             dropped.append(job_id)
             skipped[job_id] = waiting

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import reprlib
 from datetime import datetime, timezone
 
-from mistral_sched.controls import Controls
+from mistral_sched.controls import Controls, readable
 from mistral_sched.errors import InvalidJob
 from mistral_sched.job import RecurringJob
-from mistral_sched.records import SCHEDULE_PREFIX, Call, NewJob, new_ids
+from mistral_sched.records import Call, NewJob, new_ids, schedule_id_of
 from mistral_sched.recurrence import Recurrence
-from mistral_sched.stores import pauses
+from mistral_sched.stores import last_runs, pauses
 from mistral_sched.stores.base import Store
 
 _MAX_NAME_LENGTH = 200
@@ -33,10 +31,8 @@ def describe(
 
 
 def _recurrence(controls: str) -> Recurrence:
-    with contextlib.suppress(InvalidJob):
-        if recurrence := Controls.from_json(controls).recurrence:
-            return recurrence
-    return Recurrence("(unreadable)", None, None, "", catch_up=False)
+    unreadable = Recurrence("(unreadable)", None, None, "", catch_up=False)
+    return readable(controls).recurrence or unreadable
 
 
 def schedule_id(name: object) -> str:
@@ -44,15 +40,18 @@ def schedule_id(name: object) -> str:
         raise InvalidJob(
             f"name must be 1 to {_MAX_NAME_LENGTH} printable characters, not {reprlib.repr(name)}"
         )
-    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]
+    return schedule_id_of(name)
 
 
 def listed(store: Store) -> list[RecurringJob]:
-    """All the schedules by name, each marked if it is paused."""
+    """All the schedules by name, each with its pause and its last run."""
     schedules = sorted(store.schedules.all(), key=lambda schedule: schedule.name)
-    if schedules and (paused := pauses.among(pauses.stored(store), pauses.SCHEDULE)):
+    if schedules:
+        paused = pauses.among(pauses.stored(store), pauses.SCHEDULE)
+        runs = last_runs.by_schedule(store)
         for schedule in schedules:
             schedule.paused = schedule_id(schedule.name) in paused
+            schedule.last_run = runs.get(schedule.name)
     return schedules
 
 

@@ -25,6 +25,16 @@ def tally(line: str, stage: Stage, jobs: int, first_run_at: float) -> Tally:
     return Tally(queue_of(line), "blocked" if held_back else stage, jobs, first_run_at)
 
 
+def stage_of(job: StoredJob, now: float) -> Stage:
+    if job.state != "waiting":
+        return job.state
+    if job.blocked:
+        return "blocked"
+    if job.run_at.timestamp() > now:
+        return "scheduled"
+    return "blocked" if job.limit else "due"
+
+
 class Census(NamedTuple):
     now: float
     """The moment that divides due jobs from scheduled ones, on the store's clock."""
@@ -48,11 +58,24 @@ class Search(NamedTuple):
     key: str | None = None
     queue: str | None = None
     text: str | None = None
-    """Part of its function, factory, key, arguments or error, in either ASCII case."""
+    """Part of its function, key, arguments, progress or error, as they are shown, in any case."""
     after: Position | None = None
     """Begin just past this, in the direction of the search."""
     reverse: bool = False
     """The latest first."""
+    # A store may ignore the rest, so callers check what it returns with `admits`.
+    func_name: str | None = None
+    owner: str | None = None
+    stage: Stage | None = None
+    """Narrows the state "waiting"."""
+    by_failure: bool = False
+    """With the state "failed", order and positions are by the time of failure."""
+
+    def admits(self, job: StoredJob, now: float) -> bool:
+        """Whether the job matches the fields that are compared whole."""
+        wanted = (self.key, self.queue, self.func_name, self.owner, self.stage)
+        found = (job.key, job.queue, job.func_name, job.owner, stage_of(job, now))
+        return all(one in (None, other) for one, other in zip(wanted, found, strict=True))
 
 
 class Page(NamedTuple):

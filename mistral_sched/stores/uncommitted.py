@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,3 +28,17 @@ def left_open() -> list[Any]:
     """The sessions whose transactions were noted and have not ended."""
     sessions = _sessions.get()
     return [session for known, session in sessions.items() if known.is_active] if sessions else []
+
+
+def roll_back(sessions: list[Any]) -> None:
+    for session in sessions:
+        with contextlib.suppress(Exception):  # a broken connection holds no locks
+            if inspect.iscoroutine(rollback := session.rollback()):
+                rollback.close()  # it needs its event loop, so its own pool must end it
+
+
+async def aroll_back(sessions: list[Any]) -> None:
+    for session in sessions:
+        with contextlib.suppress(Exception):
+            if inspect.isawaitable(rollback := session.rollback()):
+                await rollback

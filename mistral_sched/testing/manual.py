@@ -19,6 +19,7 @@ from mistral_sched.controls import seconds as check_seconds
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.executors.local import LocalExecutor
 from mistral_sched.executors.runner import Runner
+from mistral_sched.executors.threads import threads_for
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
@@ -71,7 +72,7 @@ class ManualScheduler(WorkStealingScheduler):
     ) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
             raise ConfigError("now must be a datetime with a time zone")
-        settings = load_settings(**options | {"executor": None})
+        settings = load_settings(**options | {"executor": None, "queue_executors": None})
         self._directory = None
         if connection is None:
             self._directory = tempfile.TemporaryDirectory(prefix="mistral_sched-")
@@ -80,7 +81,8 @@ class ManualScheduler(WorkStealingScheduler):
         store = open_store(connection, settings, self._clock)
         super().__init__(store, settings, session_provider, context, tuple(listeners))
         self._attempts = AttemptServices(self._runtime, store, on_recorded=lambda _: None)
-        self._runner = Runner(DEFAULT_QUEUE, self._attempts, 1, on_room=lambda: None)
+        self._pool = threads_for(1, self._attempts)
+        self._runner = Runner(DEFAULT_QUEUE, self._attempts, self._pool, on_room=lambda: None)
         self._queues = {DEFAULT_QUEUE}
 
     @property
@@ -88,9 +90,10 @@ class ManualScheduler(WorkStealingScheduler):
         return datetime.fromtimestamp(self._clock.now, timezone.utc)
 
     def advance(self, seconds: float | timedelta) -> None:
-        """Move the clock on, and run nothing. Called by a job, this may make it time out."""
+        """Move the clock on, and run nothing. In a job, it may time out or save progress."""
         self._clock.sleep(check_seconds("seconds", seconds))
         self._attempts.timeouts.run_once()
+        self._attempts.renewer.run_once()
 
     def run_due(self, limit: int = 10_000) -> int:
         """Run the jobs that are due, and the due jobs that those schedule. Return how many.
@@ -101,7 +104,7 @@ class ManualScheduler(WorkStealingScheduler):
             SchedulerError: Jobs were still due after `limit` runs.
         """
         runner, ran = self._runner, 0
-        if runner.busy or ((job := current.active.get()) and job[0].owner is runner):
+        if runner.busy or current.owner() is runner:
             raise SchedulerError("run_due() and wait() cannot be called while a job is running")
         self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
         self._queues |= {schedule.queue for schedule in self.list_recurring()}
@@ -109,7 +112,7 @@ class ManualScheduler(WorkStealingScheduler):
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
             LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0)
-            _outside_any_event_loop(runner.threads.run_once)
+            _outside_any_event_loop(self._pool.run_once)
             self._attempts.recorder.hurry()
             self._attempts.recorder.run_once()
             ran += not timer.id.startswith(SCHEDULE_PREFIX)
@@ -117,7 +120,7 @@ class ManualScheduler(WorkStealingScheduler):
 
     def _next_due(self) -> Timer | None:
         store, due = self._store, []
-        self._settle(store.keys.neglected(_MAX_KEYS))
+        self._changes.settle(store.keys.neglected(_MAX_KEYS))
         paused = pauses.among(pauses.stored(store), pauses.QUEUE)
         for queue in sorted({*self._queues, *self._lines_with_room()}):
             if queue_of(queue) in paused:
@@ -143,6 +146,11 @@ class ManualScheduler(WorkStealingScheduler):
         """Run what is due, then answer at once: the clock does not move by itself."""
         self.run_due()
         super().wait(id, 0)
+
+    def result(self, id: str, timeout: float | None = None) -> Any:
+        """As `wait`."""
+        self.run_due()
+        return super().result(id, 0)
 
     def _tell_to_stop(self) -> None:
         self._attempts.renewer.hurry()

@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, get_args
+from typing import Any
 
 from mistral_sched.inspection.inspector import Inspector
-from mistral_sched.inspection.jobs import cursor, summary, to_cursor
-from mistral_sched.job import State
+from mistral_sched.inspection.jobs import cursor, finished, summary, to_cursor
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores.survey import Search
+from mistral_sched.web.actions import NO_SUCH_JOB, Actions, Query, selection_in
 from mistral_sched.web.activity import Activity
 from mistral_sched.web.guard import Refusal
 
-Query = Mapping[str, str]
-
 PAGE_SIZE = 20
 _PATIENCE = 0.5
-_MAX_TEXT = 100_000
-_GONE = "There is no such job. A job that has finished is removed."
+_MAX_TEXT, _MAX_LINE = 100_000, 200
+_LISTS = {
+    None: Search(),
+    "waiting": Search("waiting"),
+    "scheduled": Search("waiting", stage="scheduled"),
+    "due": Search("waiting", stage="due"),
+    "blocked": Search("waiting", stage="blocked"),
+    "running": Search("running"),
+    "failed": Search("failed", reverse=True, by_failure=True),
+    "finished": Search(),
+}
 
 
 class Api:
     def __init__(self, scheduler: Scheduler, allow_actions: bool) -> None:
         assert isinstance(scheduler, BaseScheduler)
-        self._scheduler = scheduler
         self._allow_actions = allow_actions
         self._inspector = Inspector(scheduler._store, scheduler._settings)
         self._clock = scheduler._store.clock
         self._activity = Activity(self._inspector, self._clock.local)
-        self.routes = {
+        self.routes: dict[tuple[str, str], Callable[[Query], object]] = {
             ("GET", "activity"): self.activity,
             ("GET", "jobs"): self.jobs,
             ("GET", "job"): self.job,
-            ("POST", "retry"): self.retry,
-            ("POST", "cancel"): self.cancel,
+            ("GET", "count"): self.count,
         }
+        for name, action in Actions(scheduler).by_name.items():
+            self.routes["POST", name] = functools.partial(self._act, action)
 
     def activity(self, query: Query) -> object:
         try:
@@ -49,57 +57,59 @@ class Api:
         return {**reading, "now": self._clock.earliest(), "actions": self._allow_actions}
 
     def jobs(self, query: Query) -> object:
-        state: Any = query.get("state")
-        if state not in (None, *get_args(State)):
-            raise Refusal(HTTPStatus.BAD_REQUEST, "state must be waiting, running or failed.")
-        try:
-            after = cursor(query["after"]) if "after" in query else None
-        except ValueError:
-            raise Refusal(HTTPStatus.BAD_REQUEST, "after must be a page's `next`.") from None
-        search = Search(
-            state, None, query.get("queue"), query.get("text"), after, state == "failed"
-        )
-        page = self._inspector.search(search, PAGE_SIZE, _PATIENCE)
+        search = _search_in(query)
+        if query.get("state") == "finished":
+            records, after = self._inspector.search_finished(search, PAGE_SIZE, _PATIENCE)
+            jobs = list(map(finished, records))
+        else:
+            stored, after = self._inspector.search(search, PAGE_SIZE, _PATIENCE)
+            now = self._clock.earliest()
+            jobs = [summary(job, now) for job in stored]
+        for job in jobs:
+            value = job.pop("result", job.get("progress"))
+            job["preview"] = None if value is None else _to_text(value)[:_MAX_LINE]
         return {
-            "jobs": [summary(job) for job in page.jobs],
-            "next": to_cursor(page.next),
-            "cut_short": page.next is not None and len(page.jobs) < PAGE_SIZE,
+            "jobs": jobs,
+            "next": to_cursor(after),
+            "cut_short": after is not None and len(jobs) < PAGE_SIZE,
         }
 
     def job(self, query: Query) -> object:
         job = self._inspector.job(query.get("id", ""))
         if job is None:
-            raise Refusal(HTTPStatus.NOT_FOUND, _GONE)
-        if job["arguments"] is not None:  # as text, or the browser would round large numbers
-            job["arguments"] = _shorten(json.dumps(job["arguments"], indent=2, ensure_ascii=False))
+            raise Refusal(HTTPStatus.NOT_FOUND, NO_SUCH_JOB)
+        for name in ("arguments", "progress", "result"):
+            if job.get(name) is not None:
+                job[name] = _shorten(_to_text(job[name], indent=2))
         return job
 
-    def retry(self, query: Query) -> object:
-        if not self._scheduler.retry(self._subject(query)):
-            raise Refusal(HTTPStatus.CONFLICT, "Only a failed job can be retried.")
-        return self._done("The job will run again.")
+    def count(self, query: Query) -> object:
+        """How many jobs retry-all would change, with state=failed, or else cancel-all."""
+        failed = query.get("state") == "failed"
+        return {"count": self._inspector.count(selection_in(query), failed=failed)}
 
-    def cancel(self, query: Query) -> object:
-        job_id = self._subject(query)
-        if self._scheduler.cancel(job_id):
-            return self._done("The job is cancelled.")
-        job = self._scheduler.get(job_id)
-        if job is None or job.state == "failed":
-            raise Refusal(HTTPStatus.CONFLICT, "The job has ended already.")
-        return self._done("The job has started. It is told to stop, and will not run again.")
-
-    def _subject(self, query: Query) -> str:
-        """The id of a job that may be changed."""
+    def _act(self, action: Callable[[Query], str], query: Query) -> object:
         if not self._allow_actions:
             raise Refusal(HTTPStatus.FORBIDDEN, "This dashboard is read-only. See --allow-actions.")
-        job = self._scheduler.get(query.get("id", ""))
-        if job is None:
-            raise Refusal(HTTPStatus.NOT_FOUND, _GONE)
-        return job.id
-
-    def _done(self, message: str) -> object:
+        message = action(query)
         self._activity.expire()
         return {"message": message}
+
+
+def _search_in(query: Query) -> Search:
+    if (search := _LISTS.get(query.get("state"))) is None:
+        states = ", ".join(filter(None, _LISTS))
+        raise Refusal(HTTPStatus.BAD_REQUEST, f"state must be one of {states}.")
+    try:
+        after = cursor(query["after"]) if "after" in query else None
+    except ValueError:
+        raise Refusal(HTTPStatus.BAD_REQUEST, "after must be a page's `next`.") from None
+    return search._replace(text=query.get("text"), after=after, **selection_in(query)._asdict())
+
+
+def _to_text(value: Any, indent: int | None = None) -> str:
+    """Users' values are sent as text, or the browser would round large numbers."""
+    return json.dumps(value, indent=indent, ensure_ascii=False)
 
 
 def _shorten(text: str) -> str:

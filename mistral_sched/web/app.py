@@ -8,7 +8,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote
 
-from mistral_sched.errors import SchedulerError
+from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.inspection.words import to_json
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.web.api import Api
@@ -49,6 +49,8 @@ class Dashboard:
             response = self._respond(environ)
         except Refusal as refusal:
             response = _json({"error": str(refusal)}, refusal.status)
+        except InvalidJob as error:
+            response = _json({"error": str(error)}, HTTPStatus.BAD_REQUEST)
         except SchedulerError as error:
             response = _json({"error": str(error)}, HTTPStatus.SERVICE_UNAVAILABLE)
         start_response(
@@ -94,7 +96,7 @@ def create_app(
 
     Args:
         scheduler: Gives the store and the options. It need not be started.
-        allow_actions: Let visitors retry and cancel jobs.
+        allow_actions: Let visitors retry and cancel jobs, pause and resume, and run schedules.
         token: A secret that visitors must give.
         allowed_hosts: The names by which it is reached, besides localhost and addresses.
         behind_auth: The host application lets only the right people through.

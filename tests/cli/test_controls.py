@@ -168,7 +168,7 @@ def test_a_schedule_is_added_changed_and_removed(cli, client):
     times = "--cron @daily --timezone Asia/Tokyo --no-catch-up"
     cli(f"recurring add report app.report {times} --queue q")
     _, row = cli("recurring list").splitlines()
-    assert row.endswith("T15:00:00.000+00:00  app.report  q      @daily (Asia/Tokyo)")
+    assert row.endswith("T15:00:00.000+00:00  app.report  q      @daily (Asia/Tokyo)  -")
     assert [schedule.catch_up for schedule in client.list_recurring()] == [False]
     cli("recurring remove report")
     assert client.list_recurring() == []
@@ -190,7 +190,7 @@ def test_a_queue_is_paused_and_resumed(cli):
     assert "The queue mail is paused" in cli(f"jobs show {job_id}")
     rows = [line.split() for line in cli("status").splitlines()]
     assert ["paused", "queues:", "mail"] in rows
-    assert [row[-1] for row in rows if row[:1] == ["mail"]] == ["paused"]
+    assert [row[-2] for row in rows if row[:1] == ["mail"]] == ["paused"]
     assert cli("queues resume mail") == "The queue is resumed."
     assert cli("queues resume mail") == "The queue was not paused."
 

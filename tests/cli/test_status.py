@@ -49,6 +49,23 @@ def test_status_says_what_is_wrong(run, client, start_engine, fail_a_job):
     assert overview["nodes"][0]["heartbeat_age"] > 90
 
 
+@pytest.mark.any_store
+def test_a_lost_engine_is_shown_with_the_jobs_that_moved(run, clock, start_engine):
+    lost, heir = start_engine("vm"), start_engine("vm")
+    moved = lost.scheduler.schedule(job())
+    for _ in range(10):
+        clock.sleep(3)
+        heir.stay_alive()
+    label = f"vm#{lost.membership.node_id[-6:]}"
+
+    text = run("status")[1]
+    [shown] = json.loads(run("nodes", "--json")[1])["lost"]
+
+    assert f"The engine {label} was lost" in text
+    assert text.split("WAS_RUNNING")[1].split()[1:3] == [label, moved.id]
+    assert (shown["label"], shown["state"], list(shown["moved"])) == (label, "lost", [moved.id])
+
+
 @sqlite_only
 def test_status_marks_a_count_that_it_cut_short(run, client, monkeypatch):
     monkeypatch.setattr(inspector, "COUNT_EFFORT", 3)

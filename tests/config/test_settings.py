@@ -38,7 +38,11 @@ def register_like_a_host(conf):
 
 def test_every_option_has_a_field_and_help():
     opts = [opt for _, opts in config.list_opts() for opt in opts]
-    fields = [field.name for field in dataclasses.fields(Settings) if field.name != "in_mistral"]
+    fields = [
+        field.name
+        for field in dataclasses.fields(Settings)
+        if field.name not in ("in_mistral", "processes")
+    ]
     assert sorted(opt.dest for opt in opts) == sorted(fields)
     assert all(opt.help for opt in opts)
 

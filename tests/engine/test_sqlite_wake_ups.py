@@ -1,6 +1,8 @@
 """Engines on one SQLite file hear of jobs and crashes through pipes, or do without."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -96,3 +98,24 @@ def test_the_manual_scheduler_makes_no_pipes(url, folder):
         scheduler.schedule(SchedulerJob(func_name="builtins.dict"))
         assert scheduler.run_due() == 1
         assert not folder.exists()
+
+
+@pytest.mark.slow
+def test_an_engine_in_a_container_hears_of_jobs_and_is_seen_to_die(cluster, journal, url):
+    """It shares the file system, and no process, network or IPC namespace."""
+    container = ["unshare", "--user", "--map-root-user", "-pnif", "--mount-proc", "--kill-child"]
+    if subprocess.run(f"{' '.join(container)} true", shell=True).returncode:
+        pytest.skip("NOT TESTED: unshare cannot make namespaces here")
+    cluster.options |= NO_HEARTBEATS
+    variables = {f"OS_SCHEDULER__{name.upper()}": str(v) for name, v in cluster.options.items()}
+    variables["OS_DATABASE__CONNECTION"] = url
+    command = [*container, sys.executable, "-m", "mistral_sched", "engine"]
+    with subprocess.Popen(command, env=os.environ | variables) as contained:
+        try:
+            for name in ("first", "second"):  # the poll at the start may find the first
+                cluster.hold(cluster.client, name)
+            peer = cluster.start()
+        finally:
+            contained.kill()
+
+    assert journal.wait_for("start", "second", count=2).pid == peer.pid

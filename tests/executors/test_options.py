@@ -70,7 +70,7 @@ def test_a_bad_transport_url_is_refused_and_not_quoted(url):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"executor": "pigeon"}, "known executors are amqp, celery, local"),
+        ({"executor": "pigeon"}, "known executors are amqp, asyncio, celery, kubernetes"),
         ({"executor": "amqp"}, r"set \[DEFAULT\] transport_url"),
         ({"executor": "amqp", "scheduler_type": "legacy"}, "legacy scheduler has no workers"),
         ({"role": "worker"}, "set executor = amqp"),

@@ -6,11 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+import uuid
+from decimal import Decimal
 from operator import itemgetter, methodcaller
 
 import pytest
 
 from mistral_sched import JobFailed, Retry, SchedulerJob
+from mistral_sched.testing.conformance import jobs as kit
 from tests.executors import jobs
 from tests.support.engines import NEVER, NO_RESCUE, PATIENCE
 from tests.support.jobs import EVERY_GATE
@@ -207,3 +210,12 @@ def test_the_commands(cluster, broker, journal, tmp_path):
     nowhere = {**os.environ, "OS_DEFAULT__TRANSPORT_URL": f"amqp://127.0.0.1:{_free_port()}"}
     checked = subprocess.run([*command, "check"], env=nowhere, capture_output=True)
     assert (checked.returncode, b"trouble with: broker" in checked.stderr) == (1, True)
+
+
+def test_a_worker_postpones_a_job_and_keeps_a_typed_result(cluster):
+    engine, order = cluster.start(), uuid.uuid4()
+    cluster.start(role="worker")
+    bill = SchedulerJob.call(kit.bill, order, Decimal("1.5")).options(keep=NEVER)
+    postpone = SchedulerJob.call(kit.postpone, 0.01, times=2).options(keep=NEVER)
+    results = [cluster.client.result(engine.schedule(job).id, PATIENCE) for job in (bill, postpone)]
+    assert results == [kit.Invoice(order, Decimal("1.5")), 3]

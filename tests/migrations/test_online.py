@@ -43,6 +43,20 @@ def test_writers_and_other_upgraders_go_on_while_the_index_is_built(old_url, poo
 
 
 @pytest.mark.stores("postgresql")
+def test_the_indexes_of_new_tables_wait_for_no_snapshot(url):
+    whole = layout(url)
+    execute(url, "DROP TABLE scheduler_notes, scheduler_history")
+    execute(url, f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
+    engine = engine_of(url, isolation_level="REPEATABLE READ")
+    with ThreadPoolExecutor() as threads, engine.connect() as reader:
+        reader.exec_driver_sql("SELECT 1").all()  # an engine's wait on a peer holds a snapshot too
+        upgrade = threads.submit(migrate.upgrade, url)
+        wait_until(upgrade.done, message="the upgrade to end")
+
+    assert (upgrade.result(), layout(url)) == (REVISION, whole)
+
+
+@pytest.mark.stores("postgresql")
 def test_an_invalid_index_is_built_again(old_url):
     execute(old_url, INSERT.format("a"), INSERT.format("b"))
     with pytest.raises(sa.exc.IntegrityError):

@@ -22,7 +22,7 @@ WEEKDAYS = {"*": range(7), "sun": (6,), "fri-sun": (4, 5, 6)}
 
 
 def ticks_by_watching(clock, minute, hour, weekday):
-    """Apply the rules in docs/controls.md to each minute's reading of the clock."""
+    """Apply the rules in docs/how-to/schedule-recurring-jobs.md to each minute of the clock."""
 
     def matches(wall):
         return (

@@ -20,7 +20,7 @@ class Release:
     """It uses our dependencies, and its own `mistral_sched` and `tests`."""
 
     def __init__(self, directory):
-        self._site = _install()
+        self._site = install()
         self._options = {"cwd": directory, "env": {**os.environ, "PYTHONPATH": str(self._site)}}
         self._directory = directory
         self._processes = []
@@ -53,7 +53,7 @@ class Release:
             print(f"--- {log.name}\n{log.read_text()[-5000:]}")  # pytest shows it on a failure
 
 
-def _install():
+def install():
     site = CACHE / COMMIT
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:

@@ -18,6 +18,7 @@ from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
 TABLES = ("scheduled_jobs", "scheduler_nodes", "delayed_calls")
+TABLES += ("scheduler_notes", "scheduler_history")
 
 # Records name these, so they must stay where they are.
 calls = []
@@ -137,9 +138,12 @@ def restore(url, record):
 
 
 def record():
+    from tests.released import stored_0002  # 0.1.0 imports this module, and could not that one
+
     with tempfile.TemporaryDirectory() as directory, Etcd() as etcd, etcd.database() as etcd_url:
         urls = {"sql": f"sqlite:///{directory}/jobs.db", "etcd": etcd_url}
         for url in urls.values():
+            stored_0002.fill(url)
             fill(url)
         return {kind: dump(url) for kind, url in urls.items()}
 

@@ -1,5 +1,6 @@
 """Lists the public surface, a line for each thing that a program may rely on.
 
+surface-<version>.txt is what a release had, and is never edited. surface.txt is what there is now.
 After adding to it: python -m tests.released.surface > tests/released/surface.txt
 """
 
@@ -15,6 +16,7 @@ from mistral_sched.web import create_app
 
 NAMES = {
     "": mistral_sched.__all__,
+    ".aio": ["AsyncScheduler", "create_async_scheduler"],
     ".clock": ["RemoteClock", "StoreClock"],
     ".coordination.base": ["Coordinator"],
     ".coordination.heartbeats": ["HeartbeatCoordinator"],

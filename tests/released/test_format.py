@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from mistral_sched.stores.sql import migrate, schema
-from tests.released import stored
+from tests.released import stored, stored_0002
 
 HERE = Path(__file__).parent
-MIGRATIONS = {"0001_initial.py": "fe52940934b8d1b2"}
+MIGRATIONS = {"0001_initial.py": "fe52940934b8d1b2", "0002_admission.py": "00e01a56b3879785"}
 """A migration that has been released is never edited."""
 
 
@@ -33,4 +33,6 @@ def test_every_job_of_a_recorded_store_runs(empty_url, path):
     stored.restore(url, json.loads(path.read_text()))
     if on_sql:
         migrate.upgrade(url)
+    if path.stem >= "format-0002":
+        stored_0002.assert_all_holds(url)
     stored.assert_every_job_runs(url)

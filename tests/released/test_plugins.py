@@ -92,4 +92,10 @@ def test_the_store_refuses_by_name_what_it_lacks(python, tmp_path):
     assert command("db", "upgrade").returncode == command("check").returncode == 0
     assert "no `db downgrade`" in command("db", "downgrade").stderr
     assert "without --sql" in command("db", "upgrade", "--sql").stderr
+    for feature, words in {
+        "keep": ("submit", "time.time", "--keep", "1"),
+        "history": ("jobs", "list", "--state", "finished"),
+        "cancel_all": ("jobs", "cancel-all", "--key", "k"),
+    }.items():
+        assert f"no {feature}" in command(*words).stderr
     assert "option schema" in command("status", "--config-file", "a.conf").stderr

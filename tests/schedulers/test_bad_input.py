@@ -162,7 +162,7 @@ def address(sock):
         ("sqlite://", "in-memory"),
         ("sqlite:///:memory:", "in-memory"),
         ("oracle://me:{password}@{address}/db", "no store is called 'oracle'"),
-        ("postgresql+asyncpg://me:{password}@{address}/db", "asyncpg.*not supported"),
+        ("postgresql+pg8000://me:{password}@{address}/db", "pg8000.*not supported"),
         ("postgresql://me:x@{password}@{address}/db", "%40"),
         ("postgresql://me:{password}@{address}x/db", "not a valid URL"),
     ],

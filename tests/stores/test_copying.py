@@ -110,6 +110,31 @@ def test_pauses_and_limited_jobs_hold_in_the_copy(source, empty_url, copy):
     assert sorted(str(value) for value, _ in ran) == ["1", "2", "mail", "more mail"]
 
 
+@pytest.mark.any_store
+def test_records_and_last_runs_come_along(source, empty_url, tmp_path, copy):
+    back = f"sqlite:///{tmp_path}/back.db"
+    with ManualScheduler(source) as before:
+        echo = SchedulerJob(0, None, "json.loads", {"s": '["é"]'}, key="é/k", keep=3600)
+        before.schedule_many([echo] * 120)
+        before.add_recurring("report", echo, every=60)
+        before.advance(60)
+        before.run_due()
+        kept, now = (before.history(limit=200), before.list_recurring()), before.now
+
+    for there, to in ((source, empty_url), (source, empty_url), (empty_url, back)):
+        assert "finished jobs: 121" in copy(there, to)[1]
+        with ManualScheduler(to, now=now) as after:
+            assert (after.history(limit=200), after.list_recurring()) == kept
+
+
+def test_a_job_that_has_ended_in_the_target_is_not_copied_again(source, tmp_path, copy):
+    target = f"sqlite:///{tmp_path}/target.db"
+    stored = create_scheduler(source).schedule(job("once", keep=3600))
+    assert copy(source, target)[0] == 0
+    assert create_scheduler(target).cancel(stored.id)
+    assert f"job {stored.id} has ended in the target" in copy(source, target)[1]
+
+
 def test_a_copy_that_was_cut_short_is_finished_by_another(source, tmp_path, copy, monkeypatch):
     target, restore = f"sqlite:///{tmp_path}/target.db", SqlArchive.restore
     create_scheduler(source).schedule_many(map(job, range(250)))

@@ -1,10 +1,11 @@
 """What every store must answer to `census` and `find`."""
 
 import collections
+from datetime import datetime, timezone
 
 import pytest
 
-from mistral_sched import SchedulerJob
+from mistral_sched import Limit, SchedulerJob
 from mistral_sched.records import Claimant, Timer
 from mistral_sched.stores.survey import Position, Search
 from tests.support import plain_jobs as jobs
@@ -130,3 +131,41 @@ def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, clien
     for reverse in (False, True):
         store.find(Search(text="absent", after=middle, reverse=reverse), 10, 50)
     assert 200 < entries_read() - before < 2000
+
+
+def test_jobs_behind_a_limit_hide_no_other_due_job(clock, client):
+    client.schedule_many([job(limit=Limit("api", concurrent=1))] * 20)
+    client.schedule_many([job(1), job(1, queue="mail"), job(2, queue="mail"), job(60, queue="z")])
+    clock.sleep(5)
+
+    census = client._store.census(10)
+
+    assert counts(census).items() >= {("default", "due"): 1, ("mail", "due"): 2}.items()
+    assert ("z", "due") not in counts(census)
+    assert "blocked" in census.capped
+
+
+@pytest.mark.any_store
+def test_a_search_by_stage_function_and_text_as_it_is_shown(clock, client):
+    due = client.schedule(job(1, func_args={"name": "Müller", "to": "a, b", "order": 1234}))
+    limited = client.schedule(job(2, limit=Limit("api", concurrent=1)))
+    later = client.schedule(SchedulerJob(60, func_name=jobs.fail))
+    clock.sleep(5)
+
+    def find(**fields):
+        return pages(client._store, Search("waiting", **fields), 10, 100)[0]
+
+    assert find(stage="due") == find(text="MÜLLER") == find(text='a, b", "order": 12') == [due.id]
+    assert find(stage="blocked") == [limited.id]
+    assert find(stage="scheduled") == find(func_name=later.func_name) == [later.id]
+    assert find(owner="nobody") == []
+
+
+@pytest.mark.any_store
+def test_failed_jobs_are_paged_by_the_time_of_failure(clock, client, fail_a_job):
+    failed = []
+    for due in (10, 20, 30):  # each was due earlier than the last
+        clock.sleep(1)
+        failed.append(fail_a_job(run_at=datetime.fromtimestamp(clock.now - due, timezone.utc)))
+    found = pages(client._store, Search("failed", text="e", reverse=True, by_failure=True), 1, 2)
+    assert [id for page in found for id in page] == [stored.id for stored in reversed(failed)]

@@ -13,7 +13,7 @@ DIRECTORY = "MISTRAL_SCHED_TEST_INSTALLS"
 
 def install(package, version):
     """Return the prefix of that version of a package, installing it if this is its first use."""
-    prefix = _installs() / f"{package}-{version}"
+    prefix = installs() / f"{package}-{version}"
     if not installed_as(prefix, package):
         if not shutil.which("micromamba"):
             raise ServerMissingError(f"micromamba is needed to install {package} {version}")
@@ -30,7 +30,7 @@ def installed_as(prefix, package):
     return next((path.stem for path in prefix.glob(f"conda-meta/{package}-[0-9]*.json")), None)
 
 
-def _installs():
+def installs():
     # Not in the checkout, which nobody may be unable to enter.
     default = Path(tempfile.gettempdir(), f"mistral-sched-installs-{os.getuid()}")
     directory = Path(os.environ.get(DIRECTORY) or default).absolute()

@@ -6,7 +6,7 @@ import functools
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched.stores.sql import migrate, schema
+from mistral_sched.stores.sql import schema
 from tests.support.galera import GaleraCluster, seeing_every_commit
 from tests.support.servers import connect
 
@@ -24,17 +24,13 @@ notes = sa.Table(
 
 
 @pytest.fixture(scope="session")
-def reused_url(shared_server, tmp_path_factory):
+def reused_url(new_lasting_url):
     """A function from a store's name to the URL of a database that tests take turns with."""
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def prepared(name):
-            if name == "sqlite":
-                url = f"sqlite:///{tmp_path_factory.mktemp('store') / 'jobs.db'}"
-            else:
-                url = stack.enter_context(shared_server(name).database())
-            migrate.upgrade(url)
+            url = new_lasting_url(name)
             admin = stack.enter_context(connect(url))
             notes.create(admin)
             return url, admin

@@ -214,7 +214,7 @@ def _serve(pipe, log_path, factory, connection, options):
     sys.stderr = io.TextIOWrapper(io.FileIO(2, "w"), errors="backslashreplace", write_through=True)
     faulthandler.enable()
     logging.basicConfig(level=logging.DEBUG, format="%(created).3f %(levelname)s %(message)s")
-    for chatty in ("stevedore", "amqp", "kombu"):
+    for chatty in ("stevedore", "amqp", "kombu", "httpcore2"):
         logging.getLogger(chatty).setLevel(logging.INFO)
     terminated = []
     signal.signal(signal.SIGTERM, lambda *_: terminated.append(True))

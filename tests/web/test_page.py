@@ -1,88 +1,56 @@
-"""The dashboard in headless Chromium."""
+"""What the dashboard shows, in a browser."""
 
-import os
-import shutil
-import threading
-from wsgiref.util import shift_path_info
+import json
 
 import pytest
-from selenium import webdriver
 
-from mistral_sched import Limit
-from mistral_sched.web import create_app
-from mistral_sched.web.server import Server
+from mistral_sched import Limit, SchedulerJob
 from tests.support.plain_jobs import job
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-FLAGS = ("headless=new", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server")
+POD_NAME = "billing-engine-7c9f8d6b54-x2k4q-with-a-long-release-name-before"
+
+CUT_OFF = """
+return [...document.querySelectorAll("td, button, input, select")]
+  .filter((e) => e.checkVisibility() && e.getBoundingClientRect().right > innerWidth)
+  .map((e) => e.outerHTML);
+"""
+# Each text's colour against its backgrounds, which a canvas blends. The formula is WCAG 2's.
+FAINT = """
+const pen = document.createElement("canvas").getContext("2d");
+const luminance = (colours) => {
+  for (pen.fillStyle of colours) pen.fillRect(0, 0, 1, 1);
+  const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data]
+    .map((v) => v / 255).map((v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4));
+  return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+};
+const behind = (e) => (e ? [...behind(e.parentElement), getComputedStyle(e).backgroundColor] : []);
+const hasText = (e) => [...e.childNodes].some((n) => n instanceof Text && n.data.trim());
+return [...document.querySelectorAll("body *")].filter((e) => {
+  const ink = getComputedStyle(e)[e instanceof SVGElement ? "fill" : "color"];
+  const ratio = luminance([...behind(e), ink]) / luminance(behind(e));
+  return hasText(e) && e.checkVisibility() && Math.max(ratio, 1 / ratio) < 4.5;
+}).map((e) => e.outerHTML);
+"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        reason = "NOT TESTED in a browser (Debian packages: chromium, chromium-driver)"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in (*FLAGS, "host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-class Page:
-    """Finds elements afresh at each step, because the page redraws itself."""
-
-    def __init__(self, browser, server):
-        self.browser = browser
-        self.server = server
-
-    def open(self, scheduler, fragment="", width=1200, **options):
-        dashboard = create_app(scheduler, **options)
-
-        def mounted(environ, start_response):
-            shift_path_info(environ)
-            return dashboard(environ, start_response)
-
-        self.server.set_app(mounted)
-        metrics = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
-        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        self.browser.get(f"{self.server.url}ops{fragment}")
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.innerText)"
-        return self.browser.execute_script(script, selector)
-
-    def see(self, selector, text):
-        wait_until(
-            lambda: any(text in shown for shown in self.texts(selector)),
-            message=lambda: f"{text!r} in {self.texts(selector)}",
-        )
-
-    def element(self, selector):
-        def visible():
-            found = self.browser.find_elements("css selector", selector)
-            return [element for element in found[:1] if element.is_displayed()]
-
-        return wait_until(visible, message=selector)[0]
-
-    def errors(self):
-        return [entry["message"] for entry in self.browser.get_log("browser")]
+def echo(value):
+    return value
 
 
 @pytest.fixture
-def page(browser):
-    with Server("127.0.0.1", 0, None) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        page = Page(browser, server)
-        page.errors()
-        yield page
-        browser.get("about:blank")
-        server.shutdown()
+def busy(client, start_engine, fail_a_job):
+    """Something in every part of the page."""
+    fail_a_job()
+    engine = start_engine(POD_NAME)
+    client.add_recurring(POD_NAME, job(), every=150)
+    client.run_recurring(POD_NAME)
+    engine.turn()
+    engine.stay_alive()
+    client.schedule_many([job(queue=POD_NAME), job(limit=Limit(POD_NAME, concurrent=1, rate=2))])
 
 
 def test_it_shows_the_cluster_and_follows_it(page, client, clock, start_engine):
@@ -123,23 +91,11 @@ def test_jobs_are_paged_searched_and_stay_text(page, client, start_engine, fail_
     page.see("#jobs", f"ValueError: {MARKUP}")
     wait_until(lambda: len(page.texts("#jobs tbody tr")) == 1)
     page.element("#jobs a").click()
-    page.see("#traceback", "Traceback (most recent call last)")
-    for place in ("#traceback", "#arguments", "#job dd", "#nodes"):
+    page.see("#error", "Traceback (most recent call last)")
+    for place in ("#error", "#arguments", "#job dd", "#nodes"):
         page.see(place, MARKUP)
     assert page.texts("main img, dialog img, b, #retry") == []
     assert page.errors() == []
-
-
-def test_a_job_is_retried_and_then_cancelled(page, client, fail_a_job):
-    stored = fail_a_job()
-    page.open(client, f"#job={stored.id}", allow_actions=True)
-    page.element("#retry").click()
-    page.element("#cancel").click()
-    page.see("#cancel", "Yes, cancel it")
-    assert client.get(stored.id).state == "waiting"
-    page.element("#cancel").click()
-    page.see("#job-message", "The job is cancelled.")
-    assert client.get(stored.id) is None
 
 
 def test_it_asks_for_the_token_fits_a_phone_and_owns_up_to_an_outage(page, client, fail_a_job):
@@ -164,6 +120,109 @@ def test_it_shows_pauses_and_limits(page, client):
     page.open(client, f"#job={stored.id}")
     page.see("#job-body", f"{MARKUP} (3 at once, 9 in any 1 s)")
     page.see("#job-body", "The queue default is paused")
+    page.see("#limits", "0 of 3")
+    page.see("#limits", "0 of 9 in 1 s")
     page.see("#queues", "paused")
     page.see("#recurring", "paused")
     assert page.errors() == []
+
+
+def test_a_lost_engine_stays_for_an_hour_and_is_told_from_its_namesake(
+    page, client, clock, start_engine
+):
+    stored, heir = start_engine("vm").scheduler.schedule(job()), start_engine("vm")
+    for _ in range(10):
+        clock.sleep(3)
+        heir.stay_alive()
+    heir.find_work()
+    page.open(client)
+    page.see("#problems", "It was running 1 job")
+    page.see("#nodes", f"vm#{heir.membership.node_id[-6:]}")
+    page.element("#nodes a").click()
+    page.see("#job-body", stored.id)
+    page.see("#job-body", f"vm#{heir.membership.node_id[-6:]}")
+    clock.sleep(3600)
+    heir.stay_alive()
+    assert client._store.admission.notes("lost/", 1e17, 1) == []
+
+
+def test_results_and_progress_are_shown_as_text(page, client, start_engine):
+    engine = start_engine("vm")
+    done = client.schedule(SchedulerJob.call(echo, [MARKUP, 2**70]).options(keep=60))
+    engine.turn()
+    page.open(client, f"#state=finished&job={done.id}")
+    for place in ("#result", "#jobs"):
+        page.see(place, MARKUP)
+        page.see(place, str(2**70))
+    page.see("#job dd", f"vm#{engine.membership.node_id[-6:]}")
+    assert page.texts("main img, dialog img, b") == []
+
+    running = engine.scheduler.schedule(job())
+    with client._store._db.dialect.engine.begin() as sql:
+        sql.exec_driver_sql("UPDATE scheduled_jobs SET progress = ?", (f'"{MARKUP}"',))
+    page.open(client, f"#job={running.id}")
+    for place in ("#progress", "#jobs"):
+        page.see(place, MARKUP)
+    assert page.texts("main img, dialog img, b") == page.errors() == []
+
+
+def test_it_shows_executors_last_runs_and_the_next_tick_without_a_pointer(page, client, busy):
+    page.open(client)
+    page.see("#queues [data-heading=Executor]", "local")
+    page.see("#recurring [data-heading='Last run']", "done")
+    [schedule] = client.list_recurring()
+    page.see("#recurring [data-heading='Next run'] .note", str(schedule.next_run_at.year))
+
+
+def test_it_shows_a_pod_and_why_it_waits(page, client, start_engine):
+    engine = start_engine()
+    stored = client.schedule(job())
+    pods = [[stored.id, "job-1", "Pending", "ImagePullBackOff"]]
+    with client._store._db.dialect.engine.begin() as sql:
+        sql.exec_driver_sql("UPDATE scheduler_nodes SET report = ?", (json.dumps({"pods": pods}),))
+    page.open(engine.scheduler, f"#job={stored.id}")
+    page.see("#job dd", "job-1 · Pending · ImagePullBackOff")
+
+
+@pytest.mark.parametrize("width", [360, 900, 1024])
+def test_nothing_is_out_of_reach_in_a_narrow_window(page, client, busy, width):
+    page.open(client, width=width, allow_actions=True)
+    page.see("#jobs", "ValueError")
+    page.see("#nodes [data-heading=Heartbeat]", "now")
+    assert page.browser.execute_script(CUT_OFF) == []
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_enough_contrast(page, client, busy, scheme):
+    features = [{"name": "prefers-color-scheme", "value": scheme}]
+    page.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+    page.open(client, allow_actions=True)
+    page.see("#jobs", "ValueError")
+    assert page.browser.execute_script(FAINT) == []
+
+
+def test_every_part_owns_up_to_a_frozen_server_and_recovers(page, client):
+    stored = client.schedule(job(60, key="first"))
+    page.open(client, f"#text=succeed&job={stored.id}")
+    page.see("#job-body", "first")
+    page.see_rows("first")
+
+    page.thawed.clear()
+    wait_until(lambda: all("Not updating. Updated" in age for age in page.texts("[data-age]")))
+    page.see("#pulse", "Not updating")
+
+    client.schedule(job(70, key="second"))
+    page.thawed.set()
+    page.see_rows("first", "second")
+    page.see_none("[data-age].bad, .notice.bad:not([hidden])")
+
+
+def test_an_error_goes_when_the_server_is_back(page, client):
+    page.open(client, f"#job={client.schedule(job(60)).id}")
+    page.see("#job-body", "It is due in")
+    dashboard = page.server.get_app()
+    page.server.set_app(lambda _, start_response: start_response("502 Bad Gateway", []) and [])
+    for place in ("#outage", "#jobs-trouble", "#job-trouble"):
+        page.see(place, "does not answer")
+    page.server.set_app(dashboard)
+    page.see_none("[data-age].bad, .notice.bad:not([hidden])")

@@ -51,8 +51,8 @@ class EngineProcess:
 
     def check(self) -> None:
         if (status := self.process.poll()) is not None:
-            last_words = self._log.read_text().strip().rpartition("\n")[2]
-            raise CommandError(f"{self} exited with status {status}: {last_words}")
+            last_line = self._log.read_text().strip().rpartition("\n")[2]
+            raise CommandError(f"{self} exited with status {status}: {last_line}")
 
     def kill(self) -> None:
         self.process.kill()

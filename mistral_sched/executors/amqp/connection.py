@@ -166,7 +166,7 @@ class SelfPipe:
         self._writer.setblocking(False)
 
     def wake_up(self) -> None:
-        with contextlib.suppress(OSError):  # it is ringing already, or closed
+        with contextlib.suppress(OSError):  # it is full of wake-ups already, or closed
             self._writer.send(b"!")
 
     def drain(self) -> None:

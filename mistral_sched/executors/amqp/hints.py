@@ -33,7 +33,7 @@ class HintRelay(ForkAware):
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.Lock()
-        self._wanted: set[Hint | None] = set()  # None asks to hang up
+        self._wanted: set[Hint | None] = set()  # None asks to close the connection
         self._busy = False
         self._connection: BrokerConnection | None = None
 
@@ -45,7 +45,7 @@ class HintRelay(ForkAware):
             self._wanted.add(hint)
             if not self._busy:
                 thread = threading.Thread(target=self._work, name="mistral_sched-relay")
-                thread.daemon = False  # or it would be as its parent
+                thread.daemon = False  # or it would inherit the setting of this thread
                 with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                     thread.start()
                     self._busy = True
@@ -81,7 +81,7 @@ class HintRelay(ForkAware):
                 LOG.debug("A hint may be lost: %s", error)
 
     def _connect(self) -> BrokerConnection:
-        connection = self._connector.connect(heartbeats=False)  # nobody would be there to send them
+        connection = self._connector.connect(heartbeats=False)  # no thread stays to send them
         with connection.guard():
             connection.ask_for_confirms()
             _declare(connection.channel, self._exchange)

@@ -44,8 +44,10 @@ class EtcdAdmission(Admission):
             n and self._keys.notes_due + layout.entry(n.due_at, n.name) for n in (old, new)
         )
         writes = [ops.put(key, json.dumps(new)) if new else ops.delete(key)]
-        writes += [ops.delete(before)] if before and before != after else []
-        writes += [ops.put(after)] if after else []
+        if before and before != after:
+            writes.append(ops.delete(before))
+        if after:
+            writes.append(ops.put(after))
         condition = ops.holds(key, json.dumps(old)) if old else ops.unchanged(key, 0)
         return self._table.client.write(writes, [condition]).succeeded
 

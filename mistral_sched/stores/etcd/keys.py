@@ -72,7 +72,7 @@ class _Plan:
             return
         first = blocked[0]
         through = [job for job in self._jobs.values() if job.serial and job.shelf in layout.LIVE]
-        if any(job.shelf is Shelf.RUNNING or job.timer < first.timer for job in through):
+        if any(j.shelf is Shelf.RUNNING or j.postponed or j.timer < first.timer for j in through):
             return
         for job in through:
             self._jobs[job.id] = job._replace(shelf=Shelf.BLOCKED, owner=None)
@@ -163,7 +163,8 @@ class EtcdKeys(Keys):
             ]
             keys = [unquote(_segment(run)[1:-1]) for run in (*unsettled, *stalled)]
             jobs = snapshot.records(overtaken)
-            return keys + [j.key for j in jobs if j.key is not None and j.shelf is Shelf.WAITING]
+            yielding = (j for j in jobs if j.shelf is Shelf.WAITING and not j.postponed)
+            return keys + [job.key for job in yielding if job.key is not None]
 
         return list(dict.fromkeys(self._table.view(look)))[:limit]
 

@@ -9,6 +9,7 @@
     cancelled/<key>/<entry>                       cancelled as they ran, and waiting to be dropped
     failed/<entry>                                failed jobs, by when they failed
     note/<name>   note-due/<entry>                pauses, the use of limits, and wake-ups
+    ended/<id>   ended-by/<index>/<entry>         the records of finished jobs, and their indexes
     node/<id>   hint/<name>   lock/<number>   version
 
 An entry is a time and an id, in a form that sorts by both; its value is empty. The entries that
@@ -21,6 +22,7 @@ from __future__ import annotations
 import enum
 import json
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -76,6 +78,9 @@ class Record(NamedTuple):
     cancelled: bool = False
     failed_at: float | None = None
     error: str | None = None
+    postponed: int = 0
+    progress: str | None = None
+    """These two are stored only when set, since version 0.1.0 cannot read them."""
 
     @property
     def is_schedule(self) -> bool:
@@ -105,6 +110,8 @@ class Edit(NamedTuple):
     new: Record | None
     call: Call | None = None
     """Given if the job is added, or its call changes."""
+    besides: Sequence[Op] = ()
+    """Other writes, made in the same transaction."""
 
 
 def addition(job: NewJob) -> Edit:
@@ -179,6 +186,8 @@ class Layout:
         self.locks = f"{root}lock/"
         self.notes = f"{root}note/"
         self.notes_due = f"{root}note-due/"
+        self.ended = f"{root}ended/"
+        self.ended_by = f"{root}ended-by/"
         self.version = f"{root}version"
         self.due = {shelf: f"{root}due/{shelf.value}/" for shelf in Shelf}
         self.keyed = {shelf: f"{root}key/{shelf.value}/" for shelf in Shelf}
@@ -207,12 +216,14 @@ class Layout:
         return keys
 
     def writes(self, edit: Edit) -> list[Op]:
-        old, new, call = edit
+        old, new, call, besides = edit
         before, after = self.entries(old), self.entries(new)
         writes = [ops.delete(key) for key in before if key not in after]
         writes += [ops.put(key) for key in after if key not in before]
         if new is not None:
-            writes.append(ops.put(self.jobs + new.id, _to_json(new[2:])))
+            # The id and the revision are the key's. See `Record.progress` for the last two.
+            fields = new[2:] if new.postponed or new.progress else new[2:-2]
+            writes.append(ops.put(self.jobs + new.id, _to_json(fields)))
             if call is not None and new.call is None:
                 writes.append(ops.put(self.calls + new.id, pack_call(call)))
         if old is not None:
@@ -220,7 +231,7 @@ class Layout:
                 writes.append(ops.delete(self.jobs + old.id))
             if old.call is None and (new is None or new.call is not None):
                 writes.append(ops.delete(self.calls + old.id))
-        return writes
+        return [*writes, *besides]
 
 
 def pack_call(call: Call) -> str:

@@ -15,6 +15,8 @@ from mistral_sched.stores.etcd.layout import FAILED, PARKED, PENDING, SCHEDULES,
 from mistral_sched.stores.etcd.ops import END, Span
 from mistral_sched.stores.etcd.snapshot import Snapshot
 from mistral_sched.stores.etcd.table import Table
+from mistral_sched.stores.history import value_in
+from mistral_sched.stores.spellings import contains
 from mistral_sched.stores.survey import Census, Page, Position, Search, Stage, Tally, tally
 
 _SHELVES: dict[State | None, Sequence[Shelf]] = {
@@ -56,12 +58,16 @@ class Queries:
         found = self._table.view(lambda snapshot: snapshot.with_calls(snapshot.records([job_id])))
         return _stored(*found[0]) if found else None
 
-    def find(self, search: Search, limit: int, effort: int | None) -> Page:
+    def find(self, search: Search, limit: int, effort: int | None, now: float) -> Page:
         most = math.inf if effort is None else min(effort, _MAX_EFFORT)
-        return self._table.view(lambda snapshot: self._find(snapshot, search, limit, most))
+        return self._table.view(lambda snapshot: self._find(snapshot, search, limit, most, now))
 
-    def _find(self, snapshot: Snapshot, search: Search, limit: int, effort: float) -> Page:
+    def _find(
+        self, snapshot: Snapshot, search: Search, limit: int, effort: float, now: float
+    ) -> Page:
         runs, after, passed_over = self._runs(snapshot, search), search.after, 0
+        if search.stage == "scheduled" and not (after or search.reverse):
+            after = Position(now, "")
         found: list[tuple[Record, Call]] = []
         while len(found) <= limit:
             if passed_over >= effort:
@@ -69,21 +75,28 @@ class Queries:
             step = limit + 1 - len(found) + int(min(passed_over, effort - passed_over, _MAX_STEP))
             keys = _next_entries(snapshot, runs, after, step, reverse=search.reverse)
             jobs = [j for j in snapshot.records(list(map(layout.id_of, keys))) if not j.is_schedule]
-            matches = [pair for pair in snapshot.with_calls(jobs) if _matches(search, *pair)]
+            matches = [pair for pair in snapshot.with_calls(jobs) if _matches(search, *pair, now)]
             found += matches
             passed_over += len(keys) - len(matches)
             if len(keys) < step:
                 break
             after = Position(layout.time_of(keys[-1]), layout.id_of(keys[-1]))
+            if search.stage == "due" and not search.reverse and after.run_at > now:
+                break
         last = found[limit - 1][0] if len(found) > limit else None
         jobs_found = [_stored(*pair) for pair in found[:limit]]
-        return Page(jobs_found, last and Position(last.run_at, last.id))
+        return Page(jobs_found, last and _position(search, last))
 
     def _runs(self, snapshot: Snapshot, search: Search) -> list[str]:
+        if search.by_failure:
+            return [self._keys.failed]
         shelves = _SHELVES[search.state]
         if search.key is not None:
             return [self._keys.keyed[shelf] + layout.segment(search.key) for shelf in shelves]
         runs = snapshot.runs(self._keys.due[shelf] for shelf in shelves)
+        if search.stage == "blocked":
+            parked = tuple(self._keys.due[shelf] for shelf in PARKED)
+            runs = [r for r in runs if r.startswith(parked) or _queue(r).startswith(LIMITED)]
         return [run for run in runs if search.queue in (None, queue_of(_queue(run)))]
 
     def census(self, now: float) -> Census:
@@ -139,11 +152,14 @@ def _next_entries(
     return sorted(keys, key=layout.entry_of, reverse=reverse)[:count]
 
 
-def _matches(search: Search, job: Record, call: Call) -> bool:
-    if search.queue not in (None, queue_of(job.queue)):
-        return False
-    texts = (job.func_name, call.factory_name, job.key, call.arguments, job.error)
-    return not search.text or any(search.text.lower() in text.lower() for text in texts if text)
+def _position(search: Search, job: Record) -> Position:
+    return Position((search.by_failure and job.failed_at) or job.run_at, job.id)
+
+
+def _matches(search: Search, job: Record, call: Call, now: float) -> bool:
+    function = f"{call.factory_name}().{job.func_name}" if call.factory_name else job.func_name
+    plain, encoded = (function, job.key, job.error), (call.arguments, job.progress)
+    return search.admits(_stored(job, call), now) and contains(search.text or "", plain, encoded)
 
 
 def _stored(job: Record, call: Call) -> StoredJob:
@@ -164,6 +180,8 @@ def _stored(job: Record, call: Call) -> StoredJob:
         job.failures,
         blocked=job.shelf in PARKED,
         limit=limit_in(job.controls) if job.queue.startswith(LIMITED) else None,
+        progress=value_in(job.progress),
+        cancelled=job.cancelled,
     )
 
 

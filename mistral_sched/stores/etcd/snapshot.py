@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Collection, Iterable, Sequence
 
+from mistral_sched.batches import batched
 from mistral_sched.records import UNREAD, Call, Secret
 from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.client import Client
@@ -29,8 +30,7 @@ class Snapshot:
     def read(self, reads: Sequence[Op], per_request: int | None = None) -> list[Op]:
         step = per_request or self._client.address.max_txn_ops
         replies = []
-        for start in range(0, len(reads), step):
-            some = reads[start : start + step]
+        for some in batched(reads, step):
             if self._revision:
                 for read in some:
                     read["request_range"]["revision"] = self._revision
@@ -92,8 +92,7 @@ class Snapshot:
         """
         long = [record.id for record in records if record.call is None]
         fetched: dict[str, Sequence[str | None]] = {}
-        for start in range(0, len(long), _CALLS_PER_READ):
-            some = long[start : start + _CALLS_PER_READ]
+        for some in batched(long, _CALLS_PER_READ):
             if budget <= 0:
                 fetched |= dict.fromkeys(some, (None, UNREAD, None, None))
                 continue

@@ -17,8 +17,10 @@ from mistral_sched.stores.etcd import address, layout, ops
 from mistral_sched.stores.etcd.admission import EtcdAdmission
 from mistral_sched.stores.etcd.archive import EtcdArchive
 from mistral_sched.stores.etcd.client import Client
+from mistral_sched.stores.etcd.groups import EtcdGroups
+from mistral_sched.stores.etcd.history import EtcdHistory
 from mistral_sched.stores.etcd.keys import EtcdKeys
-from mistral_sched.stores.etcd.layout import FAILED, LIVE, PENDING, REVISION, Record, Shelf
+from mistral_sched.stores.etcd.layout import LIVE, PENDING, REVISION, Record, Shelf
 from mistral_sched.stores.etcd.queries import Queries, is_job_id
 from mistral_sched.stores.etcd.registry import EtcdRegistry
 from mistral_sched.stores.etcd.schedules import EtcdSchedules
@@ -43,6 +45,8 @@ class EtcdStore(Store):
         self.keys = EtcdKeys(table)
         self.schedules = EtcdSchedules(table)
         self.admission = EtcdAdmission(table, registry)
+        self.history = history = EtcdHistory(table, self.clock)
+        self.groups = EtcdGroups(table, history, self.clock)
         self.archive = EtcdArchive(table)
         self.hint_line = functools.partial(Watch, client, table.keys.hints)
         self._takeovers = Takeovers(table, registry, self.clock)
@@ -123,6 +127,7 @@ class EtcdStore(Store):
                 job.controls,
                 job.failures,
                 job.cancelled,
+                job.postponed,
             )
             for job, call in self._table.view(lambda snapshot: snapshot.with_calls(jobs, budget))
         ]
@@ -145,6 +150,19 @@ class EtcdStore(Store):
                 return job._replace(run_at=failure.retry_at)
             shelf = Shelf.UNLOADABLE if failure.unloadable else Shelf.FAILED
             return job._replace(shelf=shelf, owner=None, failed_at=self.clock.earliest())
+
+        return bool(self._if_held([capture], decide))
+
+    def postpone(self, capture: Capture, run_at: float) -> bool:
+        def decide(job: Record) -> Decision:
+            later = job.uncaptured()._replace(run_at=run_at, postponed=job.postponed + 1)
+            return None if job.cancelled else later
+
+        return bool(self._if_held([capture], decide))
+
+    def redeliver(self, capture: Capture, reason: str) -> bool:
+        def decide(job: Record) -> Record:
+            return job.uncaptured()._replace(error=reason, crashes=job.crashes + 1)
 
         return bool(self._if_held([capture], decide))
 
@@ -225,37 +243,17 @@ class EtcdStore(Store):
         return self._queries.get(job_id)
 
     def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
-        return self._queries.find(search, limit, effort)
+        return self._queries.find(search, limit, effort, self.clock.earliest())
 
     def census(self, effort: int) -> Census:
         return self._queries.census(self.clock.earliest())
-
-    def retry(self, job_id: str) -> bool:
-        def decide(job: Record) -> Decision:
-            if job.shelf not in FAILED:
-                return None
-            clean = job._replace(error=None, failed_at=None, crashes=0, failures=0, cancelled=False)
-            return clean._replace(shelf=job.entering, run_at=self.clock.earliest())
-
-        return bool(self._edit(job_id, decide))
-
-    def cancel(self, job_id: str, session: Session | None) -> bool:
-        def decide(job: Record) -> Decision:
-            if job.shelf is Shelf.RUNNING:
-                return job._replace(cancelled=True)
-            return "remove" if job.shelf in PENDING else None
-
-        return any(job.shelf in PENDING for job in self._edit(job_id, decide))
 
     def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
         def decide(job: Record) -> Decision:
             waits = job.shelf in PENDING and not job.cancelled
             return job._replace(run_at=run_at, owner=None) if waits else None
 
-        return bool(self._edit(job_id, decide))
-
-    def _edit(self, job_id: str, decide: Callable[[Record], Decision]) -> list[Record]:
-        return self._table.change([job_id], decide) if is_job_id(job_id) else []
+        return is_job_id(job_id) and bool(self._table.change([job_id], decide))
 
     def close(self) -> None:
         self._client.close()

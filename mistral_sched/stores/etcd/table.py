@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, TypeVar
 
+from mistral_sched.batches import batched
 from mistral_sched.errors import InvalidJob
 from mistral_sched.stores.etcd import ops
 from mistral_sched.stores.etcd.client import Client, Compacted
@@ -15,11 +16,11 @@ from mistral_sched.stores.etcd.snapshot import Snapshot
 
 T = TypeVar("T")
 
-Decision = Record | Literal["remove"] | None
+Decision = Record | Edit | Literal["remove"] | None
 """What is to become of a job. None leaves it alone."""
 
 _MAX_REMEMBERED = 20_000
-_MAX_WRITES_PER_JOB = 12
+_MAX_WRITES_PER_JOB = 16
 _HEADROOM = 4096  # for conditions, and what etcd wraps a request in
 
 
@@ -60,8 +61,8 @@ class Table:
         writes = [write for edit in edits for write in self.keys.writes(edit)]
         writes += [ops.put(guard.key) for guard in guards]
         self._check_size(len(edits), len(writes), ops.size(writes) + _weight(conditions))
-        if len(writes) > (step := self.max_conditions):
-            writes = [ops.when((), writes[at : at + step]) for at in range(0, len(writes), step)]
+        if len(writes) > self.max_conditions:
+            writes = [ops.when((), some) for some in batched(writes, self.max_conditions)]
         reply = self.client.write(writes, conditions)
         if reply.succeeded:
             self._remember(edits, reply.revision)
@@ -136,16 +137,18 @@ class Table:
         remembered = self._remembered
         if len(remembered) >= _MAX_REMEMBERED:  # some were taken from us, or are due in a year
             remembered.clear()
-        for _, job, _ in edits:
+        for job in (edit.new for edit in edits):
             if job and job.owner and job.shelf in LIVE and job.error is None:
                 remembered[job.id] = job._replace(revision=revision)
 
 
 def _edits(jobs: Iterable[Record], decide: Callable[[Record], Decision]) -> dict[str, Edit]:
     decisions = ((job, decide(job)) for job in jobs)
-    return {
-        job.id: Edit(job, new if isinstance(new, Record) else None) for job, new in decisions if new
-    }
+    return {job.id: _edit(job, new) for job, new in decisions if new}
+
+
+def _edit(job: Record, new: Decision) -> Edit:
+    return new if isinstance(new, Edit) else Edit(job, new if isinstance(new, Record) else None)
 
 
 def _weight(conditions: Iterable[Op]) -> int:

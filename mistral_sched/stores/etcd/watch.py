@@ -18,7 +18,7 @@ from mistral_sched.stores.etcd.client import TRANSPORT_ERRORS, Client
 from mistral_sched.stores.lines import Hint, Notifications
 
 _RENEW_AFTER = 60.0
-"""A silent watch is replaced this often, lest it be gone without a word."""
+"""A silent watch is replaced this often, in case its connection has died unnoticed."""
 
 
 class Watch(Notifications):

@@ -48,7 +48,8 @@ class SqlArchive(Archive):
 
 def _record(row: dict[str, Any]) -> JobRecord:
     row["status"] = Status(row["status"])
-    row["call"] = read_call(*(row[name] for name in CALL_COLUMNS))
+    row["call"] = read_call([row[name] for name in CALL_COLUMNS])
+    row["postponed"] = row["postponed"] or 0
     row["crashes"] += bool(row["captured"])
     return JobRecord(*(row[name] for name in JobRecord._fields))
 

@@ -28,6 +28,7 @@ ME = sa.bindparam("me", type_=sa.String)
 MINE = jobs.c.owner == ME  # implies a live job: no other has an owner
 HELD = sa.and_(MINE, jobs.c.attempt == sa.bindparam("token"), CAPTURED)
 
+POSTPONED = sa.func.coalesce(jobs.c.postponed, sa.literal_column("0"))
 IN_A_LINE = jobs.c.queue >= LIMITED  # no queue's own name sorts so late
 
 LIVE_OR_BLOCKED = sa.case((jobs.c.serial, Status.BLOCKED.value), else_=Status.LIVE.value)

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from mistral_sched import awaiting
 from mistral_sched.clock import Clock, RemoteClock, StoreClock
 from mistral_sched.stores.sql.dialects import dialect_for
 from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
@@ -16,6 +17,11 @@ from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
 T = TypeVar("T")
 
 POOL_SIZE = 4
+
+
+def off_loop(work: Callable[[], T]) -> T:
+    """Do what may block. Within an async session's `run_sync`, its loop goes on meanwhile."""
+    return sa.util.await_only(awaiting.in_thread(work)) if awaiting.bridge.get() else work()
 
 
 class Database:
@@ -56,6 +62,8 @@ class Database:
 
     def run(self, pool: Pool, work: Callable[[Link], T], *, bare: bool = False) -> T:
         """Only a conflict is retried: after any other error, a write may have landed."""
+        if awaiting.bridge.get():
+            return off_loop(lambda: self.run(pool, work, bare=bare))
         give_up_at = time.monotonic() + self.timeout
         while True:
             link, reusable = None, False

@@ -11,10 +11,18 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from mistral_sched.batches import batched
 from mistral_sched.records import NewJob, Status
 from mistral_sched.stores.base import Keys, Settled
 from mistral_sched.stores.merging import Newcomer, merge
-from mistral_sched.stores.sql.conditions import BLOCKED, LIVE, LIVE_OR_BLOCKED, UNSETTLED, WAITING
+from mistral_sched.stores.sql.conditions import (
+    BLOCKED,
+    LIVE,
+    LIVE_OR_BLOCKED,
+    POSTPONED,
+    UNSETTLED,
+    WAITING,
+)
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression, Query, force_index
 from mistral_sched.stores.sql.pool import Link, Rows
@@ -26,7 +34,7 @@ _PER_STATEMENT = 1000
 _KEY_INDEX = "scheduled_jobs_key"
 # The whole index, or MySQL sorts all of a key's jobs.
 _DUE_ORDER = (jobs.c.key, jobs.c.status, jobs.c.run_at, jobs.c.id)
-_IN_PLAY = (Status.LIVE.value, Status.UNSETTLED.value, Status.BLOCKED.value)
+_NOT_FAILED = (Status.LIVE.value, Status.UNSETTLED.value, Status.BLOCKED.value)
 
 
 def lock(db: Database, link: Link, names: Iterable[str]) -> None:
@@ -48,7 +56,8 @@ class _Turn(NamedTuple):
 
     run_at: float
     id: str
-    running: bool
+    holds: bool
+    """It is running, or has been postponed, and so yields to no other."""
 
 
 class SqlKeys(Keys):
@@ -73,7 +82,8 @@ class SqlKeys(Keys):
         waiting = (first(LIVE, WAITING, ~jobs.c.cancelled), first(BLOCKED, ~jobs.c.cancelled))
         self._first_waiting = sa.select(key, sa.func.coalesce(*waiting))
         self._fronts = sa.select(key, first(BLOCKED), first(LIVE, jobs.c.serial))
-        self._turns = sa.select(jobs.c.run_at, jobs.c.id, ~WAITING).where(db.dialect.in_ids(jobs))
+        holds = ~WAITING | (POSTPONED > 0)
+        self._turns = sa.select(jobs.c.run_at, jobs.c.id, holds).where(db.dialect.in_ids(jobs))
 
         def all_of(*columns: Expression) -> Query:
             query = sa.select(jobs.c.key, jobs.c.id, *columns)
@@ -83,20 +93,22 @@ class SqlKeys(Keys):
         self._unsettled = all_of(jobs.c.controls).where(UNSETTLED).order_by(jobs.c.id)
         self._all_waiting = all_of().where(LIVE | BLOCKED, WAITING)
 
-        self._drop = changer(Change(jobs, _is(Status.UNSETTLED)))
+        self._drop = changer(Change(jobs, _has_status(Status.UNSETTLED)))
         self._admit = changer(
             Change(
                 jobs,
-                _is(Status.UNSETTLED),
+                _has_status(Status.UNSETTLED),
                 {"status": LIVE_OR_BLOCKED},
                 [jobs.c.queue, jobs.c.serial],
             )
         )
-        self._replace = changer(Change(jobs, (_is(Status.LIVE) | _is(Status.BLOCKED)) & WAITING))
+        self._replace = changer(
+            Change(jobs, (_has_status(Status.LIVE) | _has_status(Status.BLOCKED)) & WAITING)
+        )
         blocked = {"status": Status.BLOCKED.value, "owner": None}
-        self._block = changer(Change(jobs, _is(Status.LIVE) & WAITING, blocked))
+        self._block = changer(Change(jobs, _has_status(Status.LIVE) & WAITING, blocked))
         self._unblock = changer(
-            Change(jobs, _is(Status.BLOCKED), {"status": Status.LIVE.value}, [jobs.c.queue])
+            Change(jobs, _has_status(Status.BLOCKED), {"status": Status.LIVE.value}, [jobs.c.queue])
         )
 
     def insert(self, jobs: Sequence[NewJob]) -> Settled:
@@ -108,7 +120,7 @@ class SqlKeys(Keys):
         """If no other job has its key, it costs one round trip, as a plain job does."""
         job.settled = Status.LIVE
         first = _lock_statement(self._db, [job.key or ""])
-        return self._table.insert_unless_key_in_use(link, job, first, _IN_PLAY)
+        return self._table.insert_unless_key_in_use(link, job, first, _NOT_FAILED)
 
     def settle(self, keys: Collection[str], new: Sequence[NewJob] = ()) -> Settled:
         keyed, unkeyed = [job for job in new if job.keyed], [job for job in new if not job.keyed]
@@ -152,7 +164,7 @@ class SqlKeys(Keys):
             kept += [job_id for job_id in verdict.kept if job_id not in fresh]
             dropped.update(verdict.dropped)
             settled.skipped.update(verdict.skipped)
-            _let_in(
+            _set_statuses(
                 [fresh[i] for i in verdict.kept if i in fresh], first_may_pass=key not in waiting
             )
         for job in fresh.values():
@@ -190,7 +202,7 @@ class SqlKeys(Keys):
         turns = {row[1]: _Turn(*row) for row in rows}
 
         def yields(current: _Turn | None, first: _Turn | None) -> bool:
-            return bool(current and first and not current.running and first[:2] < current[:2])
+            return bool(current and first and not current.holds and first[:2] < current[:2])
 
         return [f for f in fronts if not f[2] or yields(turns.get(f[2]), turns.get(f[1]))]
 
@@ -223,12 +235,12 @@ _AS_JSON = {
 }
 
 
-def _is(status: Status) -> Expression:
+def _has_status(status: Status) -> Expression:
     """The `+ 0` keeps a write by id on the primary key."""
     return jobs.c.status + 0 == status.value
 
 
-def _let_in(kept: list[NewJob], *, first_may_pass: bool) -> None:
+def _set_statuses(kept: list[NewJob], *, first_may_pass: bool) -> None:
     """Give new jobs of one key their status. Of the serial ones, at most the first passes."""
     serial = [job for job in kept if job.controls and job.controls.serial]
     for job in kept:
@@ -240,19 +252,16 @@ def _let_in(kept: list[NewJob], *, first_may_pass: bool) -> None:
 
 
 def _for_keys(link: Link, query: Query, keys: Collection[str]) -> Rows:
-    batches = (json.dumps(batch) for batch in _batches(list(keys)))
+    batches = (json.dumps(batch) for batch in batched(list(keys), _PER_STATEMENT))
     return [row for batch in batches for row in link.rows(query, {"keys": batch})]
 
 
 def _all_of(link: Link, query: Query, keys: list[str]) -> Rows:
     wanted = set(keys)  # a collation may ignore trailing spaces
-    rows = (row for batch in _batches(keys) for row in link.rows(query, {"keys": batch}))
+    batches = batched(keys, _PER_STATEMENT)
+    rows = (row for batch in batches for row in link.rows(query, {"keys": batch}))
     return [row for row in rows if row[0] in wanted]
 
 
 def _in_batches(change: Changer, link: Link, ids: list[str]) -> Rows:
-    return [row for batch in _batches(ids) for row in change(link, {"ids": batch})]
-
-
-def _batches(items: list[str]) -> list[list[str]]:
-    return [items[start : start + _PER_STATEMENT] for start in range(0, len(items), _PER_STATEMENT)]
+    return [row for batch in batched(ids, _PER_STATEMENT) for row in change(link, {"ids": batch})]

@@ -51,8 +51,8 @@ def text_limits(types: Mapping[str, Any]) -> dict[str, int]:
     return limits
 
 
-class _Exit:
-    """Takes the first matching jobs out of a table. Looking costs one statement."""
+class _Transfer:
+    """Moves the first matching jobs out of a table. If there are none, it costs one statement."""
 
     def __init__(
         self, db: Database, where: Expression, due: Expression, fields: Sequence[Expression]
@@ -68,7 +68,7 @@ class _Exit:
             return []
         with link.transaction():
             moved = [
-                NewJob(job_id, run_at, key, read_call(*call), owner)
+                NewJob(job_id, run_at, key, read_call(call), owner)
                 for job_id, run_at, key, *call in self._remove(link, {**params, "ids": ids})
             ]
             target.insert_on(link, moved)
@@ -85,6 +85,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         settings: Settings,
     ) -> None:
         now = sa.bindparam("utc_now", callable_=self._utc_now, type_=sa.DateTime)
+        call = [calls.c[name] for name in _TWINS if name != "key"]
         super().__init__(
             db,
             transactions,
@@ -94,7 +95,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             renewed={"updated_at": now},  # not to steal by, only to tell hung from slow
             released={"processing": False},
             cancelled=sa.literal_column("0"),
-            call=(call := [calls.c[name] for name in _TWINS if name != "key"]),
+            call=call,
         )
         self._other = other
         self._settings = settings
@@ -106,7 +107,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         self._capture = changer(
             Change(
                 calls,
-                # Our estimate of the time finds the rows; the store's own clock has the last word.
+                # Our estimate of the time finds the rows; the store's own clock decides.
                 sa.and_(~calls.c.processing, due <= now, fields[0] <= db.now),
                 {"processing": True, "updated_at": now},
                 [fields[0], *unless_large(call, db.dialect.length)],
@@ -114,8 +115,8 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             )
         )
         self._remove_held = changer(Change(calls, calls.c.processing, returning=fields))
-        self._hand_over = _Exit(db, ~calls.c.processing, due, fields)
-        self._take_over = self._exit_of_other()
+        self._hand_over = _Transfer(db, ~calls.c.processing, due, fields)
+        self._take_over = self._transfer_from_other()
 
     def inspect(self, link: Link) -> None:
         """Learn the limits of the real table, which may be Mistral's and narrower than ours."""
@@ -130,9 +131,9 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             )
         self._max_lengths = {c: n for c, n in text_limits(types).items() if c in _TWINS}
         self._whole_seconds = not getattr(types["execution_time"], "fsp", True)
-        self._take_over = self._exit_of_other()
+        self._take_over = self._transfer_from_other()
 
-    def _exit_of_other(self) -> _Exit:
+    def _transfer_from_other(self) -> _Transfer:
         db, settings = self._db, self._settings
         # No work-stealing engine may be left to evict the dead, so go by their heartbeats.
         alive = nodes.c.heartbeat_at >= db.now - settings.engine_timeout
@@ -150,7 +151,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
             ),
         )
         fields = [jobs.c.run_at, *(jobs.c[name] for name in _TWINS.values())]
-        return _Exit(db, where, jobs.c.run_at, fields)
+        return _Transfer(db, where, jobs.c.run_at, fields)
 
     def _utc_now(self) -> Any:
         return naive_utc(self._db.clock.earliest())
@@ -184,7 +185,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
                         failures=int(failure.started),
                         failed_at=self._db.now,
                         error=failure.error,
-                        **dict(zip(_TWINS.values(), (key, *read_call(*call)), strict=True)),
+                        **dict(zip(_TWINS.values(), (key, *read_call(call)), strict=True)),
                     )
                 )
         return bool(rows)
@@ -193,7 +194,7 @@ class SqlLegacyTable(SqlTable, LegacyTable):
         self._db.clock.sync(_SYNC_AGE)
         rows = self._db.for_engine(lambda link: self._capture(link, {"limit": limit}))
         return [
-            Capture(job_id, "", 1, run_at, 0, read_call(*call)) for job_id, run_at, *call in rows
+            Capture(job_id, "", 1, run_at, 0, read_call(call)) for job_id, run_at, *call in rows
         ]
 
     def hand_over(self, owner: str, limit: int) -> list[Timer]:

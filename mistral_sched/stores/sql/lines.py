@@ -11,13 +11,13 @@ from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool, Server
 LOCK_WAIT = 15
 """Longer waits would mean fewer statements, but a waiting statement holds back vacuum."""
 PING_AFTER = 60.0
-"""A silent session is tested this often, lest it be gone without a word."""
+"""A silent session is tested this often, in case its connection has died unnoticed."""
 
 
 class SqlSession(DedicatedSession):
     def __init__(self, dialect: Server) -> None:
         self._dialect = dialect
-        self._pool = Pool(dialect, 1)  # for its watchdog, and its care of forks
+        self._pool = Pool(dialect, 1)  # for its watchdog and its fork hooks
         self._link: Link | None = None
         self._interrupted = False
 
@@ -52,5 +52,5 @@ class SqlNotifications(SqlSession, Notifications):
 class SqlSessionLocks(SqlSession, SessionLocks):
     def keep(self) -> None:
         with self._session() as link:
-            link.readable(PING_AFTER)  # the server speaks unasked only to say goodbye
+            link.readable(PING_AFTER)  # the server sends unasked only when it ends the session
             link.execute("SELECT 1")

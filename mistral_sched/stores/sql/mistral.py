@@ -29,9 +29,16 @@ _NEVER_NULL = ("arguments", "context")  # Mistral reads both as dicts
 _scheduled_jobs = sa.Table(
     "scheduled_jobs_v2",
     sa.MetaData(),
-    *(sa.Column(name, sa.Text) for name in ("id", "key", "func_name", "target_factory_func_name")),
-    *(sa.Column(name, sa.Text) for name in ("func_args", "func_arg_serializers", "auth_ctx")),
-    *(sa.Column(name, sa.DateTime) for name in ("execute_at", "captured_at", "created_at")),
+    sa.Column("id", sa.Text),
+    sa.Column("key", sa.Text),
+    sa.Column("func_name", sa.Text),
+    sa.Column("target_factory_func_name", sa.Text),
+    sa.Column("func_args", sa.Text),
+    sa.Column("func_arg_serializers", sa.Text),
+    sa.Column("auth_ctx", sa.Text),
+    sa.Column("execute_at", sa.DateTime),
+    sa.Column("captured_at", sa.DateTime),
+    sa.Column("created_at", sa.DateTime),
     sa.Column("run_after", sa.Integer),
 )
 

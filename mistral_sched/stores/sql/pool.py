@@ -157,7 +157,7 @@ class Link:
         return self._socket is not None and bool(self._selector.select(timeout))
 
     def keep_alive(self) -> None:
-        """Probe each second. After a failover or a reboot, only an answer says that we are out."""
+        """Probe each second. After a failover or a reboot, only a probe shows the loss."""
         self.connect()
         if self._socket is None:
             return
@@ -178,13 +178,16 @@ class Link:
 
     def close(self) -> None:
         if self._connection is not None:
+            if self._socket is None and self._in_transaction:
+                with contextlib.suppress(Exception):
+                    self.raw.rollback()  # or SQLite keeps its lock while an error holds a cursor
             self._connection.invalidate()  # unlike close(), it does not wait for a rollback
             self._connection.close()
         if self._socket is not None:
             self._socket.close()
 
     def disown(self) -> None:
-        """In a forked child, let go of the parent's socket without a word to the server."""
+        """In a forked child, let go of the parent's socket, and send nothing to the server."""
         if self._socket is None:
             return
         with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
@@ -243,7 +246,7 @@ class Pool(ForkAware):
 
     def acquire(self) -> Link:
         with self._lock:
-            if not self._freed.wait_for(self._has_room, self._timeout):
+            if not (self._has_room() or self._freed.wait_for(self._has_room, self._timeout)):
                 raise TimeoutError(f"no connection came free in {self._timeout:g} s")
             while self._idle and self._idle[-1].was_closed():
                 self._idle.pop().close()

@@ -17,6 +17,7 @@ from mistral_sched.controls import limit_in, queue_of
 from mistral_sched.job import DEFAULT_QUEUE, State, StoredJob
 from mistral_sched.records import Status
 from mistral_sched.stores.base import Filters, Session
+from mistral_sched.stores.history import value_in
 from mistral_sched.stores.sql.conditions import (
     BLOCKED,
     CAPTURE_MARGIN,
@@ -117,6 +118,7 @@ def select_jobs() -> Query:
         *jobs.c["owner", "captured_at", "failed_at", "error", "status"],
         *jobs.c["queue", "priority", "serial", "failures"],
         sa.case((IN_A_LINE, jobs.c.controls)).label("limited"),
+        *jobs.c["progress", "cancelled"],
     ).where(~SCHEDULE)
 
 
@@ -140,6 +142,8 @@ def select_calls(db: Database, calls: sa.Table) -> Query:
         sa.false().label("serial"),
         sa.literal_column("0").label("failures"),
         sa.null().label("limited"),
+        sa.null().label("progress"),
+        sa.false().label("cancelled"),
     )
 
 
@@ -149,7 +153,8 @@ def touched_at(calls: sa.Table) -> Expression:
 
 def read_job(row: Sequence[Any]) -> StoredJob:
     job_id, run_at, attempt, key, func_name, factory_name, arguments = row[:7]
-    owner, captured_at, failed_at, error, status, queue, priority, serial, failures = row[7:-1]
+    owner, captured_at, failed_at, error, status, queue, priority, serial, failures = row[7:-3]
+    limited, progress, cancelled = row[-3:]
     state: State = "waiting" if captured_at is None else "running"
     return StoredJob(
         job_id,
@@ -169,7 +174,9 @@ def read_job(row: Sequence[Any]) -> StoredJob:
         bool(serial),
         failures,
         blocked=status in (Status.UNSETTLED, Status.BLOCKED),
-        limit=limit_in(row[-1]),
+        limit=limit_in(limited),
+        progress=value_in(progress),
+        cancelled=bool(cancelled),
     )
 
 

@@ -75,6 +75,8 @@ jobs = sa.Table(
     sa.Column("serial", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
     sa.Column("cancelled", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("postponed", sa.Integer),
+    sa.Column("progress", _TEXT),
     sa.Index("scheduled_jobs_due", "status", "run_at"),
     sa.Index("scheduled_jobs_queue", "status", "queue", "run_at"),
     sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
@@ -123,6 +125,40 @@ notes = sa.Table(
     sa.Column("due_at", sa.Double, nullable=False),
     sa.Column("value", _TEXT, nullable=False),
     sa.Index("scheduler_notes_due", "due_at"),
+    **TABLE_OPTIONS,
+)
+
+
+def _sparse(column: str) -> sa.Index:
+    """Most records have no value in it, and need no entry."""
+    where = sa.text(f'"{column}" IS NOT NULL')
+    name = f"scheduler_history_{column}"
+    return sa.Index(name, column, "finished_at", postgresql_where=where, sqlite_where=where)
+
+
+history = sa.Table(
+    "scheduler_history",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),
+    sa.Column("outcome", sa.String(16), nullable=False),
+    sa.Column("finished_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    sa.Column("func_name", _in_byte_order(255), nullable=False, info=_ANY_TEXT),
+    sa.Column("queue", sa.String(64), nullable=False),
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("node", sa.String(255), nullable=False, info=_ANY_TEXT),
+    sa.Column("started_at", sa.Double),
+    sa.Column("recurring", sa.String(200), info=_ANY_TEXT),
+    sa.Column("typed", sa.Boolean, nullable=False),
+    sa.Column("result", _TEXT),
+    sa.Column("error", _TEXT, info=_ANY_TEXT),
+    sa.Column("node_id", sa.String(36)),
+    sa.Column("key", sa.String(250), info=_ANY_TEXT),
+    sa.Index("scheduler_history_finished", "finished_at"),
+    sa.Index("scheduler_history_expires", "expires_at"),
+    sa.Index("scheduler_history_func_name", "func_name", "finished_at"),
+    _sparse("key"),
+    _sparse("recurring"),
     **TABLE_OPTIONS,
 )
 

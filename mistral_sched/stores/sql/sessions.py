@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import sqlalchemy as sa
 
+from mistral_sched import awaiting
 from mistral_sched.errors import ConfigError
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import Session
@@ -34,7 +35,14 @@ class Joined(NamedTuple):
 
     def note_write(self) -> None:
         if transaction := self.connection.get_transaction():
-            uncommitted.note(transaction, self.session)
+            bridge = awaiting.bridge.get()
+            uncommitted.note(transaction, bridge.session if bridge else self.session)
+
+    def send(self, sql: str, rows: list[tuple[Any, ...]]) -> object:
+        """Run SQL that is written for our own driver."""
+        if self.connection.dialect.paramstyle == "numeric_dollar":  # asyncpg
+            sql = sql % tuple(f"${place}" for place in range(1, len(rows[0]) + 1))
+        return self.connection.exec_driver_sql(sql, rows)
 
 
 class Sessions:
@@ -62,7 +70,7 @@ class Sessions:
         dialect.catch_up(joined.connection, self._db.for_caller)
         table = cast(sa.Table, write.table)
         changed = joined.execute(table, dialect.on_latest_rows(write), params).rowcount == 1
-        if changed and not dialect.autocommits(joined.connection.connection.dbapi_connection):
+        if changed and not dialect.autocommits(joined.connection.connection):
             joined.note_write()
         return changed
 
@@ -70,7 +78,7 @@ class Sessions:
         connection = session
         if not isinstance(session, sa.Connection) and hasattr(session, "get_bind"):
             try:
-                connection = None if hasattr(session, "sync_session") else session.connection()
+                connection = session.connection()
             except sa.exc.UnboundExecutionError:
                 raise ConfigError(
                     "the session has no default bind; pass session.connection(bind_arguments="

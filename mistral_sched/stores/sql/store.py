@@ -14,7 +14,7 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.controls import MAX_PRIORITY, PLAIN
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, NewJob, Status, Timer
+from mistral_sched.records import Capture, Claimant, Failure, NewJob, Secret, Status, Timer
 from mistral_sched.stores.base import Filters, Session, Store
 from mistral_sched.stores.lines import Hint
 from mistral_sched.stores.sql import conditions as when
@@ -33,7 +33,8 @@ from mistral_sched.stores.sql.conditions import (
 )
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
-from mistral_sched.stores.sql.edits import Edits
+from mistral_sched.stores.sql.groups import SqlGroups
+from mistral_sched.stores.sql.history import SqlHistory
 from mistral_sched.stores.sql.keys import SqlKeys
 from mistral_sched.stores.sql.legacy import SqlLegacyTable
 from mistral_sched.stores.sql.pool import Link
@@ -57,18 +58,21 @@ _UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
 _UNCOUNT = jobs.c.attempt - _UNCOUNTED
 _TIMER = jobs.c["id", "run_at", "crashes", "priority"]
 _CALL = list(jobs.c[CALL_COLUMNS])
+_LIVE_UNINDEXED = jobs.c.status + 0 == Status.LIVE.value
+"""As `LIVE`, but the planner cannot choose an index for it."""
+_IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
 
 
 class SqlStore(SqlTable, Store):
     joins_transactions = True
-    takes_schema = True  # and the dialect has the last word
+    takes_schema = True  # though every dialect but PostgreSQL refuses it
 
     def __init__(
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
         db = Database(connection, settings.store_timeout, clock, schema=settings.schema)
         self._calls = calls = db.dialect.placed(schema.legacy_table(settings.legacy_table))
-        sessions = Sessions(db, (jobs, calls))
+        sessions = Sessions(db, (jobs, calls, schema.history))
         transactions = CallerTransactions(db.dialect, sessions)
         super().__init__(
             db,
@@ -82,16 +86,24 @@ class SqlStore(SqlTable, Store):
             call=_CALL,
         )
         self.clock = db.clock
+        self._own_url = Secret(db.dialect.engine.url.render_as_string(hide_password=False))
         self.registry = SqlRegistry(db, calls)
         self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
         self.keys = SqlKeys(db, self)
         self.schedules = SqlSchedules(db, self)
         self.admission = SqlAdmission(db)
+        self.history = history = SqlHistory(db, self, sessions, calls)
+        self.groups = SqlGroups(db, sessions, history, calls)
         self.archive = SqlArchive(db)
-        self._edits = Edits(db, sessions, calls, legacy.execution_time)
+        self._sessions = sessions
+        self._legacy_time = legacy.execution_time
         self._queries = Queries(db, transactions, calls)
         self._survey = Survey(db, calls)
-        self._prepare(db.now)
+        # Each statement is built once: that costs more than running it.
+        self._prepare_captures(db.now)
+        self._prepare_outcomes(db.now)
+        self._prepare_takeovers(db.now)
+        self._prepare_reads()
         if hints := db.dialect.hint_line:
             self.hint_line = functools.partial(hints, db.dialect)
         if locks := db.dialect.lock_line:
@@ -125,8 +137,50 @@ class SqlStore(SqlTable, Store):
     def revision(cls, url: str, settings: Settings) -> str | None:
         return migrate.current(url, settings.store_timeout, schema=settings.schema)
 
-    def _prepare(self, now: Expression) -> None:
-        """Build the statements once: that costs more than running them."""
+    def _prepare_captures(self, now: Expression) -> None:
+        changer = self._db.dialect.changer
+
+        # Not `run_at <= ...`, which would tempt the planner from the primary key.
+        due = jobs.c.run_at - seconds("ahead") <= now
+        captured = {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now}
+        claimed = captured | {"owner": ME}
+        claimable = _LIVE_UNINDEXED & (WAITING | MINE) & due
+
+        def fields(call: Sequence[Expression]) -> list[Expression]:
+            before = jobs.c["attempt", "run_at", "crashes"]
+            after = jobs.c["controls", "failures", "cancelled"]
+            return [*before, *call, *after, when.POSTPONED]
+
+        whole, if_small = fields(_CALL), fields(unless_large(_CALL, self._db.dialect.length))
+        self._capture = changer(Change(jobs, MINE & due, captured, whole))
+        self._claim = changer(Change(jobs, claimable, claimed, whole))
+        self._prefetch = changer(Change(jobs, MINE & due, captured, if_small))
+        self._prefetch_claim = changer(Change(jobs, claimable, claimed, if_small))
+
+    def _prepare_outcomes(self, now: Expression) -> None:
+        changer = self._db.dialect.changer
+        failed = {
+            "error": sa.bindparam("reason"),
+            "attempt": _UNCOUNT,
+            "failures": jobs.c.failures + 1 - _UNCOUNTED,
+            "captured_at": None,
+        }
+        for_good = {"status": sa.bindparam("new_status"), "owner": None, "failed_at": now}
+        self._mark_failed = changer(Change(jobs, HELD, failed | for_good))
+        self._fail_cancelled = changer(Change(jobs, HELD & jobs.c.cancelled, failed | for_good))
+        self._retry_later = changer(
+            Change(jobs, HELD & ~jobs.c.cancelled, failed | {"run_at": seconds("retry_at")})
+        )
+        crashed = {"error": failed["error"], "crashes": jobs.c.crashes + 1, "captured_at": None}
+        self._redeliver = changer(Change(jobs, HELD, crashed))
+        later = {"run_at": seconds("retry_at"), "postponed": when.POSTPONED + 1}
+        self._postpone = changer(
+            Change(jobs, HELD & ~jobs.c.cancelled, later | {"captured_at": None})
+        )
+        too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
+        self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
+
+    def _prepare_takeovers(self, now: Expression) -> None:
         changer = self._db.dialect.changer
 
         def take(
@@ -137,35 +191,7 @@ class SqlStore(SqlTable, Store):
             order = (*first_by, jobs.c.run_at)
             return changer(Change(jobs, where, values, list(_TIMER)[1:], order, index))
 
-        # Neither `run_at <= ...` nor LIVE, which would tempt the planner from the primary key.
-        due = jobs.c.run_at - seconds("ahead") <= now
-        live = jobs.c.status + 0 == Status.LIVE.value
-        captured = {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now}
-        self._capture: dict[tuple[bool, bool], Changer] = {}  # by claim, and prefetch
-        for prefetch, call in (
-            (False, _CALL),
-            (True, unless_large(_CALL, self._db.dialect.length)),
-        ):
-            fields = [*jobs.c["attempt", "run_at", "crashes"], *call]
-            fields += jobs.c["controls", "failures", "cancelled"]
-            self._capture[False, prefetch] = changer(Change(jobs, MINE & due, captured, fields))
-            self._capture[True, prefetch] = changer(
-                Change(jobs, live & (WAITING | MINE) & due, captured | {"owner": ME}, fields)
-            )
-        failed = {
-            "error": sa.bindparam("reason"),
-            "attempt": _UNCOUNT,
-            "failures": jobs.c.failures + 1 - _UNCOUNTED,
-            "captured_at": None,
-        }
-        for_good = {"status": sa.bindparam("new_status"), "owner": None, "failed_at": now}
-        self._mark_failed = changer(Change(jobs, HELD, failed | for_good))
-        self._fail_cancelled = changer(Change(jobs, HELD & jobs.c.cancelled, failed | for_good))
-        self._postpone = changer(
-            Change(jobs, HELD & ~jobs.c.cancelled, failed | {"run_at": seconds("retry_at")})
-        )
-        in_span = jobs.c.run_at.between(seconds("since"), seconds("until"))
-        self._adopt = take(sa.and_(LIVE, _MY_QUEUE, in_span, when.unowned(now)), when.QUEUE_INDEX)
+        self._adopt = take(sa.and_(LIVE, _MY_QUEUE, _IN_SPAN, when.unowned(now)), when.QUEUE_INDEX)
         # Each priority by name, so that its index is read only as far as the jobs are due. The
         # `+ 0` keeps the planner off the index of all due jobs.
         priorities = [sa.literal_column(str(n), sa.Integer) for n in range(1, MAX_PRIORITY + 1)]
@@ -175,7 +201,7 @@ class SqlStore(SqlTable, Store):
                 urgent,
                 _MY_QUEUE,
                 jobs.c.run_at <= now,
-                live,
+                _LIVE_UNINDEXED,
                 when.unowned(now),
             ),
             None,
@@ -205,12 +231,12 @@ class SqlStore(SqlTable, Store):
             error=None,
             failed_at=None,
         )
-        too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
-        self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
+
+    def _prepare_reads(self) -> None:
         self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), MINE)
         self._read_ahead = when.by_queue_index(
             sa.select(*_TIMER)
-            .where(LIVE, in_span, MINE, _MY_QUEUE)
+            .where(LIVE, _IN_SPAN, MINE, _MY_QUEUE)
             .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > sa.bindparam("after_id")))
             .order_by(jobs.c.run_at, jobs.c.id)
             .limit(sa.bindparam("limit", type_=sa.Integer))
@@ -245,12 +271,18 @@ class SqlStore(SqlTable, Store):
         if failure.retry_at is None:
             return bool(self._mark_failed(link, params))
         # Its engine may not have heard yet that the job was cancelled.
-        return bool(self._postpone(link, params) or self._fail_cancelled(link, params))
+        return bool(self._retry_later(link, params) or self._fail_cancelled(link, params))
+
+    def postpone(self, capture: Capture, run_at: float) -> bool:
+        return bool(self._by_token(self._postpone, [capture], retry_at=run_at))
+
+    def redeliver(self, capture: Capture, reason: str) -> bool:
+        return bool(self._by_token(self._redeliver, [capture], reason=reason))
 
     def check_writable(self) -> None:
         """A database checks the right to write before it finds that no row matches."""
         writes: list[sa.Executable] = []
-        for table in (jobs, schema.nodes, schema.locks, schema.notes, self._calls):
+        for table in (jobs, schema.nodes, schema.locks, schema.notes, schema.history, self._calls):
             [key] = table.primary_key
             nothing = table.select().where(sa.false())
             writes.append(table.insert().from_select(list(table.c), nothing))
@@ -267,34 +299,25 @@ class SqlStore(SqlTable, Store):
             self._db.for_engine(self._db.read_clock)
 
     def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._capture[False, False], owner, ids, ahead)
+        return self._captures(self._capture, owner, ids, ahead)
 
     def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._capture[True, False], worker, ids, ahead)
+        return self._captures(self._claim, worker, ids, ahead)
 
     def prefetch(
         self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
     ) -> list[Capture]:
-        return self._captures(self._capture[claim, True], owner, ids, ahead)
+        return self._captures(self._prefetch_claim if claim else self._prefetch, owner, ids, ahead)
 
     def _captures(
         self, run: Changer, owner: str, ids: Sequence[str], ahead: float
     ) -> list[Capture]:
         params = {"me": owner, "ids": ids, "ahead": ahead}
         rows = self._db.for_engine(lambda link: run(link, params))
+        new = tuple.__new__  # a named tuple's own constructor would double the cost of a row
         return [
-            Capture(
-                job_id,
-                owner,
-                attempt,
-                run_at,
-                crashes,
-                read_call(*call),
-                controls,
-                failures,
-                cancelled,
-            )
-            for job_id, attempt, run_at, crashes, *call, controls, failures, cancelled in rows
+            new(Capture, (row[0], owner, row[1], row[2], row[3], read_call(row[4:9]), *row[9:]))
+            for row in rows
         ]
 
     def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
@@ -349,14 +372,16 @@ class SqlStore(SqlTable, Store):
     def census(self, effort: int) -> Census:
         return self._survey.census(effort)
 
-    def retry(self, job_id: str) -> bool:
-        return self._edits.retry(job_id)
-
-    def cancel(self, job_id: str, session: Session | None) -> bool:
-        return self._edits.cancel(job_id, session)
-
     def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
-        return self._edits.reschedule(job_id, run_at, session)
+        def write(update: sa.Update) -> bool:
+            if session is not None:
+                return self._sessions.change(session, update)
+            return self._db.for_caller(lambda link: link.execute(update).rowcount == 1)
+
+        calls, waits = self._calls, (~when.FAILED, WAITING, ~when.SCHEDULE, ~jobs.c.cancelled)
+        ours = jobs.update().where(jobs.c.id == job_id, *waits).values(run_at=run_at, owner=None)
+        theirs = calls.update().where(calls.c.id == job_id, ~calls.c.processing)
+        return write(ours) or write(theirs.values(execution_time=self._legacy_time(run_at)))
 
     def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
         self._transactions.note(self._transactions.sessions.join(session), [], callback)

@@ -115,7 +115,7 @@ class SqlTable(JobTable):
         columns, row = self._layout(jobs)
         insert = self._inserter(columns, joined.schemas[self._table.name])
         for rows in self._chunks(jobs, row):
-            insert(joined.connection.exec_driver_sql, rows)
+            insert(joined.send, rows)
         self._transactions.note(joined, jobs, after_commit)
 
     def _chunks(self, jobs: Sequence[NewJob], row: RowMaker) -> list[list[tuple[Any, ...]]]:
@@ -157,9 +157,9 @@ class SqlTable(JobTable):
 
     def read_call(self, capture: Capture) -> Call | None:
         rows = self._db.for_engine(lambda link: link.rows(self._call, {"job_id": capture.id}))
-        return read_call(*rows[0]) if rows else None
+        return read_call(rows[0]) if rows else None
 
-    def is_conflict(self, error: BaseException) -> bool:
+    def _is_conflict(self, error: BaseException) -> bool:
         causes = (error, getattr(error, "inner_exception", None))  # oslo.db wraps SQLAlchemy's
         return any(
             isinstance(cause, sa.exc.DBAPIError)
@@ -182,10 +182,10 @@ class SqlTable(JobTable):
     def still_held(self, captures: Sequence[Capture]) -> set[str]:
         return self._by_token(lambda link, params: link.rows(self._held, params), captures)
 
-    def _by_token(self, run: Changer, captures: Sequence[Capture], **extra: int) -> set[str]:
+    def _by_token(self, run: Changer, captures: Sequence[Capture], **extra: object) -> set[str]:
         return {row[0] for row in self._rows_by_token(run, captures, **extra)}
 
-    def _rows_by_token(self, run: Changer, captures: Sequence[Capture], **extra: int) -> Rows:
+    def _rows_by_token(self, run: Changer, captures: Sequence[Capture], **extra: object) -> Rows:
         """Run once for each distinct token. Nearly always, a batch has only one."""
 
         def work(link: Link) -> Rows:
@@ -221,12 +221,7 @@ def unless_large(call: Sequence[Expression], length: Callable[..., Expression]) 
     return [func_name, factory_name, arguments, serializers, sa.case((small, context))]
 
 
-def read_call(
-    func_name: str,
-    factory_name: str | None,
-    arguments: str | None,
-    serializers: str | None,
-    context: str | None,
-) -> Call:
-    secret = None if context is None else Secret(context)
-    return Call(func_name, factory_name, arguments, serializers, secret)
+def read_call(columns: Sequence[Any]) -> Call:
+    if columns[-1] is not None:
+        columns = (*columns[:-1], Secret(columns[-1]))
+    return tuple.__new__(Call, columns)

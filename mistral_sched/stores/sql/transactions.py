@@ -19,8 +19,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.forking import ForkAware
+from mistral_sched.pacing import Pacer
 from mistral_sched.records import NewJob
 from mistral_sched.stores.base import Session
+from mistral_sched.stores.sql.database import off_loop
 from mistral_sched.stores.sql.dialects.base import Dialect
 from mistral_sched.stores.sql.sessions import Joined, Sessions
 
@@ -29,7 +31,9 @@ LOG = logging.getLogger(__name__)
 _THREAD = "mistral_sched-commits"
 _LINGER = 0.1
 _CATCH_UP = 1.0
-_MIN_PAUSE, _MAX_PAUSE = 0.0001, 0.005
+_STREAM_PAUSE = 0.015
+"""In a stream of commits, the jobs of so many seconds share one capture."""
+_MIN_PAUSE, _MAX_PAUSE = 0.0002, 0.005
 
 
 @dataclass(eq=False)
@@ -58,8 +62,8 @@ class CallerTransactions(ForkAware):
     ) -> None:
         """Remember jobs that were just written."""
         connection = joined.connection
-        if self._dialect.autocommits(connection.connection.dbapi_connection):
-            after_commit()
+        if self._dialect.autocommits(connection.connection):
+            off_loop(after_commit)
             return
         if jobs:
             joined.note_write()
@@ -84,11 +88,14 @@ class CallerTransactions(ForkAware):
     def catch_up(self) -> None:
         """Give the callbacks of ended transactions a moment, so that callers read their effects."""
         if self._committing and threading.current_thread().name != _THREAD:
-            with self._changed:
-                ended = [entry for entry in self._committing if not entry[0].is_active]
-                self._changed.wait_for(
-                    lambda: not any(entry in self._committing for entry in ended), _CATCH_UP
-                )
+            off_loop(self._wait_for_ended)
+
+    def _wait_for_ended(self) -> None:
+        with self._changed:
+            ended = [entry for entry in self._committing if not entry[0].is_active]
+            self._changed.wait_for(
+                lambda: not any(entry in self._committing for entry in ended), _CATCH_UP
+            )
 
     def _on_commit(self, connection: sa.Connection, *_: object) -> None:
         transaction = connection.get_transaction()
@@ -105,7 +112,7 @@ class CallerTransactions(ForkAware):
                     self._watched = True
 
     def _watch(self) -> None:
-        pause = _MIN_PAUSE
+        pause, pacer = _MIN_PAUSE, Pacer(_STREAM_PAUSE)
         while True:
             with self._changed:
                 if not self._changed.wait_for(lambda: self._committing, _LINGER):
@@ -124,6 +131,8 @@ class CallerTransactions(ForkAware):
                         self._committing.remove(entry)
                     self._changed.notify_all()
                 pause = _MIN_PAUSE
+                if pacer.should_pause(len(ended)):
+                    time.sleep(pacer.pause)
             else:
                 time.sleep(pause)
                 pause = min(pause * 1.25, _MAX_PAUSE)

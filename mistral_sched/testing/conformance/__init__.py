@@ -1,4 +1,4 @@
-"""The tests that every store must pass. See docs/write-a-backend.md.
+"""The tests that every store must pass. See docs/how-to/write-a-backend.md.
 
 `from mistral_sched.testing.conformance import *` brings them, and their fixtures, into a test
 module. That module defines the fixture `url`, which names an empty store.
@@ -10,7 +10,10 @@ import pytest
 
 _SUITES = (
     "changing",
+    "decisions",
     "failures",
+    "groups",
+    "history",
     "interface",
     "keys",
     "lifecycle",

@@ -1,10 +1,13 @@
 """Fixtures and shorthands for the job controls, which only the default scheduler has."""
 
+from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
 
 import pytest
 
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
 from mistral_sched.testing import ManualScheduler
 
 from . import jobs
@@ -20,6 +23,13 @@ def manual(url, journal):
     """A scheduler on the store under test, whose clock moves only when told."""
     with ManualScheduler(url, now=START) as scheduler:
         yield scheduler
+
+
+def require(url, part):
+    """Skip the test on a store that lacks an optional part."""
+    with closing(open_store(url, load_settings())) as store:
+        if getattr(store, part) is None:
+            pytest.skip(f"this store has no {part}")
 
 
 def controlled(function, *, after=0, key="k", **controls):

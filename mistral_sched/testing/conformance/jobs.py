@@ -4,9 +4,12 @@ import contextlib
 import contextvars
 import threading
 import time
+from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
+from uuid import UUID
 
-from mistral_sched import current_job
+from mistral_sched import GiveUp, RetryAfter, current_job
 from mistral_sched.testing.waiting import wait_until
 
 PATIENCE = 30
@@ -52,6 +55,44 @@ def fail(message="out of luck"):
     note(current_job().attempt)
     if not journal.gate.is_set():
         raise RuntimeError(message)
+
+
+def echo(value=None):
+    return value
+
+
+def return_a_lock():
+    note("ran")
+    return threading.Lock()
+
+
+def report_progress():
+    for done in range(1001):
+        current_job().progress({"done": done})
+    hold()
+
+
+def postpone(seconds, times):
+    """Return the attempt that no longer does."""
+    note(attempt := current_job().attempt)
+    if attempt <= times:
+        raise RetryAfter(seconds)
+    return attempt
+
+
+def give_up():
+    note(current_job().attempt)
+    raise GiveUp("410 Gone")
+
+
+@dataclass
+class Invoice:
+    order: UUID
+    total: Decimal
+
+
+def bill(order: UUID, *amounts: Decimal) -> Invoice:
+    return Invoice(order, sum(amounts))
 
 
 class Greeter:

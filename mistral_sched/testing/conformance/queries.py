@@ -10,8 +10,22 @@ from . import jobs
 from .harness import HOUR, begin, but_for_renewals, call, finish, ids, note, run, run_to_failure
 
 LOOKALIKE_KEYS = [
-    *("key", "Key", "key ", " key", "kéy", "ke\u0301y", "k_y", "k%", "", " "),
-    *("😀", "😁", "key/1", "'\"\\", "é" * 250, "é" * 249 + "e"),
+    "key",
+    "Key",
+    "key ",
+    " key",
+    "kéy",
+    "ke\u0301y",
+    "k_y",
+    "k%",
+    "",
+    " ",
+    "😀",
+    "😁",
+    "key/1",
+    "'\"\\",
+    "é" * 250,
+    "é" * 249 + "e",
 ]
 
 

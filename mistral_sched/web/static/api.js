@@ -12,7 +12,8 @@ export async function call(name, query = {}, method = "GET") {
   const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value));
   let response, body;
   try {
-    const signal = AbortSignal.timeout(60_000);
+    // A change to many jobs takes as long as it takes.
+    const signal = method === "GET" ? AbortSignal.timeout(20_000) : undefined;
     response = await fetch(`api/${name}?${given}`, { method, headers, signal });
     body = await response.json();
   } catch {

@@ -21,7 +21,21 @@ export const span = (kind, ...children) => html("span", { class: kind }, ...chil
 /** Make `parent` hold `children`. Only what differs is touched, to keep focus and selections. */
 export function show(parent, ...children) {
   const wanted = html("div", {}, ...children);
+  const focused = parent.contains(document.activeElement) && document.activeElement;
   patch(parent, [...wanted.childNodes]);
+  if (focused && focused !== document.activeElement) focusOn(focused.dataset.key, parent);
+}
+
+/** Focus what has this `data-key` within `parent`; if it has gone, the region that held it. */
+export function focusOn(key, parent) {
+  const same = [...parent.querySelectorAll("[data-key]")].find(({ dataset }) => dataset.key === key);
+  (same ?? parent.closest("[tabindex]"))?.focus({ preventScroll: true });
+}
+
+/** Show a message in its box, or hide the box if there is none. */
+export function notify(box, text) {
+  show(box, text);
+  box.hidden = !text;
 }
 
 function patch(parent, nodes) {
@@ -41,7 +55,9 @@ export function table(columns, rows, empty) {
   if (!rows.length) return html("p", { class: "empty" }, empty);
   const headings = columns.map(([heading, kind]) => html("th", { class: kind }, heading));
   const cells = (row) =>
-    columns.map(([, kind, cell]) => html("td", { class: kind }, cell(row) ?? span("faint", "–")));
+    columns.map(([heading, kind, cell]) =>
+      html("td", { class: kind, "data-heading": heading }, cell(row) ?? span("muted", "–")),
+    );
   return html(
     "table",
     {},
@@ -50,9 +66,16 @@ export function table(columns, rows, empty) {
   );
 }
 
-const TONES = { live: "good", running: "good", failed: "bad", silent: "bad", stopped: "bad" };
+const TONES = {
+  good: ["live", "running", "done"],
+  warn: ["paused", "full", "told to stop"],
+  bad: ["failed", "silent", "lost", "stopped"],
+};
 
-export const badge = (state) => span(`badge ${TONES[state] ?? ""}`, state);
+export function badge(state) {
+  const tone = Object.keys(TONES).find((name) => TONES[name].includes(state));
+  return span(`badge ${tone ?? ""}`, state);
+}
 
-export const jobLink = (job, text) =>
-  html("a", { href: `#job=${encodeURIComponent(job.id)}`, class: "code" }, text);
+export const jobLink = ({ id }, text) =>
+  html("a", { href: `#job=${encodeURIComponent(id)}`, class: "code", "data-key": id }, text);

@@ -1,4 +1,4 @@
-// Numbers and times as people read them.
+// Numbers, times and states as people read them.
 
 import { html } from "./dom.js";
 
@@ -22,6 +22,27 @@ export function duration(seconds) {
   if (unit) return `${Math.round(seconds / size)} ${unit}`;
   return seconds >= 1 ? `${number(seconds)} s` : `${number(seconds * 1000)} ms`;
 }
+
+/** Unlike `duration`, it rounds nothing: 150 is "2 min 30 s". */
+export function exactDuration(seconds) {
+  let rest = seconds;
+  const parts = UNITS.map(([size, unit]) => {
+    const whole = Math.floor(rest / size);
+    rest -= whole * size;
+    return whole && `${whole} ${unit}`;
+  });
+  return [...parts, rest && `${Number(rest.toFixed(6))} s`].filter(Boolean).join(" ");
+}
+
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export function describeLimit({ concurrent, rate, per }) {
+  const parts = [concurrent && `${concurrent} at once`, rate && `${rate} in any ${exactDuration(per)}`];
+  return parts.filter(Boolean).join(", ");
+}
+
+export const stageOf = (job) =>
+  job.cancelled && job.state !== "failed" ? "told to stop" : (job.stage ?? job.state);
 
 export const clockTime = (seconds) => new Date(seconds * 1000).toLocaleTimeString();
 

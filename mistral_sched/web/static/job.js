@@ -1,94 +1,107 @@
 // One job, in a panel. The address says which, so that a link to it can be passed on.
 
-import { call } from "./api.js";
-import { badge, byId, html, show, span } from "./dom.js";
-import { fullTime } from "./format.js";
+import { actionButton } from "./actions.js";
+import { badge, byId, focusOn, html, notify, show, span } from "./dom.js";
+import { Feed } from "./feed.js";
+import { describeLimit, fullTime, stageOf } from "./format.js";
+import { closeJob, onViewChange, openJob, view } from "./view.js";
 
 const dialog = byId("job");
-let mayAct = false;
-let confirming = false;
-let notice = "";
+const TEXTS = { error: "Error", result: "Result", progress: "Progress", arguments: "Arguments" };
+const ENDINGS = { done: "It has succeeded.", cancelled: "It was cancelled." };
+let id;
 let job;
+let cancelledHere = false;
 
-const wanted = () => new URLSearchParams(location.hash.slice(1)).get("job");
+const feed = new Feed("job", {
+  query: () => id && { id },
+  onAnswer: render,
+  onError(error) {
+    if (error.status !== 404) return false;
+    if (job) render({ ...job, gone: true });
+    else show(byId("job-body"), html("p", {}, error.message));
+    return true;
+  },
+  onTrouble: (text) => notify(byId("job-trouble"), text),
+});
 
-export async function refreshJob(actions = mayAct) {
-  mayAct = actions;
-  const id = wanted();
-  if (!id) return dialog.close();
-  const answer = await call("job", { id }).catch((error) => error);
-  if (id !== wanted()) return;
-  const failed = answer instanceof Error;
-  if (!failed || job?.id !== id) job = failed ? undefined : answer; // keep what was last seen
-  if (job) job.gone = answer.status === 404;
-  render(notice || (failed ? answer.message : ""));
-  if (!dialog.open) dialog.showModal();
+function render(latest) {
+  job = latest;
+  show(byId("job-title"), job.function);
+  const texts = Object.entries(TEXTS).filter(([name]) => job[name]);
+  show(
+    byId("job-body"),
+    html("div", { class: "why" }, standing()),
+    html("dl", {}, facts().flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
+    texts.flatMap(([name, title]) => [html("h3", {}, title), html("pre", { id: name }, job[name])]),
+  );
 }
 
-function render(message) {
-  show(byId("job-title"), job?.function ?? "Job");
-  show(byId("job-message"), message);
-  byId("job-message").hidden = !message;
-  show(byId("job-body"), job && describe());
+function standing() {
+  const say = (state, text, button) => [badge(state), html("p", { role: "status" }, text), button];
+  if (job.finished_at) return say(job.state, ENDINGS[job.state]);
+  if (job.gone && (job.cancelled || cancelledHere)) return say("cancelled", ENDINGS.cancelled);
+  if (job.gone) {
+    // A job that fails is kept. So one that has gone without a record did not fail again.
+    return say("ended", "It has succeeded, unless somebody else removed it. It keeps no record.");
+  }
+  const button =
+    job.state === "failed"
+      ? actionButton("retry", { id }, "Retry now", { id: "retry", class: "primary" })
+      : !job.cancelled && actionButton("cancel", { id }, "Cancel job", { id: "cancel" });
+  return say(stageOf(job), job.reason.text, button);
 }
 
-function describe() {
-  const facts = [
+function facts() {
+  const { pod, limit } = job;
+  return [
     ["Id", span("code", job.id)],
     ["Queue", job.queue],
     ["Key", job.key],
+    ["Schedule", job.recurring],
     ["Due", fullTime(job.run_at)],
+    ["Started", fullTime(job.started_at)],
+    ["Finished", fullTime(job.finished_at)],
     ["Failed", fullTime(job.failed_at)],
-    ["Attempts", `${job.attempt} started, ${job.failures} failed`],
+    ["Attempts", `${job.attempt} started${job.failures ? `, ${job.failures} failed` : ""}`],
     ["Priority", job.priority],
     ["Serial", job.serial && "yes"],
-    ["Limit", job.limit && describeLimit(job.limit)],
-    ["Owner", job.owner && span("code", job.owner)],
+    ["Limit", limit && `${limit.name} (${describeLimit(limit)})`],
+    ["Owner", job.owner_label ?? job.owner],
+    ["Ended by", job.node_label],
+    ["Pod", pod && [pod.name ?? "cannot be created", pod.phase, pod.reason].filter(Boolean).join(" · ")],
+    ["Arguments", job.arguments === null && "(corrupt)"],
   ].filter(([, value]) => value);
-  const why = !job.gone && [badge(job.state), html("p", {}, job.reason.text), mayAct && button()];
-  return [
-    html("div", { class: "why" }, why),
-    html("dl", {}, facts.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
-    job.error && html("h3", {}, "Error"),
-    job.error && html("pre", { id: "traceback" }, job.error),
-    html("h3", {}, "Arguments"),
-    html("pre", { id: "arguments" }, job.arguments ?? "(corrupt)"),
-  ];
 }
 
-function describeLimit({ name, concurrent, rate, per }) {
-  const parts = [concurrent && `${concurrent} at once`, rate && `${rate} in any ${per} s`];
-  return `${name} (${parts.filter(Boolean).join(", ")})`;
-}
-
-function button() {
-  if (job.state === "failed") return html("button", { id: "retry", class: "primary" }, "Retry now");
-  const label = confirming ? "Yes, cancel it" : "Cancel job";
-  return html("button", { id: "cancel", class: confirming ? "danger" : "" }, label);
-}
-
-async function act(action) {
-  confirming = action === "cancel" && !confirming; // it cannot be undone, so it takes two clicks
-  if (confirming) {
-    render("");
-    return byId("cancel").focus();
+export function followJob() {
+  const [last, wanted] = [id, view().get("job")];
+  if (wanted === last) return;
+  [id, job, cancelledHere] = [wanted, undefined, false];
+  feed.restart();
+  if (id) {
+    show(byId("job-title"), "Job");
+    show(byId("job-body"));
+    notify(byId("job-message"), "");
+    if (!dialog.open) dialog.showModal();
+  } else if (dialog.open) {
+    dialog.close();
+    if (document.activeElement.closest("main") === null) focusOn(last, byId("jobs"));
   }
-  notice = (await call(action, { id: job.id }, "POST").catch((error) => error)).message;
-  await refreshJob();
-  dispatchEvent(new Event("jobchanged"));
 }
 
-function close() {
-  history.replaceState(null, "", location.pathname + location.search);
-  dialog.close();
-}
-
-dialog.addEventListener("click", ({ target }) => {
-  if (target === dialog || target.id === "close") close();
-  else if (["retry", "cancel"].includes(target.id)) act(target.id);
+onViewChange(followJob);
+addEventListener("acted", ({ detail }) => (cancelledHere ||= detail === "cancel"));
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-key]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  openJob(link.dataset.key);
 });
-dialog.addEventListener("cancel", close);
-addEventListener("hashchange", () => {
-  [confirming, notice] = [false, ""];
-  refreshJob();
+dialog.addEventListener("click", ({ target, detail }) => {
+  if (target.id === "close" || (target === dialog && detail === 1)) closeJob();
+});
+dialog.addEventListener("cancel", (event) => {
+  event.preventDefault();
+  closeJob();
 });

@@ -1,77 +1,116 @@
-// The list of jobs: filters, search and paging.
+// The list of jobs: filters, search, paging, and changing all that match.
 
-import { call } from "./api.js";
-import { badge, byId, html, jobLink, show, span, table } from "./dom.js";
-import { relativeTime } from "./format.js";
+import { actionButton, mayAct } from "./actions.js";
+import { badge, byId, html, jobLink, notify, show, span, table } from "./dom.js";
+import { Feed } from "./feed.js";
+import { relativeTime, stageOf } from "./format.js";
+import { changeView, onViewChange, view } from "./view.js";
 
 const TYPING_PAUSE = 250;
-const COLUMNS = [
-  ["Function", "text", (j) => [jobLink(j, j.function), j.error && span("line muted", j.error)]],
-  ["State", "", (j) => badge(j.blocked ? "blocked" : j.state)],
-  ["Queue", "wide muted", (j) => j.queue],
-  ["Key", "wide text muted", (j) => j.key],
-  ["Attempts", "wide number", (j) => j.attempt],
-  ["Due", "number", (j) => relativeTime(j.run_at)],
-];
+const FILTERS = ["state", "queue", "key", "function", "text"];
+const BY_DUE_TIME = ["Due", "run_at", "in due order"];
+const ORDERS = {
+  failed: ["Failed", "failed_at", "latest failure first"],
+  finished: ["Finished", "finished_at", "latest first"],
+};
 
 const form = byId("filters");
-let starts = [null]; // the cursor of each page up to this one
+const list = byId("jobs");
+let asked;
 let next = null;
-let latest = 0;
 let typing;
 
-async function load() {
-  const request = ++latest;
-  const filters = Object.fromEntries(new FormData(form));
-  filters.text = filters.text.trim();
-  try {
-    const page = await call("jobs", { ...filters, after: starts.at(-1) });
-    if (request === latest) showPage(page, filters);
-  } catch (error) {
-    if (request === latest) show(byId("jobs-note"), span("bad", error.message));
-  }
-}
+const filters = () => Object.fromEntries(FILTERS.map((name) => [name, view().get(name) ?? ""]));
+/** The cursor of each page after the first, up to this one. */
+const cursors = () => view().getAll("after");
+const query = () => ({ ...filters(), text: filters().text.trim(), after: cursors().at(-1) });
 
-function showPage(page, filters) {
+const feed = new Feed("jobs", {
+  query: () => asked && query(),
+  onAnswer: showPage,
+  onTrouble: (text) => notify(byId("jobs-trouble"), text),
+  // Rows must not move from under a click.
+  paused: () =>
+    matchMedia("(hover: hover)").matches && list.querySelector("tbody:hover")
+      ? "Paused under the pointer."
+      : undefined,
+});
+
+function showPage(page) {
+  const { state } = filters();
+  const [heading, time, order] = ORDERS[state] ?? BY_DUE_TIME;
+  const note = (job) => job.error ?? job.preview;
+  const columns = [
+    ["Function", "text", (j) => [jobLink(j, j.function), note(j) && span("line muted", note(j))]],
+    ["State", "", (j) => badge(stageOf(j))],
+    ["Queue", "text muted", (j) => j.queue],
+    ["Key", "text muted", (j) => j.key],
+    ["Attempts", "number", (j) => j.attempt],
+    [heading, "number", (j) => j[time] && relativeTime(j[time])],
+  ];
+  const hint = state === "finished" ? "Only a job with `keep` leaves a record." : "";
   next = page.next;
-  const order = filters.state === "failed" ? "latest first" : "in due order";
-  const empty = next ? "No match so far." : "No job matches. A job that has finished is removed.";
-  show(byId("jobs"), table(COLUMNS, page.jobs, empty));
-  show(byId("jobs-note"), `Page ${starts.length}, ${order}`);
+  show(list, table(columns, page.jobs, next ? "No match so far." : `No job matches. ${hint}`));
+  show(byId("jobs-note"), `Page ${cursors().length + 1}, ${order}`);
   show(byId("next"), page.cut_short ? "Keep searching" : "Next");
-  byId("next").disabled = !next;
-  byId("previous").disabled = starts.length === 1;
+  showButtons();
 }
 
-function turnTo(pages) {
-  starts = pages;
-  byId("next").disabled = byId("previous").disabled = true;
-  show(byId("jobs-note"), "Searching…");
-  load();
+/** They are not `disabled`, which would drop the focus. */
+function showButtons() {
+  byId("next").ariaDisabled = !next;
+  byId("previous").ariaDisabled = !cursors().length;
+  show(byId("all"), mayAct() && changeAll(filters()));
 }
 
-/** Rows do not move under the pointer, and a search, which may be costly, is not repeated. */
-export async function refreshJobs({ queues }, force = false) {
-  const names = new Set([...queues.map(({ name }) => name), form.queue.value].filter(Boolean));
-  const chosen = form.queue.value;
+/** Offered only where the list shows the very jobs that would change. */
+function changeAll({ text, ...chosen }) {
+  const action = { "": "Cancel", failed: "Retry" }[chosen.state];
+  if (!action) return undefined;
+  if (text || !(chosen.queue || chosen.key || chosen.function)) {
+    return span("muted", `To ${action.toLowerCase()} many, filter by queue, key or function alone.`);
+  }
+  return actionButton(`${action.toLowerCase()}-all`, chosen, `${action} all that match…`);
+}
+
+export function offerQueues(queues) {
+  const chosen = filters().queue;
+  const names = new Set([...queues, chosen].filter(Boolean));
   const options = [...names].map((name) => html("option", { value: name }, name));
   show(form.queue, html("option", { value: "" }, "All queues"), options);
   form.queue.value = chosen;
-  const pointed = matchMedia("(hover: hover)").matches && byId("jobs").matches(":hover");
-  if (force || !latest || !(pointed || form.text.value || chosen)) await load();
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  turnTo([null]);
-});
-form.addEventListener("input", (event) => {
+export function followJobs() {
+  const wanted = JSON.stringify([filters(), cursors()]);
+  if (wanted === asked) return;
+  [asked, next] = [wanted, null];
+  offerQueues([...form.queue.options].map(({ value }) => value));
+  for (const [name, value] of Object.entries(filters())) {
+    if (form.elements[name].value !== value) form.elements[name].value = value;
+  }
+  show(byId("jobs-note"), "Searching…");
+  showButtons();
+  feed.restart();
+}
+
+/** Typing makes one step in the browser's history, not one for each letter. */
+function applyFilters(typed) {
   clearTimeout(typing);
-  typing = setTimeout(turnTo, event.target === form.text ? TYPING_PAUSE : 0, [null]);
+  const step = { replace: typed && history.state === "typed", state: typed ? "typed" : null };
+  changeView({ ...Object.fromEntries(new FormData(form)), after: [] }, step);
+}
+
+onViewChange(followJobs);
+form.addEventListener("submit", (event) => event.preventDefault());
+form.addEventListener("input", ({ target }) => {
+  clearTimeout(typing);
+  if (target.type === "search") typing = setTimeout(applyFilters, TYPING_PAUSE, true);
+  else applyFilters(false);
 });
-byId("next").addEventListener("click", () => turnTo([...starts, next]));
-byId("previous").addEventListener("click", () => turnTo(starts.slice(0, -1)));
-byId("jobs").addEventListener("click", (event) => {
+byId("next").addEventListener("click", () => next && changeView({ after: [...cursors(), next] }));
+byId("previous").addEventListener("click", () => changeView({ after: cursors().slice(0, -1) }));
+list.addEventListener("click", (event) => {
   if (!event.target.closest("a") && getSelection().isCollapsed) {
     event.target.closest("tr")?.querySelector("a")?.click();
   }
@@ -79,8 +118,8 @@ byId("jobs").addEventListener("click", (event) => {
 byId("stages").addEventListener("click", (event) => {
   const tile = event.target.closest("button");
   if (!tile) return;
-  form.reset();
-  form.state.value = tile.dataset.state;
-  turnTo([null]);
+  const cleared = Object.fromEntries(FILTERS.map((name) => [name, ""]));
+  changeView({ ...cleared, state: tile.dataset.key, after: [] });
   byId("jobs-card").scrollIntoView();
+  list.focus({ preventScroll: true });
 });

@@ -1,45 +1,47 @@
-// Polls the server while the page is in view.
+// Starts the page, and says at its top how the cluster and the dashboard itself are doing.
 
-import { call, hasToken, setToken } from "./api.js";
-import { byId, show } from "./dom.js";
-import { clockTime, setStoreTime } from "./format.js";
-import { refreshJob } from "./job.js";
-import { refreshJobs } from "./jobs.js";
+import { allowActions } from "./actions.js";
+import { hasToken, setToken } from "./api.js";
+import { byId, notify, show } from "./dom.js";
+import { Feed, refreshAll } from "./feed.js";
+import { counted, setStoreTime } from "./format.js";
+import { followJob } from "./job.js";
+import { followJobs, offerQueues } from "./jobs.js";
 import { showOverview } from "./overview.js";
 
-const PERIOD = 2000;
 const SAMPLES = 1000;
 const main = document.querySelector("main");
+const login = byId("login");
 let samples = [];
-let timer;
+let problems;
 
-async function refresh(force = false) {
-  clearTimeout(timer);
-  try {
-    await update(force);
-  } catch (error) {
-    if (error.status === 401) return askForToken();
-    showOutage(error);
-  }
-  clearTimeout(timer);
-  if (!document.hidden) timer = setTimeout(refresh, PERIOD);
-}
+const since = () => samples.at(-1)?.at ?? 0;
 
-async function update(force) {
-  const since = () => samples.at(-1)?.at ?? 0;
-  const { overview, history, now, actions } = await call("activity", { since: since() });
-  setStoreTime(now);
-  samples = [...samples, ...history.filter(({ at }) => at > since())].slice(-SAMPLES);
-  main.hidden = false;
-  main.className = "";
-  byId("login").hidden = byId("outage").hidden = true;
-  const problems = overview.problems.length;
-  if (problems) setPulse(`${problems} ${problems === 1 ? "problem" : "problems"}`, "warn");
-  else setPulse("No problems", "good");
-  show(byId("mode"), actions ? "" : "read-only");
-  showOverview(overview, samples);
-  await Promise.all([refreshJobs(overview, force), refreshJob(actions)]);
-}
+const activity = new Feed("activity", {
+  query: () => login.hidden && { since: since() },
+  onAnswer({ overview, history, now, actions }) {
+    setStoreTime(now);
+    allowActions(actions);
+    samples = [...samples, ...history.filter(({ at }) => at > since())].slice(-SAMPLES);
+    problems = overview.problems.length;
+    main.hidden = false;
+    show(byId("mode"), actions ? "" : "read-only");
+    showOverview(overview, samples);
+    offerQueues(overview.queues.map(({ name }) => name));
+    followJobs();
+    followJob();
+    return now - Date.parse(overview.now) / 1000;
+  },
+  onError: (error) => error.status === 401 && askForToken(),
+  onTrouble(text) {
+    notify(byId("outage"), text);
+    main.classList.toggle("stale", Boolean(text));
+    if (!login.hidden) setPulse("Locked", "");
+    else if (text) setPulse("Not updating", "bad");
+    else if (problems) setPulse(counted(problems, "problem"), "warn");
+    else if (problems === 0) setPulse("No problems", "good");
+  },
+});
 
 function setPulse(text, tone) {
   show(byId("pulse"), text);
@@ -47,28 +49,20 @@ function setPulse(text, tone) {
   document.title = `${text} · mistral_sched`;
 }
 
-function showOutage(error) {
-  setPulse("Not updating", "bad");
-  const age = samples.length ? ` (showing ${clockTime(samples.at(-1).at)})` : "";
-  show(byId("outage"), error.message + age);
-  byId("outage").hidden = false;
-  main.className = "stale";
-}
-
 function askForToken() {
-  setPulse("Locked", "");
-  main.hidden = byId("outage").hidden = true;
-  byId("login").hidden = false;
+  byId("job").close();
+  main.hidden = true;
+  login.hidden = false;
   show(byId("login-error"), hasToken() && "That token is wrong.");
   byId("token").focus();
+  return true;
 }
 
-byId("login").addEventListener("submit", (event) => {
+login.addEventListener("submit", (event) => {
   event.preventDefault();
   setToken(byId("token").value);
-  event.target.reset();
-  refresh();
+  login.reset();
+  login.hidden = true;
+  refreshAll();
 });
-document.addEventListener("visibilitychange", () => document.hidden || refresh());
-addEventListener("jobchanged", () => refresh(true));
-refresh();
+activity.refresh();

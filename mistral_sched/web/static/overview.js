@@ -1,16 +1,17 @@
 // Everything on the page but the jobs.
 
+import { actionButton, mayAct } from "./actions.js";
 import { Chart } from "./chart.js";
 import { badge, byId, html, jobLink, show, span, svg, table } from "./dom.js";
-import { ago, compact, duration, number, relativeTime } from "./format.js";
+import { ago, compact, counted, duration, exactDuration, fullTime, number, relativeTime } from "./format.js";
 
 const COLOURS = 6;
 const STAGES = [
-  ["running", "Running", "running", "captured by a node"],
-  ["due", "Due", "waiting", "waiting for a worker"],
-  ["scheduled", "Scheduled", "waiting", "not due yet"],
-  ["blocked", "Blocked", "waiting", "behind a key or a limit"],
-  ["failed", "Failed", "failed", "kept to inspect"],
+  ["running", "Running", "captured by a node"],
+  ["due", "Due", "waiting for a worker"],
+  ["scheduled", "Scheduled", "not due yet"],
+  ["blocked", "Blocked", "behind a key or a limit"],
+  ["failed", "Failed", "kept to inspect"],
 ];
 
 const total = (values) => values.reduce((sum, value) => sum + value, 0);
@@ -52,6 +53,7 @@ export function showOverview(overview, history) {
   showStages(overview);
   showNodes(overview);
   showQueues(overview);
+  showLimits(overview);
   showRecurring(overview);
   showCharts(history);
 }
@@ -71,10 +73,10 @@ function showProblems({ problems, oldest_overdue: job }) {
 }
 
 function showStages({ jobs, capped, oldest_overdue: oldest }) {
-  const tiles = STAGES.map(([stage, label, state, note]) =>
+  const tiles = STAGES.map(([stage, label, note]) =>
     html(
       "button",
-      { class: `card ${stage}`, "data-state": state },
+      { class: `card ${stage}`, "data-key": stage },
       html("h2", {}, label),
       html("strong", { class: jobs[stage] ? "some" : "" }, count(jobs, capped, stage)),
       span("muted", stage === "due" && oldest ? `oldest is ${duration(oldest.overdue)} late` : note),
@@ -83,58 +85,103 @@ function showStages({ jobs, capped, oldest_overdue: oldest }) {
   show(byId("stages"), tiles);
 }
 
-function showNodes({ nodes, rate, scheduler_type: type }) {
+function meter(fraction, colour) {
+  const bar = (part, kind) => svg("rect", { width: `${100 * part}%`, height: 6, rx: 3, class: kind });
+  return svg("svg", { class: `share ${colour}` }, bar(1, "track"), bar(Math.min(fraction, 1)));
+}
+
+/** The last column of a table, where actions are allowed. */
+const actions = (buttons) => (mayAct() ? [["", "actions", buttons]] : []);
+
+function pauseButton(kind, { name, paused }) {
+  const [action, label] = paused ? ["resume", "Resume"] : ["pause", "Pause"];
+  const attributes = { key: `pause ${name}`, "aria-label": `${label} ${name}` };
+  return actionButton(action, { [kind]: name }, label, attributes);
+}
+
+function showNodes({ nodes, lost, rate, scheduler_type: type }) {
   const share = (node) => {
     if (node.rate === null) return undefined;
-    const percent = Math.round(rate ? (100 * node.rate) / rate : 0);
-    const bar = (width, kind) => svg("rect", { width: `${width}%`, height: 6, rx: 3, class: kind });
-    const track = svg("svg", { class: `share ${colourOf(node.id)}` }, bar(100, "track"), bar(percent));
-    return [track, span("percent", `${percent}%`)];
+    const part = rate ? node.rate / rate : 0;
+    return [meter(part, colourOf(node.id)), span("percent", `${Math.round(100 * part)}%`)];
+  };
+  const name = (node) => {
+    const moved = Object.entries(node.moved).flatMap(([id, text]) => [" ", jobLink({ id }, text)]);
+    return [
+      span(`key ${node.state === "lost" ? "grey" : colourOf(node.id)}`, node.label),
+      moved.length > 0 && span("note muted", "Was running", ...moved),
+    ];
   };
   const columns = [
-    ["Name", "", (n) => html("span", { class: `key ${colourOf(n.id)}`, title: n.id }, n.name)],
+    ["Name", "text", name],
     ["State", "", (n) => badge(n.state)],
-    ["Role", "wide muted", (n) => n.role],
-    ["Queues", "wide muted", (n) => n.queues.join(", ")],
-    ["Share of work", "wide", share],
+    ["Role", "muted", (n) => n.role],
+    ["Queues", "text muted", (n) => n.queues.join(", ")],
+    ["Share of work", "", share],
     ["Jobs/s", "number", (n) => number(n.rate)],
     ["Running", "number", (n) => number(n.running)],
-    ["Done", "number wide", (n) => number(n.done)],
-    ["Failed", "number wide", (n) => number(n.failed)],
-    ["Lateness", "number wide", (n) => duration(n.lateness?.median)],
-    ["Heartbeat", "number wide muted", (n) => ago(n.heartbeat_age)],
+    ["Done", "number", (n) => number(n.done)],
+    ["Failed", "number", (n) => number(n.failed)],
+    ["Lateness", "number", (n) => duration(n.lateness?.median)],
+    ["Heartbeat", "number muted", (n) => ago(n.heartbeat_age)],
   ];
   const empty = type === "legacy" ? "Legacy engines do not report." : "No engine is running.";
-  show(byId("nodes"), table(columns, nodes, empty));
+  show(byId("nodes"), table(columns, [...nodes, ...lost], empty));
 }
 
 function showQueues({ queues, capped }) {
-  const some = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
   const servers = ({ engines, workers }) =>
-    `${some(engines, "engine")}${workers ? `, ${some(workers, "worker")}` : ""}`;
+    `${counted(engines, "engine")}${workers ? `, ${counted(workers, "worker")}` : ""}`;
   const columns = [
-    ["Name", "", (queue) => queue.name],
-    ["Served by", "wide muted", servers],
+    ["Name", "text", (queue) => queue.name],
+    ["Served by", "muted", servers],
+    ["Executor", "text muted", (queue) => queue.executors.join(", ")],
     ...STAGES.map(([stage, label]) => [
       label,
-      ["due", "failed"].includes(stage) ? "number" : "number wide",
-      ({ jobs }) => span(jobs[stage] ? "" : "faint", count(jobs, capped, stage)),
+      "number",
+      ({ jobs }) => span(jobs[stage] ? "" : "muted", count(jobs, capped, stage)),
     ]),
     ["Behind by", "number", (queue) => (queue.paused ? badge("paused") : duration(queue.overdue))],
+    ...actions((queue) => pauseButton("queue", queue)),
   ];
   show(byId("queues"), table(columns, queues, "There are no jobs and no engines."));
 }
 
+function showLimits({ limits, limits_capped: capped }) {
+  const use = (used, most, suffix = "") =>
+    most ? [meter(used / most, "c0"), ` ${number(used)} of ${number(most)}${suffix}`] : undefined;
+  const columns = [
+    ["Name", "text", ({ limit }) => limit.name],
+    ["State", "", ({ limit }) => badge(limit.full ? "full" : "has room")],
+    ["Queue", "text muted", ({ queue }) => queue],
+    ["Running", "", ({ limit }) => use(limit.running, limit.concurrent)],
+    ["Started", "", ({ limit }) => use(limit.started, limit.rate, ` in ${exactDuration(limit.per)}`)],
+    ["Longest wait", "number", ({ waited }) => duration(waited)],
+  ];
+  byId("limits-card").hidden = !limits.length;
+  const more = capped && html("p", { class: "empty" }, "Jobs may wait for more limits than these.");
+  show(byId("limits"), table(columns, limits, ""), more);
+}
+
 function showRecurring({ recurring }) {
   const times = (s) =>
-    s.cron ? [span("code", s.cron), " ", span("muted", s.timezone)] : `every ${duration(s.every)}`;
-  const next = (s) => (s.paused ? badge("paused") : relativeTime(s.next_run_at));
+    s.cron ? [span("code", s.cron), " ", span("muted", s.timezone)] : `every ${exactDuration(s.every)}`;
+  const next = (s) => {
+    if (s.error || s.paused) return badge(s.error ? "stopped" : "paused");
+    return [relativeTime(s.next_run_at), span("note muted", fullTime(s.next_run_at))];
+  };
+  const last = ({ last_run: run }) =>
+    run && [badge(run.outcome), " ", jobLink(run, relativeTime(run.finished_at)), span("note muted", run.error)];
+  const run = ({ name }) =>
+    actionButton("run", { schedule: name }, "Run now", { key: `run ${name}`, "aria-label": `Run ${name} now` });
   const columns = [
-    ["Name", "text", (s) => [s.name, s.error && span("line bad", s.error)]],
-    ["Function", "wide text code", (s) => s.func_name],
-    ["When", "", times],
-    ["Queue", "wide muted", (s) => s.queue],
-    ["Next run", "number", (s) => (s.error ? badge("stopped") : next(s))],
+    ["Name", "text", (s) => [s.name, s.error && span("note bad", s.error)]],
+    ["Function", "text code", (s) => s.func_name],
+    ["When", "text", times],
+    ["Queue", "text muted", (s) => s.queue],
+    ["Last run", "text", last],
+    ["Next run", "number", next],
+    ...actions((s) => [run(s), " ", pauseButton("schedule", s)]),
   ];
   show(byId("recurring"), table(columns, recurring, "There are no schedules."));
 }

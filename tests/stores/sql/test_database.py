@@ -3,7 +3,10 @@
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched import current_job
+from mistral_sched import SchedulerError, current_job
+from mistral_sched.records import Note
+from mistral_sched.settings import load_settings
+from mistral_sched.stores import open_store
 from mistral_sched.testing.conformance import jobs
 from mistral_sched.testing.conformance.harness import (
     HOUR,
@@ -62,3 +65,18 @@ def test_each_postgresql_driver(url, driver, make, journal):
     journal.gate.set()
     assert scheduler.retry(failed.id)
     finish(scheduler, failed)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_failed_transaction_frees_its_locks_while_its_error_lives(url):
+    store = open_store(url, load_settings(store_timeout=1))
+
+    def insert_twice(link):
+        with link.transaction():
+            link.send("INSERT INTO scheduler_notes VALUES ('n', 'v', 0, ?)", [("a",), ("b",)])
+
+    with pytest.raises(SchedulerError) as kept:
+        store._db.for_engine(insert_twice)
+    assert store.admission.swap(None, Note("n", "v", 0))
+    assert "UNIQUE" in str(kept.value)
+    store.close()

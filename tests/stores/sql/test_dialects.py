@@ -259,6 +259,30 @@ def test_a_missing_grant_user_or_database_is_no_passing_fault(empty_url, store_n
         admin.exec_driver_sql(f"DROP USER {account}")
 
 
+@pytest.mark.stores("mysql")
+def test_every_unknown_user_is_told_to_check_the_login(empty_url, make):
+    # MySQL draws a plug-in at random for each unknown name, and may draw one it has not loaded.
+    for number in range(20):
+        url = sa.make_url(empty_url).set(username=f"unknown_{number}", password="wrong")
+        with pytest.raises(ConfigError, match="check the user"):
+            make(url.render_as_string(False)).list_jobs()
+
+
+@pytest.mark.stores("mysql")
+@pytest.mark.parametrize("rule", ["ACCOUNT LOCK", "PASSWORD EXPIRE", "REQUIRE X509"])
+def test_an_account_that_may_not_log_in_is_no_passing_fault(empty_url, make, rule):
+    url = sa.make_url(empty_url).set(username=f"barred_{secrets.token_hex(4)}", password="right")
+    account = f"{url.username}@localhost"
+    with connect(empty_url) as admin:
+        admin.exec_driver_sql(f"CREATE USER {account} IDENTIFIED BY 'right' {rule}")
+        try:
+            admin.exec_driver_sql(f"GRANT ALL ON {url.database}.* TO {account}")
+            with pytest.raises(ConfigError, match="check the user"):
+                make(url.render_as_string(False)).list_jobs()
+        finally:
+            admin.exec_driver_sql(f"DROP USER {account}")
+
+
 def test_a_table_that_was_dropped_is_no_passing_fault(empty_url, make):
     migrate.upgrade(empty_url)
     client = make(empty_url)

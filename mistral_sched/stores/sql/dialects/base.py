@@ -21,10 +21,13 @@ from mistral_sched.stores.sql.schema import MISTRAL_SCHEMA, MISTRAL_TABLES
 
 Expression = sa.ColumnElement[Any]
 Query = Any  # a Select; SQLAlchemy 2.0 and 2.1 spell its type differently
+Locking = sa.Update | sa.Delete | Query
+"""A write, or a read that locks its rows."""
 Send = Callable[[str, list[tuple[Any, ...]]], object]
 """Runs the driver's own SQL once for each tuple of values."""
 Changer = Callable[[Link, Params], Rows]
 Inserter = Callable[[Send, list[tuple[Any, ...]]], object]
+Mover = Callable[[Link, Params, Sequence[tuple[Any, ...]]], list[str]]
 OnOwnLink = Callable[[Callable[[Link], Any]], Any]
 
 
@@ -71,11 +74,17 @@ class Dialect(abc.ABC):
     """URL schemes. The first is also the name of the extra that installs a driver."""
     drivers: ClassVar[Mapping[str, str]]
     """SQLAlchemy's name and the module of each driver that works, the preferred one first."""
+    async_drivers: ClassVar[tuple[str, ...]] = ()
+    """These work in callers' sessions. In a URL, they stand for the preferred driver."""
     embedded: ClassVar[bool] = False
     """An embedded database creates its own schema."""
     survives_fork: ClassVar[bool] = True
     atomic_insert: ClassVar[bool] = True
     """Whether a batch of inserts is one statement."""
+    writers_retry_within: ClassVar[float] = 0
+    """Where writers poll for a lock, and form no queue, it must stay free for this long."""
+    returns_rows: ClassVar[bool] = True
+    """Whether it has DELETE ... RETURNING."""
     on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
     hint_line: ClassVar[type[SqlNotifications] | None] = None
     """A dialect that has one also has `announce`."""
@@ -92,6 +101,8 @@ class Dialect(abc.ABC):
         self.connect_timeout = timeout
         self.own_addresses: set[Hashable] = set()
         self.location = url.set(query={}).render_as_string(hide_password=True)
+        if host is not None and host.dialect.is_async:  # it can connect only on its event loop
+            host = None
         if host is not None:  # SQLAlchemy's default driver need not be ours
             url = url.set(drivername=f"{url.get_backend_name()}+{host.dialect.driver}")
         url = self._with_driver(url)
@@ -113,6 +124,8 @@ class Dialect(abc.ABC):
 
     def _with_driver(self, url: sa.URL) -> sa.URL:
         backend, _, named = url.drivername.partition("+")
+        if named in self.async_drivers:
+            url, named = self._for_sync_driver(url), ""
         if named and named not in self.drivers:
             raise ConfigError(
                 f"the {named} driver is not supported; use {' or '.join(self.drivers)}"
@@ -124,6 +137,9 @@ class Dialect(abc.ABC):
             f"no driver for {url.drivername}:// is installed; install the extra "
             f"mistral-sched[{self.names[0]}], and name no driver in the URL"
         )
+
+    def _for_sync_driver(self, url: sa.URL) -> sa.URL:
+        return url
 
     # Connections.
 
@@ -150,8 +166,8 @@ class Dialect(abc.ABC):
         """Start a transaction whose locks cannot outlast a frozen process for long."""
 
     @abc.abstractmethod
-    def autocommits(self, raw: Any) -> bool:
-        """Whether the write just made on a driver's connection is committed already."""
+    def autocommits(self, pooled: Any) -> bool:
+        """Whether the write just made on a caller's pooled connection is committed already."""
 
     @abc.abstractmethod
     def is_conflict(self, error: BaseException) -> bool:
@@ -230,7 +246,7 @@ class Dialect(abc.ABC):
     def catch_up(self, connection: sa.Connection, on_own: OnOwnLink) -> None:  # noqa: B027
         """Wait until the connection's server has every earlier commit."""
 
-    def on_latest_rows(self, write: sa.Update | sa.Delete) -> sa.Executable:
+    def on_latest_rows(self, write: Locking) -> sa.Executable:
         """Where possible, let the write change a row that is newer than the caller's snapshot."""
         return write
 
@@ -259,6 +275,10 @@ class Dialect(abc.ABC):
     def texts(self, name: str) -> Expression:
         """The one column of a table of texts, which the parameter `name` holds as a JSON array."""
 
+    @abc.abstractmethod
+    def text_in(self, name: str, key: Expression) -> Expression:
+        """The text under a key of the JSON object that the parameter `name` holds."""
+
     # Statements.
 
     def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
@@ -282,6 +302,22 @@ class Dialect(abc.ABC):
             return link.rows(read, params)
 
         return run
+
+    def mover(self, removal: Change, table: sa.Table, columns: Sequence[str]) -> Mover:
+        """Remove rows and, for each, add to `table` the given row with the same id. Return the ids.
+
+        The first column is the id. The last is replaced by the one that `removal` returns.
+        """
+        remove, insert = self.changer(removal), self.inserter(table, columns)
+
+        def move(link: Link, params: Params, rows: Sequence[tuple[Any, ...]]) -> list[str]:
+            with link.transaction():
+                gone = {row[0]: row[1] for row in remove(link, params)}
+                if gone:
+                    insert(link.send, [(*r[:-1], gone[r[0]]) for r in rows if r[0] in gone])
+            return list(gone)
+
+        return move
 
     def inserter(
         self, table: sa.Table, columns: Sequence[str], schema: str | None = None

@@ -15,7 +15,14 @@ from mistral_sched.errors import ConfigError, InvalidJob
 from mistral_sched.stores.sql import schema
 from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects import mysql_server as server
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression, OnOwnLink
+from mistral_sched.stores.sql.dialects.base import (
+    Change,
+    Changer,
+    Dialect,
+    Expression,
+    Locking,
+    OnOwnLink,
+)
 from mistral_sched.stores.sql.dialects.mysql_lines import NamedLocks
 from mistral_sched.stores.sql.pool import Link, Params, Rows
 
@@ -23,6 +30,8 @@ _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or G
 _DONE_BY_ANOTHER = (1050, 1060, 1061, 1062, 1091)  # exists already, or is gone already
 _FAULTS = {
     **dict.fromkeys((1045, 1130, 1698), faults.LOGIN),
+    **dict.fromkeys((1820, 1862, 3118, 4151), faults.LOGIN),  # password expired, account locked
+    1524: faults.LOGIN,  # plug-in not loaded, which MySQL also tells some unknown users
     **dict.fromkeys((1046, 1049), faults.NO_DATABASE),
     **dict.fromkeys((1044, 1142, 1143, 1227), faults.NO_GRANT),
     **dict.fromkeys((1054, 1146), faults.NO_TABLE),
@@ -36,6 +45,8 @@ _BY_PRIMARY_KEY = "FORCE INDEX (PRIMARY)"
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
+    async_drivers = ("aiomysql", "asyncmy")
+    returns_rows = False
     on_conflict = "ON DUPLICATE KEY UPDATE"
     lock_line = NamedLocks
     text_from_hex = "CONVERT(UNHEX(%s) USING utf8mb4)"
@@ -70,8 +81,8 @@ class MySQL(Dialect):
     def begin(self, link: Link) -> None:
         link.execute("BEGIN")
 
-    def autocommits(self, raw: Any) -> bool:
-        return bool(raw.get_autocommit())
+    def autocommits(self, pooled: Any) -> bool:
+        return bool(pooled.driver_connection.get_autocommit())
 
     def is_conflict(self, error: BaseException) -> bool:
         return bool(error.args) and error.args[0] in _CONFLICTS
@@ -127,7 +138,7 @@ class MySQL(Dialect):
         if self._galera:
             server.wait_for_commit(connection, on_own(server.last_commit), self.timeout)
 
-    def on_latest_rows(self, write: sa.Update | sa.Delete) -> sa.Executable:
+    def on_latest_rows(self, write: Locking) -> sa.Executable:
         return _PastSnapshot(write) if self._checks_snapshots else write
 
     def server_time(self) -> Expression:
@@ -155,6 +166,10 @@ class MySQL(Dialect):
         column = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
         columns: Expression = sa.literal_column(f"'$[*]' COLUMNS ({column})")
         return sa.func.json_table(sa.bindparam(name), columns).table_valued("value").c.value
+
+    def text_in(self, name: str, key: Expression) -> Expression:
+        path = sa.func.concat('$."', key, '"')
+        return sa.func.json_unquote(sa.func.json_extract(sa.bindparam(name), path))
 
     def changer(self, change: Change) -> Changer:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
@@ -227,7 +242,7 @@ class _PastSnapshot(sa.Executable, sa.ClauseElement):
 
     inherit_cache = False
 
-    def __init__(self, write: sa.Update | sa.Delete) -> None:
+    def __init__(self, write: Locking) -> None:
         self.write = write
 
 

@@ -11,7 +11,7 @@ from mistral_sched.stores.sql.lines import LOCK_WAIT, SqlSessionLocks
 
 class NamedLocks(SqlSessionLocks):
     def usable(self) -> bool:
-        """A proxy greets its clients with an id of its own making. Galera's locks are per node."""
+        """A proxy reports a made-up id when a client connects. Galera's locks are per node."""
         with self._session() as link:
             direct = link.execute("SELECT CONNECTION_ID()").scalar() == link.raw.thread_id()
             galera = link.execute("SHOW SESSION VARIABLES LIKE 'wsrep_on'").all()

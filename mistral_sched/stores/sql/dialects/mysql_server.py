@@ -57,9 +57,11 @@ def session_settings(variables: Mapping[str, str], timeout: float) -> str:
         wanted["wsrep_sync_wait"] = int(variables["wsrep_sync_wait"]) | _FRESH_READS
     settings = {name: value for name, value in wanted.items() if name in variables}
     # Long enough for our idle sessions. On MySQL it also ends a frozen process's transaction.
-    settings["wait_timeout"] = math.ceil(max(MAX_IDLE, PING_AFTER) + timeout)
-    if "idle_transaction_timeout" in variables:
-        settings["wait_timeout"] = "GREATEST(@@wait_timeout, {wait_timeout})".format_map(settings)
+    wait = math.ceil(max(MAX_IDLE, PING_AFTER) + timeout)
+    ends_idle_transactions = "idle_transaction_timeout" in variables
+    settings["wait_timeout"] = (
+        f"GREATEST(@@wait_timeout, {wait})" if ends_idle_transactions else wait
+    )
     return "SET SESSION " + ", ".join(f"{name} = {value}" for name, value in settings.items())
 
 

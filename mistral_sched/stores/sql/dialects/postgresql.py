@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -24,6 +25,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Dialect,
     Expression,
     Inserter,
+    Mover,
     OnOwnLink,
     Query,
     Send,
@@ -51,6 +53,7 @@ _REFUSALS = {
     r'database ".*" does not exist': faults.NO_DATABASE,
     r"permission denied for database": faults.NO_GRANT,
 }
+_ONLY_ASYNCPG = ("ssl", "prepared_statement_cache_size", "async_fallback")
 _OLDEST = 9_06_00
 _LEAST_CONNECT_TIMEOUT = 2  # libpq's own
 
@@ -85,6 +88,7 @@ class _IdList(sa.TypeDecorator[Sequence[str]]):
 class PostgreSQL(Dialect):
     names = ("postgresql",)
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
+    async_drivers = ("asyncpg", "psycopg_async")
     hint_line = ListenSession
     lock_line = AdvisoryLocks
     text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
@@ -106,6 +110,11 @@ class PostgreSQL(Dialect):
             self.connect_timeout = max(timeout, self._hosts * max(each, _LEAST_CONNECT_TIMEOUT))
             sa.event.listen(self.engine, "do_connect", self._primary.connect)
         _refuse_to_block_eventlet(self.engine.dialect.driver)
+
+    def _for_sync_driver(self, url: sa.URL) -> sa.URL:
+        if (ssl := url.query.get("ssl")) is not None:  # asyncpg's name for it
+            url = url.update_query_dict({"sslmode": str(ssl)})
+        return url.difference_update_query(_ONLY_ASYNCPG)
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         each = max(math.ceil(self.timeout / self._hosts), _LEAST_CONNECT_TIMEOUT)
@@ -158,8 +167,8 @@ class PostgreSQL(Dialect):
         if link.needs_transaction:
             link.execute(f"SET LOCAL {_EXACT_FLOATS}")
 
-    def autocommits(self, raw: Any) -> bool:
-        return bool(raw.autocommit)
+    def autocommits(self, pooled: Any) -> bool:
+        return bool(pooled.dbapi_connection.autocommit)
 
     def is_conflict(self, error: BaseException) -> bool:
         return is_conflict(error)
@@ -228,21 +237,61 @@ class PostgreSQL(Dialect):
         array = sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSON)
         return sa.func.json_array_elements_text(array).table_valued("value").c.value
 
+    def text_in(self, name: str, key: Expression) -> Expression:
+        return sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSONB).op("->>")(key)
+
     def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
         if self.engine.dialect.driver != "psycopg2":  # psycopg 3 sends one statement at a time
             return super().send_together(link, first, sql, row)
         return int(link.send(f"{first}; {sql}", [row]).rowcount)
 
     def changer(self, change: Change) -> Changer:
-        # ARRAY() runs its subquery exactly once; IN (...) may run it again, past its LIMIT.
+        return functools.partial(_fetch, self._unless_locked(change))
+
+    def _unless_locked(self, change: Change) -> Query:
         picked = change.pick(self).with_for_update(skip_locked=True).correlate(None)
-        key = change.table.c.id
-        statement = (
+        key: Expression = change.table.c.id
+        if change.order_by is None:
+            # By its address, a locked row is found again with no index. One that has changed
+            # since the statement began is then passed over, as it was a moment before.
+            key = sa.literal_column("ctid")
+            picked = picked.with_only_columns(key).select_from(change.table)
+        # ARRAY() runs its subquery exactly once; IN (...) may run it again, past its LIMIT.
+        return (
             change.write()
             .where(key == sa.any_(sa.func.array(picked.scalar_subquery())))
-            .returning(key, *change.returning)
+            .returning(change.table.c.id, *change.returning)
         )
-        return lambda link, params: link.rows(statement, params)
+
+    def mover(self, removal: Change, table: sa.Table, columns: Sequence[str]) -> Mover:
+        """In one statement. As in `_inserter`, what the rows share is sent once."""
+        gone = self._unless_locked(removal).cte("gone")
+        document = sa.cast(sa.bindparam("rows", type_=sa.Text), postgresql.JSONB)
+        # OFFSET 0 has each row looked up once, and not once for each column.
+        source = sa.select(gone, document.op("->")(gone.c.id).label("r")).offset(0).subquery()
+
+        @functools.lru_cache(64)
+        def statement(*varying: str) -> sa.Insert:
+            fields: list[Expression] = []
+            for name in columns[1:-1]:
+                kind = _uncollated(table.c[name].type)
+                value: Expression = sa.bindparam(f"shared_{name}", type_=kind)
+                if name in varying:
+                    value = source.c.r.op("->>")(sa.literal_column(str(varying.index(name))))
+                fields.append(sa.cast(value, kind))
+            rows = sa.select(source.c.id, *fields, source.c[columns[-1]])
+            return table.insert().from_select(columns, rows).returning(table.c.id)
+
+        def move(link: Link, params: Params, rows: Sequence[tuple[Any, ...]]) -> list[str]:
+            ids, *fields, _ = zip(*rows, strict=True)
+            named = dict(zip(columns[1:-1], fields, strict=True))
+            varying = {name: values for name, values in named.items() if not _all_alike(values)}
+            by_id = dict(zip(ids, zip(*varying.values(), strict=True), strict=False))
+            shared = {f"shared_{name}": values[0] for name, values in named.items()}
+            params = {**params, **shared, "rows": _to_json(by_id)}
+            return [job_id for (job_id,) in _fetch(statement(*varying), link, params)]
+
+        return move
 
     def insert_if_absent(self, table: sa.Table) -> sa.Insert:
         # Some versions of SQLAlchemy keep the count of rows only if told to.
@@ -267,7 +316,7 @@ class PostgreSQL(Dialect):
             fields, shared = [], []
             varying: list[tuple[Any, ...]] = []
             for kind, values in zip(types, zip(*rows, strict=True), strict=True):
-                if values[0] == values[-1] and values.count(values[0]) == len(values):
+                if _all_alike(values):
                     fields.append(f"%s::{kind}")
                     shared.append(values[0])
                 else:
@@ -280,6 +329,16 @@ class PostgreSQL(Dialect):
 
     def announce(self, payload: str, on_own: OnOwnLink) -> None:
         on_own(lambda link: link.send("SELECT pg_notify(%s, %s)", [(CHANNEL, payload)]))
+
+
+def _fetch(statement: sa.Executable, link: Link, params: Params) -> Rows:
+    """The driver's tuples need no conversion, and are cheaper than SQLAlchemy's rows."""
+    with link.execute(statement, params) as result:
+        return result.cursor.fetchall()
+
+
+def _all_alike(values: Sequence[object]) -> bool:
+    return values[0] == values[-1] and values.count(values[0]) == len(values)
 
 
 def is_conflict(error: BaseException) -> bool:
@@ -306,5 +365,5 @@ def _refuse_to_block_eventlet(driver: str) -> None:
 
 
 def _uncollated(column_type: sa.types.TypeEngine[Any]) -> sa.types.TypeEngine[Any]:
-    """Text is cast to plain text: a cast to varchar(n) would cut it short without a word."""
+    """Text is cast to plain text: a cast to varchar(n) would silently cut it short."""
     return sa.Text() if isinstance(column_type, sa.String) else column_type

@@ -28,7 +28,7 @@ END $$"""
 
 class _DirectSession(SqlSession):
     def usable(self) -> bool:
-        """A pooler greets its clients with a process id of its own making."""
+        """A pooler reports a made-up process id when a client connects."""
         with self._session() as link:
             pid = link.execute("SELECT pg_backend_pid()").scalar()
             return bool(pid == link.raw.info.backend_pid)

@@ -30,7 +30,9 @@ _FAULTS = {
 
 class SQLite(Dialect):
     names = ("sqlite",)
+    writers_retry_within = 0.03
     drivers = {"pysqlite": "sqlite3"}  # noqa: RUF012
+    async_drivers = ("aiosqlite",)
     embedded = True
     survives_fork = False  # a child would inherit SQLite's record of locks that it does not hold
     atomic_insert = False
@@ -73,8 +75,8 @@ class SQLite(Dialect):
     def begin(self, link: Link) -> None:
         link.execute("BEGIN IMMEDIATE")  # the busy timeout does not cover a read turned write
 
-    def autocommits(self, raw: Any) -> bool:
-        return not raw.in_transaction
+    def autocommits(self, pooled: Any) -> bool:
+        return not pooled.driver_connection.in_transaction
 
     def is_conflict(self, error: BaseException) -> bool:
         return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
@@ -107,6 +109,9 @@ class SQLite(Dialect):
 
     def texts(self, name: str) -> Expression:
         return sa.func.json_each(sa.bindparam(name)).table_valued("value").c.value
+
+    def text_in(self, name: str, key: Expression) -> Expression:
+        return sa.func.json_extract(sa.bindparam(name), '$."' + key + '"')
 
     def changer(self, change: Change) -> Changer:
         key = change.table.c.id

@@ -180,7 +180,7 @@ class PipeLocks(_PipeSession, SqlSessionLocks):
         super().close()
 
     def _remove_dead_locks(self) -> None:
-        """A dead engine's pipe is the evidence against it, so it stays until the eviction."""
+        """A dead engine's pipe is how peers know that it is dead, so it stays until eviction."""
         if dead := set(filter(self._folder.lacks_writer, self._folder.names(_LOCK))):
             roster = _Roster(self._dialect)
             with contextlib.suppress(SchedulerError), contextlib.closing(roster):

@@ -6,6 +6,7 @@ Adding and removing both look first, so a migration that was cut short can start
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -65,18 +66,28 @@ class ByteOrder(Addition):
 
 
 class NewTable(Addition):
-    """A table; its indexes are additions of their own.
+    """A table and its indexes.
 
     A row that matches the SQL condition `kept` stops a downgrade.
     """
 
-    def __init__(self, name: str, *parts: sa.schema.SchemaItem, kept: str = "1 = 1") -> None:
+    def __init__(
+        self,
+        name: str,
+        *parts: sa.schema.SchemaItem,
+        indexes: Sequence[NewIndex] = (),
+        kept: str = "1 = 1",
+    ) -> None:
         self.table = sa.Table(name, sa.MetaData(), *parts, **TABLE_OPTIONS)
-        self.kept = kept
+        self.indexes, self.kept = indexes, kept
 
     def add(self, ddl: Ddl) -> None:
-        if not ddl.has_table(self.table.name):
-            ddl.run_briefly(ddl.compile(sa.schema.CreateTable(in_schema(self.table, ddl))))
+        # It has no writers yet, and a concurrent build would wait for every older snapshot.
+        with ddl.transaction():
+            if not ddl.has_table(self.table.name):
+                ddl.run(ddl.compile(sa.schema.CreateTable(in_schema(self.table, ddl))))
+            for index in self.indexes:
+                index.add(ddl)
 
     def remove(self, ddl: Ddl) -> None:
         if ddl.has_table(self.table.name):
@@ -84,13 +95,19 @@ class NewTable(Addition):
 
 
 class NewIndex(Addition):
-    """An index, built while writers go on. MySQL has no partial ones, and goes without."""
+    """An index, built while writers go on. MySQL has no partial ones.
 
-    def __init__(self, table: str, name: str, *columns: str, where: str | None = None) -> None:
+    So it goes without one, or with `or_whole` has a whole one instead.
+    """
+
+    def __init__(
+        self, table: str, name: str, *columns: str, where: str | None = None, or_whole: bool = False
+    ) -> None:
         self.table, self.name, self.columns, self.where = table, name, columns, where
+        self.or_whole = or_whole
 
     def add(self, ddl: Ddl) -> None:
-        if self.where and ddl.on_mysql:
+        if self.where and ddl.on_mysql and not self.or_whole:
             return
         if ddl.is_invalid(self.name):
             self.remove(ddl)
@@ -100,7 +117,7 @@ class NewIndex(Addition):
         statement = f"CREATE {_index(ddl)} {self.name} ON {ddl.qualified(self.table)} ({columns})"
         if ddl.on_mysql:
             statement += " ALGORITHM=INPLACE LOCK=NONE"
-        if self.where:
+        elif self.where:
             statement += f" WHERE {self.where}"
         ddl.run(statement)
 

@@ -1,0 +1,168 @@
+"""Lets coroutines use the synchronous code, without blocking their event loop.
+
+asyncio is imported only where it is used: it is slow to import, and most hosts do without.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import queue
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent import futures
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.forking import ForkAware
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+_THREADS = 32
+_LOOP_CHECK = 0.5
+
+
+class Bridge(NamedTuple):
+    """An async session, and the synchronous one that it wraps, which `run_sync` passes."""
+
+    session: Any
+    sync_session: Any
+
+
+bridge: contextvars.ContextVar[Bridge | None] = contextvars.ContextVar("bridge", default=None)
+"""Set while synchronous code runs on an event loop, and so must not block."""
+
+
+class _Threads(ForkAware):
+    """Not the loop's executor, which a host's work may fill, and which refuses work at exit."""
+
+    def __init__(self) -> None:
+        self._after_fork_in_child()
+        self._watch_forks()
+
+    def _after_fork_in_child(self) -> None:
+        self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._unstarted = threading.Semaphore(_THREADS)
+
+    def submit(self, work: Callable[[], T]) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="mistral_sched-async", daemon=True).start()
+        self._work.put(run)
+        return future
+
+    def _serve(self) -> None:
+        while True:
+            self._work.get()()
+            self._idle.release()
+
+
+_threads = _Threads()
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Once begun, the work runs to its end, even if the caller is cancelled."""
+    import asyncio
+
+    context = contextvars.copy_context()
+    context.run(bridge.set, None)
+    return await asyncio.wrap_future(_threads.submit(lambda: context.run(work)))
+
+
+async def in_session(session: Any, work: Callable[[Any], T], otherwise: str) -> T:
+    """Call `work` with the synchronous session that an async one wraps.
+
+    `otherwise` names what to use instead, if the session is not async.
+    """
+    if not is_async(session):
+        raise ConfigError(
+            f"session must be an AsyncSession or AsyncConnection, not {type(session).__name__}; "
+            f"for a synchronous one, use {otherwise}"
+        )
+    if callable(session):  # an async_scoped_session
+        session = session()
+
+    def bridged(sync_session: Any) -> T:
+        token = bridge.set(Bridge(session, sync_session))
+        try:
+            return work(sync_session)
+        finally:
+            bridge.reset(token)
+
+    result: T = await session.run_sync(bridged)
+    return result
+
+
+@dataclass
+class BridgedProvider:
+    """Gives the synchronous scheduler the session that the async one got from `host_provider`."""
+
+    host_provider: Callable[[], Any]
+
+    def __call__(self) -> Any:
+        current = bridge.get()
+        return current and current.sync_session
+
+
+def is_async(session: object) -> bool:
+    kinds = sys.modules.get("sqlalchemy.ext.asyncio")
+    return kinds is not None and isinstance(
+        session, (kinds.AsyncSession, kinds.AsyncConnection, kinds.async_scoped_session)
+    )
+
+
+def refuse_async(session: object, otherwise: str) -> None:
+    if is_async(session):
+        raise ConfigError(f"this call cannot use an {type(session).__name__}; use {otherwise}")
+
+
+class _LoopEnded(Exception):
+    """A task that a thread waited for was cancelled from outside, or its loop closed."""
+
+
+def wait_on(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    """From another thread, run a coroutine on `loop`. Whatever it raises is raised here."""
+    import asyncio
+
+    ended: futures.Future[T] = futures.Future()
+
+    async def run() -> None:
+        try:
+            ended.set_result(await coroutine)
+        except BaseException as error:  # a SystemExit would end the loop
+            ended.set_exception(_LoopEnded() if cancelled_by_host(error) else error)
+
+    if loop.is_closed():
+        raise _LoopEnded
+    task = asyncio.run_coroutine_threadsafe(run(), loop)
+    while not futures.wait([ended], _LOOP_CHECK).done:
+        if loop.is_closed() or (task.cancelled() and not ended.done()):
+            raise _LoopEnded
+    return ended.result()
+
+
+def is_cancel(error: BaseException) -> bool:
+    return "asyncio" in sys.modules and isinstance(error, sys.modules["asyncio"].CancelledError)
+
+
+def cancelled_by_host(error: BaseException) -> bool:
+    """Whether it came of a cancel of the current task. Python 3.10 does not tell: assume so."""
+    if not is_cancel(error):
+        return isinstance(error, _LoopEnded)
+    import asyncio
+
+    task = asyncio._get_running_loop() and asyncio.current_task()
+    return task is not None and bool(getattr(task, "cancelling", lambda: True)())

@@ -1,0 +1,289 @@
+"""What runs in a child of the `process` executor: one job at a time, on the main thread."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import faulthandler
+import functools
+import logging
+import logging.handlers
+import os
+import pickle
+import queue
+import resource
+import runpy
+import signal
+import socket
+import sys
+import threading
+import time
+import types
+from pathlib import Path
+from typing import Any
+
+from mistral_sched.api import scheduler_from_settings
+from mistral_sched.attempts import current
+from mistral_sched.attempts.current import CurrentJob
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.calls.encoding import encode_value
+from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
+from mistral_sched.calls.loading import Loader
+from mistral_sched.errors import ConfigError
+from mistral_sched.executors.process import family, messages
+from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
+from mistral_sched.records import Call, Failure
+from mistral_sched.scheduler import Scheduler, Session
+from mistral_sched.schedulers.base import BaseScheduler
+from mistral_sched.stores import uncommitted
+from mistral_sched.stores.base import JobTable
+
+_PROGRESS_EVERY = 0.25
+_ENDINGS: dict[type, Ending] = {type(None): "done", Postponed: "postponed", GaveUp: "gave_up"}
+_NO_OWNER: Any = None
+_MAIN = "_main__"  # matches both `__main__` and `__mp_main__`
+_UNGUARDED = (
+    "a child process has imported the script to find a job or a hook, and the script starts or "
+    'schedules as it is imported; put that under `if __name__ == "__main__":`'
+)
+
+
+def main(channel_fd: int, lifeline: int) -> None:
+    family.die_with(lifeline)
+    faulthandler.enable()
+    for fd in (channel_fd, lifeline):
+        os.set_inheritable(fd, False)
+    connection = socket.socket(fileno=channel_fd)
+    connection.setblocking(True)
+    channel = messages.Channel(connection)
+    with contextlib.suppress(EOFError, ConnectionError):
+        set_up = channel.receive()
+        assert isinstance(set_up, messages.SetUp)
+        _leave_stopping_to_the_engine()
+        _forward_logs(channel, set_up.log_levels)
+        try:
+            server = _Server(channel, set_up)
+        except ConfigError as error:
+            channel.send(messages.Ready(str(error)))
+        else:
+            channel.send(messages.Ready())
+            server.serve()
+
+
+def _leave_stopping_to_the_engine() -> None:
+    """A supervisor may signal every process of a service, and the engine may want to drain."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # SIG_IGN would pass to a job's subprocesses
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _forward_logs(channel: messages.Channel, levels: dict[str, int]) -> None:
+    class Forwarder(logging.handlers.QueueHandler):
+        def enqueue(self, record: logging.LogRecord) -> None:
+            fields = {name: _plain(value) for name, value in vars(record).items()}
+            with contextlib.suppress(OSError):  # the engine is gone
+                channel.send(messages.Logged(fields))
+
+    forwarder = Forwarder(queue.SimpleQueue())
+    logging.root.addHandler(forwarder)
+    os.register_at_fork(after_in_child=lambda: logging.root.removeHandler(forwarder))
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+def _plain(value: object) -> object:
+    return value if value is None or type(value) in (str, int, float, bool) else str(value)
+
+
+class _EngineHeaders(Listener):
+    """Adds the headers of the engine's listeners to the jobs that a job schedules here."""
+
+    current: dict[str, str] = {}  # noqa: RUF012
+
+    def headers(self) -> dict[str, str]:
+        return self.current
+
+
+class _Server:
+    def __init__(self, channel: messages.Channel, set_up: messages.SetUp) -> None:
+        self.channel = channel
+        self.has_history = set_up.has_history
+        self._set_up = set_up
+        self._main_is_loaded = False
+        sys.argv[:] = set_up.argv
+        hooks = {name: self._load_hook(name, data) for name, data in set_up.hooks.items()}
+        self._context = hooks.pop("context", None)
+        self._session_provider = hooks.pop("session_provider", None)
+        self._headers = _EngineHeaders()
+        self._listeners = Listeners(list(hooks.values()))
+        self._invoker = Invoker(Loader(set_up.settings.allowed_modules), self._context)
+        self._requests: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._run: Run | None = None
+
+    def _load_hook(self, name: str, data: bytes) -> Any:
+        try:
+            if _MAIN.encode() in data:
+                self._load_main()
+            return pickle.loads(data)
+        except Exception as error:
+            raise ConfigError(f"a child process cannot load the {name}: {error}") from None
+
+    def _load_main(self) -> None:
+        """As multiprocessing does, but only when needed, since most scripts hold no job."""
+        where = self._set_up.main
+        if self._main_is_loaded or not where:
+            return
+        # An unguarded script would schedule its jobs again in each child, without end.
+        BaseScheduler._refusal = _UNGUARDED
+        try:
+            if "name" in where:
+                names = runpy.run_module(where["name"], run_name="__mp_main__", alter_sys=True)
+            else:
+                names = runpy.run_path(where["path"], run_name="__mp_main__")
+        finally:
+            BaseScheduler._refusal = None
+        module = types.ModuleType("__mp_main__")
+        vars(module).update(names)
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+        self._main_is_loaded = True
+
+    @functools.cached_property
+    def scheduler(self) -> BaseScheduler:
+        """A client, made when a job first needs it: importing a store takes long."""
+        settings = self._set_up.settings
+        listeners = [self._headers, *self._listeners.listeners]
+        scheduler = scheduler_from_settings(
+            settings.connection or "", settings, self._session_provider, self._context, listeners
+        )
+        assert isinstance(scheduler, BaseScheduler)
+        return scheduler
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name="mistral_sched-engine", daemon=True).start()
+        pid = os.getpid()
+        while request := self._requests.get():
+            answer: object = messages.Ready()
+            if isinstance(request, messages.Preload):
+                if not self._load_main_for(request.call):
+                    self._invoker.preload(request.call)
+            elif isinstance(request, messages.Start):
+                answer = contextvars.copy_context().run(self._attempt, request)
+            if os.getpid() != pid:  # a job has forked, and both have returned
+                os._exit(0)
+            self._run = None
+            self.channel.send(answer)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                message = self.channel.receive()
+                if isinstance(message, messages.Start):
+                    self._run = Run(message.capture, _NO_OWNER, 0, stored=True)
+                if not isinstance(message, messages.Stop):
+                    self._requests.put(message)
+                elif run := self._run:
+                    if message.timed_out:
+                        run.time_out()
+                    else:
+                        run.stop()
+        if self._run:  # the engine has died
+            os.killpg(0, signal.SIGKILL)
+        self._requests.put(None)
+
+    def _load_main_for(self, call: Call) -> Failure | None:
+        try:
+            if _MAIN in f"{call.func_name}{call.factory_name}{call.serializers}":
+                self._load_main()
+        except (Exception, SystemExit) as error:
+            return Failure(
+                f"cannot load {call.func_name}: {error!r}", started=False, unloadable=True
+            )
+        return None
+
+    def _attempt(self, start: messages.Start) -> messages.Ended:
+        run, capture, began = self._run, start.capture, time.monotonic()
+        assert run is not None
+        run.started_at = began
+        job = _ChildJob(run, self)
+        self._headers.current = start.headers
+        uncommitted.watch()
+        name, queue_name = capture.call.func_name, run.controls.queue
+        attempt = Attempt(
+            capture.id, name, queue_name, capture.attempt, start.lateness, start.headers
+        )
+        leave = self._listeners.enter(attempt)
+        current.active.set(job)
+        failure = self._load_main_for(capture.call) or self._invoker.invoke(capture.call, run)
+        if isinstance(failure, Raised):
+            job._note_error(failure.exception)
+        attempt.duration = time.monotonic() - began
+        attempt.error = failure.error if failure else None
+        attempt.outcome = _ENDINGS.get(type(failure), "failed")
+        leave()
+        left_open = uncommitted.left_open()
+        uncommitted.roll_back(left_open)
+        for stream in (sys.stdout, sys.stderr):  # a later job may get this process killed
+            with contextlib.suppress(Exception):
+                stream.flush()
+        settings = self._set_up.settings
+        return messages.Ended(
+            failure=Failure(*failure) if isinstance(failure, Raised) else failure,
+            result=encode_value(run.result if start.kept else None, settings.max_job_size),
+            told_to_stop=run.told_to_stop,
+            conflicted=run.conflicted,
+            left_open=bool(left_open),
+            used_scheduler=job.used_scheduler,
+            memory=_resident_memory() if settings.process_max_memory else 0,
+        )
+
+
+class _ChildJob(CurrentJob):
+    """It makes a scheduler only if the job needs one."""
+
+    used_scheduler = False
+
+    def __init__(self, run: Run, server: _Server) -> None:
+        self._run = run
+        self._server = server
+        self._progress_is_due = False
+
+    @functools.cached_property
+    def _runtime(self) -> Runtime:  # type: ignore[override]
+        return self._server.scheduler._runtime
+
+    @functools.cached_property
+    def _table(self) -> JobTable:  # type: ignore[override]
+        return self._runtime.store
+
+    @property
+    def scheduler(self) -> Scheduler:
+        self.used_scheduler = True
+        return super().scheduler
+
+    def complete(self, session: Session, result: object = None) -> None:
+        super().complete(session, result)
+        self._server.channel.send(messages.Completed())
+
+    def _require_progress(self) -> None:
+        if not self._server.has_history:
+            super()._require_progress()
+
+    def progress(self, value: object) -> None:
+        super().progress(value)
+        if not self._progress_is_due:
+            self._progress_is_due = True
+            timer = threading.Timer(_PROGRESS_EVERY, self._send_progress)
+            timer.daemon = True
+            timer.start()
+
+    def _send_progress(self) -> None:
+        self._progress_is_due = False
+        with contextlib.suppress(OSError):
+            self._server.channel.send(messages.Progress(self.id, self._run.progress))
+
+
+def _resident_memory() -> int:
+    if sys.platform == "linux":  # where the peak would include the engine's, from before the exec
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

@@ -1,0 +1,119 @@
+"""A worker that takes one job, and ends: what runs in a pod of the `kubernetes` executor."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import threading
+import time
+
+from mistral_sched.attempts.outcome import UNSTARTED
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.engine.worker import Worker
+from mistral_sched.errors import StoreUnavailable
+from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
+
+LOG = logging.getLogger(__name__)
+
+_TERMINATED = 143
+_EXIT_CODES = {
+    "done": 0,
+    "cancelled": 0,
+    "crashed": _TERMINATED,
+    "failed": FAILED,
+    "retry": FAILED,
+    "gave_up": FAILED,
+}
+_TICK = 0.1
+
+
+class _NoSuchJob(Exception):
+    pass
+
+
+class PodWorker:
+    def __init__(self, runtime: Runtime, uid: str | None) -> None:
+        # Engines see a pod die, so it needs no lock.
+        settings = dataclasses.replace(
+            runtime.settings, session_locks=False, backend_url=None, coordinator=None
+        )
+        self._runtime = runtime._replace(settings=settings)
+        self._uid = uid
+        self._worker: Worker | None = None
+        self._run: Run | None = None
+        self._terminated = False
+        self._ending = threading.Lock()
+
+    def terminate(self) -> None:
+        """For a signal handler. Kubernetes itself kills the pod when its grace is over."""
+        self._terminated = True
+        if run := self._run:
+            run.disruption = "its pod was deleted or evicted"
+            run.stop()
+
+    def run(self, job_id: str, delivery: int) -> int:
+        """Run the job in this thread, and return the exit code."""
+        try:
+            self._run = run = self._claim(job_id, delivery)
+            if run is None or self._worker is None:
+                return DECLINED
+            runner = self._worker.runners[0]
+            if self._terminated or run.capture.attempt != delivery:
+                runner.end(run, UNSTARTED)
+                return _TERMINATED if self._terminated else DECLINED
+            threading.Thread(
+                target=self._enforce_stop, args=[run], name="mistral_sched-pod", daemon=True
+            ).start()
+            runner.run_here(run)
+            return _EXIT_CODES.get(run.outcome.ending, DECLINED)
+        except _NoSuchJob:
+            LOG.error("There is no job %s: it is cancelled, or this is another store", job_id)
+            return NO_JOB
+        finally:
+            self._ending.acquire()
+            self._leave()
+
+    def _claim(self, job_id: str, delivery: int) -> Run | None:
+        give_up_at = time.monotonic() + self._runtime.settings.store_timeout
+        while True:
+            try:
+                return self._try_to_claim(job_id, delivery)
+            except StoreUnavailable:
+                if time.monotonic() >= give_up_at:
+                    raise
+                time.sleep(5 * _TICK)
+
+    def _try_to_claim(self, job_id: str, delivery: int) -> Run | None:
+        if self._worker is None:
+            job = self._runtime.store.get(job_id)
+            if job is None:
+                raise _NoSuchJob
+            if (job.state, job.attempt) != ("waiting", delivery - 1):
+                return None
+            # It does not listen, or each pod that comes or goes would wake all the others.
+            self._worker = Worker(self._runtime, None, listen=False, node_id=self._uid)
+            self._worker.start()
+        [intake] = self._worker.intakes.values()
+        return next(iter(intake.claim([job_id])), None)
+
+    def _enforce_stop(self, run: Run) -> None:
+        """End the pod under a job that was told to stop, and has not within `kill_grace`."""
+        while not (run.cancelled or run.timed_out or run.lost):
+            time.sleep(_TICK)
+        time.sleep(self._runtime.settings.kill_grace)
+        self._ending.acquire()
+        assert self._worker is not None
+        LOG.warning("Job %s has not stopped within kill_grace, and is killed", run.capture.id)
+        if not run.finished_at:
+            pipeline = self._worker.attempts.pipeline
+            pipeline.end(run, pipeline.stopped(run))
+        self._leave()
+        os._exit(_EXIT_CODES.get(run.outcome.ending, DECLINED))
+
+    def _leave(self) -> None:
+        if worker := self._worker:
+            worker.attempts.recorder.hurry()
+            worker.begin_stop()
+            worker.wait_stopped(graceful=True, timeout=None)

@@ -1,0 +1,1 @@
+"""`executor = process`: jobs run in child processes, which can be killed."""

@@ -1,0 +1,202 @@
+"""One child process, as its engine sees it. `mistral_sched.child` is what runs in it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from mistral_sched.attempts.callers import Crashed
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.errors import ConfigError
+from mistral_sched.executors.process import family, messages
+from mistral_sched.forking import ForkAware
+from mistral_sched.records import Call, Failure
+
+LOG = logging.getLogger(__name__)
+
+_PROGRAM = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "import mistral_sched.child as child; child.main(*map(int, sys.argv[2:]))"
+)
+_TICK = 0.05
+_START_WITHIN = 120.0
+_NOTHING = object()
+_COMPLETED = object()
+
+
+class Child(ForkAware):
+    """A `Caller`, for one thread at a time. It is a new interpreter, never a fork of ours."""
+
+    kills = True
+
+    def __init__(
+        self, runtime: Runtime, set_up: messages.SetUp, on_stop: Callable[[], None]
+    ) -> None:
+        """`on_stop` is called when a job is told to stop, and so this child may soon be killed."""
+        self._runtime = runtime
+        self._settings = runtime.settings
+        self._on_stop = on_stop
+        self._ready = self._killed = False
+        self._jobs = self._memory = 0
+        self._run: Run | None = None
+        ours, theirs = socket.socketpair()
+        watched, lifeline = os.pipe()
+        self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
+        self._channel = messages.Channel(ours)
+        self._watch_forks()
+        with theirs, open(watched, "rb", buffering=0):
+            fds = (theirs.fileno(), watched)
+            path = json.dumps([str(entry) for entry in sys.path])
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, path, *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        self._send(set_up)
+
+    def _after_fork_in_child(self) -> None:
+        """A fork of the engine must not keep the child alive."""
+        self._close_files()
+
+    def _close_files(self) -> None:
+        self._lifeline.close()
+        self._channel.socket.close()
+
+    @property
+    def usable(self) -> bool:
+        settings = self._settings
+        return (
+            not self._killed
+            and self._jobs < (settings.process_max_jobs or math.inf)
+            and self._memory <= (settings.process_max_memory or math.inf)
+            and self._process.poll() is None
+        )
+
+    def wait_until_ready(self) -> None:
+        if not self._ready:
+            answer = self._wait_for_answer(_START_WITHIN)
+            if not isinstance(answer, messages.Ready):
+                raise ConfigError(f"a child process {self._fate()} as it started; see its stderr")
+            if answer.error:
+                raise ConfigError(answer.error)
+            self._ready = True
+
+    def preload(self, call: Call) -> None:
+        self._send(messages.Preload(call))
+        self._wait_for_answer(_START_WITHIN)
+
+    def call(self, run: Run, call: Call) -> Failure | None:
+        runtime = self._runtime
+        self._jobs += 1
+        lateness = runtime.store.clock.earliest() - run.capture.run_at
+        capture = run.capture._replace(call=call)
+        kept = bool(runtime.keeping.seconds(run.controls))
+        self._send(messages.Start(capture, runtime.listeners.headers(), lateness, kept))
+        self._run = run
+        try:
+            ended = self._follow(run)
+        except BaseException:
+            self._kill()  # or its answer would pass for the next job's
+            raise
+        if not isinstance(ended, messages.Ended):
+            run.told_to_stop = run.should_stop
+            return Crashed(f"its process {self._fate()}")
+        run.result, run.told_to_stop, self._memory = ended.result, ended.told_to_stop, ended.memory
+        run.conflicted, run.left_open = ended.conflicted, ended.left_open
+        if ended.used_scheduler and not runtime.store.hint_line:  # or a successor would wait
+            runtime.left_unowned(self._settings.workers_by_queue)
+        return ended.failure
+
+    def _follow(self, run: Run) -> object:
+        """Return the child's answer, or None if it has died or was killed."""
+        kill_at = math.inf
+        while True:
+            until_kill = max(kill_at - time.monotonic(), 0.001)
+            message = self._receive(min(until_kill, _TICK))
+            if message not in (_NOTHING, _COMPLETED):
+                return message
+            if message is _COMPLETED:
+                run.completed = True
+                if run.lost and not run.timed_out:  # the renewer found it gone before we heard why
+                    run.lost, run.should_stop = False, run.cancelled
+            if kill_at == math.inf and run.should_stop:
+                kill_at = time.monotonic() + self._settings.kill_grace
+                self._send(messages.Stop(run.timed_out))
+                self._on_stop()
+            elif time.monotonic() >= kill_at:
+                LOG.warning(
+                    "Job %s has not stopped within kill_grace, and is killed", run.capture.id
+                )
+                return None
+
+    def _wait_for_answer(self, patience: float) -> object:
+        give_up_at = time.monotonic() + patience
+        while (message := self._receive(_TICK)) is _NOTHING:
+            if time.monotonic() > give_up_at:
+                self._kill()
+        return message
+
+    def _receive(self, timeout: float) -> object:
+        """The next message that is not for the log, or `_NOTHING` yet, or None at the end."""
+        dead = self._process.poll() is not None  # what it has forked may keep the socket open
+        try:
+            self._channel.socket.settimeout(timeout)
+            message = self._channel.receive()
+        except TimeoutError:
+            return None if dead else _NOTHING
+        except (EOFError, OSError):
+            return None
+        if isinstance(message, messages.Logged):
+            record = logging.makeLogRecord(message.record)
+            if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+                with contextlib.suppress(Exception):  # a filter's fault must not cost the job
+                    logger.handle(record)
+            return _NOTHING
+        if isinstance(message, messages.Progress):
+            if self._run and self._run.capture.id == message.job_id:  # it may outlast its job
+                self._run.progress = message.text
+            return _NOTHING
+        return _COMPLETED if isinstance(message, messages.Completed) else message
+
+    def _send(self, message: object) -> None:
+        try:
+            self._channel.socket.settimeout(_START_WITHIN)
+            self._channel.send(message)
+        except TimeoutError:
+            self._kill()
+        except OSError:
+            pass  # it has died, which the next `_receive` finds
+
+    def _fate(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # its socket closes a moment earlier
+            self._process.wait(_TICK)
+        self._kill()
+        if (status := self._process.returncode) >= 0:
+            return f"exited with status {status}"
+        names = {known.value: known.name for known in signal.Signals}
+        return f"was killed by {names.get(-status, 'a signal')} (signal {-status})"
+
+    def _kill(self) -> None:
+        if not self._killed:
+            self._killed = True
+            family.kill(self._process.pid)
+            self._process.wait()
+
+    def close(self) -> None:
+        """It has `kill_grace` to run its exit handlers."""
+        with contextlib.suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_WR)
+        self._wait_for_answer(self._settings.kill_grace)
+        self._kill()
+        self._close_files()

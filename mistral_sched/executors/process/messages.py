@@ -1,0 +1,101 @@
+"""What an engine and its child say to each other, and the socket that carries it."""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import struct
+import threading
+from typing import Any, NamedTuple
+
+from mistral_sched.calls.encoding import Encoded
+from mistral_sched.config.settings import Settings
+from mistral_sched.records import Call, Capture, Failure
+
+_LENGTH = struct.Struct("!Q")
+
+
+class SetUp(NamedTuple):
+    """The first message. It is answered by `Ready`."""
+
+    settings: Settings
+    argv: list[str]
+    main: dict[str, str]
+    """The module's `name`, or else the `path`, of the engine's `__main__`."""
+    log_levels: dict[str, int]
+    hooks: dict[str, bytes]
+    """Each is pickled by itself, because loading it may need `__main__`, or may fail."""
+    has_history: bool
+
+
+class Ready(NamedTuple):
+    error: str | None = None
+
+
+class Preload(NamedTuple):
+    """It is answered by `Ready`."""
+
+    call: Call
+
+
+class Start(NamedTuple):
+    """It is answered by `Ended`."""
+
+    capture: Capture
+    headers: dict[str, str]
+    """What the engine's listeners return from `headers` during this attempt."""
+    lateness: float
+    kept: bool
+    """Whether its result is wanted."""
+
+
+class Stop(NamedTuple):
+    timed_out: bool
+
+
+class Completed(NamedTuple):
+    """The job has called `complete`, so its row may vanish."""
+
+
+class Progress(NamedTuple):
+    job_id: str
+    text: str | None
+
+
+class Logged(NamedTuple):
+    record: dict[str, Any]
+
+
+class Ended(NamedTuple):
+    failure: Failure | None
+    result: Encoded
+    told_to_stop: bool
+    conflicted: bool
+    left_open: bool
+    used_scheduler: bool
+    memory: int
+
+
+class Channel:
+    """Any thread may send, and one may receive."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._sending = threading.Lock()
+        self._received = bytearray()
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        with self._sending:
+            self.socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive(self) -> object:
+        """Raises EOFError at the end, or TimeoutError as the socket does, which loses nothing."""
+        data, start = self._received, _LENGTH.size
+        while len(data) < start or len(data) < (end := start + _LENGTH.unpack_from(data)[0]):
+            if not (more := self.socket.recv(65536)):
+                raise EOFError
+            data += more
+        message = pickle.loads(data[start:end])
+        del data[:end]
+        return message

@@ -1,0 +1,162 @@
+"""`executor = asyncio`: coroutines are tasks on one event loop, and plain functions get threads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import Sequence
+
+from mistral_sched.attempts.callers import ThreadCaller
+from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.executors.local import LocalDriver
+from mistral_sched.executors.pool import Pool, RunQueue
+from mistral_sched.executors.threads import ThreadPool
+
+_CANCEL_WITHIN = 1.0
+_STARTS_PER_TURN = 25
+"""After starting so many tasks, let the event loop do its other work."""
+
+
+class AsyncioDriver(LocalDriver):
+    def _pool(self, size: int, attempts: AttemptServices) -> Pool:
+        return TaskPool(size, attempts)
+
+
+class TaskPool(Pool):
+    """One thread imports each job's function, and passes the job to the loop or to the threads."""
+
+    def __init__(self, size: int, attempts: AttemptServices) -> None:
+        super().__init__(size)
+        runtime = attempts.runtime
+        self._pipeline = attempts.pipeline
+        self._invoker = runtime.invoker
+        self._max_deliveries = runtime.settings.max_deliveries
+        self._host_loop = runtime.host_loop
+        self._sorter = ThreadPool(1, self._sort)
+        self._threads = ThreadPool(min(size, runtime.settings.in_memory_workers), self._run_plain)
+        self._for_loop = RunQueue()
+        self._queues = (self._threads, self._for_loop, self._sorter)
+        self._tasks: dict[asyncio.Task[None], Run] = {}
+        self._on_threads: set[Run] = set()
+        self._spares = 0
+        self._running = False
+        self._loop_is_woken = False
+
+    def start(self) -> None:
+        self._loop = self._host_loop or asyncio.new_event_loop()
+        self._running = True
+        self._caller = ThreadCaller(self._invoker, self._loop)
+        if self._host_loop is None:
+            threading.Thread(target=self._run_loop, name="mistral_sched-loop", daemon=True).start()
+        self._threads.start()
+        self._sorter.start()
+
+    def _run_loop(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        while self._running:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that a job made
+                self._loop.run_forever()
+        self._loop.close()
+
+    def stop(self) -> None:
+        started, self._running = self._running, False
+        self._sorter.stop()
+        self._threads.stop()
+        if started and self._host_loop is None:
+            with contextlib.suppress(RuntimeError):  # it has closed already
+                self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def capacity(self) -> int:
+        """Once the threads are full, it takes few more: they may be plain functions too."""
+        if self._host_loop and self._host_loop.is_closed():
+            return 0
+        threads = self._threads.size
+        if len(self._on_threads) >= threads + self._spares or self._threads.oldest():
+            return min(self.size, len(self._tasks) + 2 * threads)
+        return self.size
+
+    def time_to_stop(self) -> float:
+        return _CANCEL_WITHIN if self._tasks else 0
+
+    def trouble(self) -> str | None:
+        if self._host_loop and self._host_loop.is_closed():
+            return "the event loop was closed before the scheduler was stopped"
+        if sum(run.timed_out for run in list(self._on_threads)) >= 2 * self._threads.size:
+            return "every thread is held by a timed-out job that has not returned"
+        return None
+
+    def submit(self, runs: Sequence[Run]) -> None:
+        self._sorter.submit(runs)
+
+    def set_spares(self, count: int) -> None:
+        self._spares = count
+        stuck = sum(run.timed_out for run in list(self._on_threads))
+        self._threads.set_spares(min(stuck, self._threads.size))
+        self._wake_loop()
+
+    def oldest(self) -> Run | None:
+        self._end_tasks_of_closed_loop()
+        return next(filter(None, (queue.oldest() for queue in self._queues)), None)
+
+    def take(self) -> Run | None:
+        return next(filter(None, (queue.take() for queue in self._queues)), None)
+
+    def remove(self, run: Run) -> bool:
+        removed = any(queue.remove(run) for queue in self._queues)
+        self._wake_loop()  # it may have found its queue empty meanwhile
+        return removed
+
+    def _end_tasks_of_closed_loop(self) -> None:
+        while self._tasks and self._loop.is_closed():
+            self._pipeline.abandon(self._tasks.popitem()[1])
+
+    def _sort(self, run: Run) -> None:
+        coroutine = False
+        # A job past max_deliveries is not imported: that may be what killed its engines.
+        if run.capture.crashes <= self._max_deliveries and not run.controls.recurrence:
+            with contextlib.suppress(BaseException):  # the attempt will meet it again
+                coroutine = self._invoker.is_coroutine(run.capture.call)
+        if coroutine:
+            self._for_loop.append(run)
+            self._wake_loop()
+        else:
+            self._threads.submit([run])
+
+    def _run_plain(self, run: Run) -> None:
+        self._on_threads.add(run)
+        try:
+            self._pipeline.run(self._caller, run)
+        finally:
+            self._on_threads.discard(run)
+            run.owner.offer_room()
+            self._wake_loop()
+
+    def _wake_loop(self) -> None:
+        if self._for_loop.oldest() and not self._loop_is_woken:
+            self._loop_is_woken = True
+            with contextlib.suppress(RuntimeError):  # it is closed, and the runs are given back
+                self._loop.call_soon_threadsafe(self._start_tasks, context=contextvars.Context())
+
+    # On the loop.
+
+    def _start_tasks(self) -> None:
+        self._loop_is_woken = False
+        for _ in range(_STARTS_PER_TURN):
+            full = len(self._tasks) + len(self._on_threads) >= self.size + self._spares
+            if full or not (run := self._for_loop.take()):
+                return
+            task = self._loop.create_task(self._pipeline.arun(run))
+            self._tasks[task] = run
+            task.add_done_callback(self._on_done)
+            run.owner.offer_room()  # `capacity` may have grown
+        self._wake_loop()
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        run = self._tasks.pop(task)
+        if task.cancelled():  # before its first step
+            self._pipeline.abandon(run)
+        if not self._loop_is_woken:
+            self._start_tasks()
