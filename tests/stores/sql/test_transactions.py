@@ -6,9 +6,10 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from mistral_sched import CaptureLost, current_job
+from mistral_sched import CaptureLost, Retry, SchedulerError, SchedulerJob, current_job
 from mistral_sched.stores.sql import schema
 from mistral_sched.testing.conformance import jobs
+from mistral_sched.testing.conformance.controls import controlled, default_only
 from mistral_sched.testing.conformance.harness import (
     HOUR,
     call,
@@ -180,7 +181,9 @@ def test_a_job_told_to_stop_that_rolls_back_its_completion_is_kept(scheduler, ho
 
 
 @pytest.mark.parametrize("scheduler_type", ["default"])
-def test_complete_raises_capture_lost_once_the_job_is_stolen(scheduler, make, host_engine, journal):
+def test_complete_raises_capture_lost_once_the_job_is_stolen(
+    scheduler, make, host_engine, journal, monkeypatch
+):
     def body():
         job = current_job()
         jobs.note(f"began {job.attempt}")
@@ -195,17 +198,14 @@ def test_complete_raises_capture_lost_once_the_job_is_stolen(scheduler, make, ho
             raise
 
     journal.action = body
+    # No renewals, and no thief yet: Galera fails a write that meets another node's on one row.
+    monkeypatch.setattr(type(scheduler._store), "renew", lambda store, captures: {})
     job = scheduler.schedule(call(jobs.act))
     wait_until(lambda: journal.values)
+    with host_engine.begin() as connection:  # as if its engine had been frozen for a day
+        a_day_earlier = schema.jobs.c.captured_at - 24 * HOUR
+        connection.execute(schema.jobs.update().values(captured_at=a_day_earlier))
     thief = started(make(fixed_delay=0.05, heartbeat_interval=HOUR / 2))
-    first = schema.jobs.update().where(schema.jobs.c.attempt == 1)
-
-    def stolen():  # as if its engine had been frozen for a day; again, if a renewal undoes that
-        with host_engine.begin() as connection:
-            connection.execute(first.values(captured_at=schema.jobs.c.captured_at - 24 * HOUR))
-        return "began 2" in journal.values
-
-    wait_until(stolen)
     finish(thief, job)
 
     assert journal.values == ["began 1", "began 2", "lost 1"]
@@ -241,3 +241,76 @@ def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
             table, captures = store, store.claim("me", list(stored), 0)
         assert table.renew(captures).keys() == stored
         assert table.complete(captures) == stored
+
+
+@default_only
+def test_a_record_shares_the_fate_of_the_completing_transaction(scheduler, host_engine, journal):
+    def body():
+        job = current_job()
+        with host_engine.begin() as connection:
+            job.complete(connection, result={"attempt": job.attempt})
+            assert job.attempt > 1
+
+    journal.action = body
+    job = scheduler.schedule(controlled(jobs.act, keep=HOUR, retry=Retry(delay=0)))
+    assert scheduler.result(job.id, jobs.PATIENCE) == {"attempt": 2}
+    scheduler.stop(graceful=True)
+    assert [(r.attempt, r.key, r.result) for r in scheduler.history()] == [(2, "k", {"attempt": 2})]
+
+
+@default_only
+def test_a_last_run_is_the_one_that_committed(scheduler, host_engine, journal):
+    def body():
+        with host_engine.begin() as connection:
+            current_job().complete(connection, result=42)
+        raise RuntimeError("too late to matter")
+
+    journal.action = body
+    scheduler.add_recurring("nightly", controlled(jobs.act, keep=HOUR), every=HOUR)
+    finish(scheduler, scheduler.run_recurring("nightly"))
+    scheduler.stop(graceful=True)
+    last_run = wait_until(lambda: scheduler.list_recurring()[0].last_run)
+    assert (last_run.outcome, last_run.result) == ("done", 42)
+
+
+@default_only
+def test_a_group_includes_the_legacy_table(make, client, session):
+    make(scheduler_type="legacy").schedule_many([note(key=key) for key in "aabc"])
+    assert client.cancel_all(key="a", queue="mail") == client.retry_all(key="a") == 0
+    assert client.cancel_all(key="a") == 2
+    assert client.cancel_all(func_name=jobs.note, key="b", session=session) == 1
+    session.commit()
+    assert [job.key for job in client.list_jobs()] == ["c"]
+
+
+@default_only
+def test_a_group_changes_with_its_transaction(scheduler, session, journal):
+    failed = run_to_failure(scheduler, controlled(jobs.fail, key="broken"))
+    journal.gate.set()
+    kept = controlled(jobs.note, after=HOUR, keep=HOUR)
+    scheduler.schedule(kept)
+    for end, records in ((session.rollback, 0), (session.commit, 2)):
+        scheduler.schedule(kept, session=session)
+        assert scheduler.cancel_all(key="k", session=session) == 2
+        assert scheduler.retry_all(key="broken", session=session) == 1
+        end()
+        assert len(scheduler.history(key="k")) == records
+    finish(scheduler, failed)
+    assert scheduler.list_jobs() == []
+
+
+@pytest.mark.parametrize("scheduler_type", ["legacy"])
+def test_the_legacy_scheduler_refuses_by_name(scheduler, make, journal):
+    refused = {
+        "keep": lambda: scheduler.schedule(controlled(jobs.note, keep=1)),
+        "typed": lambda: scheduler.schedule(SchedulerJob.call(jobs.note)),
+        "result": lambda: scheduler.result("id"),
+        "history": scheduler.history,
+        "cancel_all": lambda: scheduler.cancel_all(key="k"),
+        "finished_job_retention": lambda: make(finished_job_retention=1),
+    }
+    for name, attempt in refused.items():
+        with pytest.raises(SchedulerError, match=f"(?=.*legacy).*{name}"):
+            attempt()
+    assert "RetryAfter" in run_to_failure(scheduler, call(jobs.postpone, seconds=1, times=1)).error
+    assert "no progress" in run_to_failure(scheduler, call(jobs.report_progress)).error
