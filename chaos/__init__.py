@@ -1,4 +1,4 @@
-"""Real engines under load and faults, and a checker of what they did. See docs/reliability.md.
+"""Real engines under load and faults, and a checker of what they did. See chaos/README.md.
 
 To extend it, write a module and list it in one place:
 

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from chaos.faults import FAULTS
@@ -25,15 +22,13 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
     for name, choices in (("--rig", RIGS), ("--workload", WORKLOADS), ("--fault", FAULTS)):
-        parser.add_argument(
-            name, nargs="+", choices=choices, default=list(choices), help="default: all"
-        )
+        usual = [choice for choice in choices if choice != "kubernetes"]  # it needs a cluster
+        parser.add_argument(name, nargs="+", choices=choices, default=usual, help="default: all")
     for name, default, meaning in (
         ("--jobs", 100_000, "at least this many on each rig"),
         ("--faults", 200, "at least this many on each rig"),
         ("--engines", 3, "processes, besides one client"),
         ("--seed", 1, "of the schedule of faults"),
-        ("--at-once", 1, "rigs to run side by side"),
     ):
         parser.add_argument(
             name, type=_positive, default=default, help=f"{meaning} (default: {default})"
@@ -47,20 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _verdicts(args: argparse.Namespace) -> list[bool]:
-    if args.at_once == 1:
-        return [passes(rig, args) for rig in args.rig]
-    # Processes, since each writes one history.
-    with ProcessPoolExecutor(args.at_once, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(partial(passes, args=args), args.rig))
-
-
 def main() -> int:
     args = _parser().parse_args()
     try:
-        return int(not all(_verdicts(args)))
+        verdicts = [passes(rig, args) for rig in args.rig]
     except ServerMissingError as error:
         sys.exit(f"{error}; install the server, or leave its rig out with --rig")
+    return int(not all(verdicts))
 
 
 if __name__ == "__main__":

@@ -17,9 +17,7 @@ RESUME_WITHIN = 25.0
 
 
 def none_lost(history: History) -> Iterator[str]:
-    # A job may be killed between its commit and its end.
-    done = history.by_job("end").keys() | history.by_job("effect").keys()
-    for job in history.by_job("ack").keys() - done:
+    for job in history.by_job("ack").keys() - _finished(history):
         yield f"{job} was acknowledged and never finished"
 
 
@@ -62,6 +60,25 @@ def only_the_last_attempt_commits(history: History) -> Iterator[str]:
             yield f"attempt {attempt} of {job} committed after it had lost the job"
 
 
+def result_of(job: str, attempt: int) -> str:
+    """What a kept job gives as its result."""
+    return f"attempt {attempt} of {job}"
+
+
+def one_record_of_the_attempt_that_committed(history: History) -> Iterator[str]:
+    """That is the one whose effect is there, or else the last: a commit removes the job."""
+    kept = {submit["job"] for submit in history.events("submit") if submit.get("kept")}
+    owed = kept & _finished(history)
+    records, effects, starts = map(history.by_job, ("record", "effect", "start"))
+    for job in records.keys() - owed:
+        yield f"{job} has a record, and is not a kept job that finished"
+    for job in owed:
+        attempt = max(run["attempt"] for run in effects.get(job) or starts[job])
+        found = [(record["attempt"], record["result"]) for record in records.get(job, ())]
+        if found != [(attempt, result_of(job, attempt))]:
+            yield f"attempt {attempt} of {job} committed, and its records are {found}"
+
+
 def repeats_only_around_faults(history: History) -> Iterator[str]:
     for start, faults in repeated_runs(history):
         if not faults:
@@ -85,6 +102,7 @@ RULES: tuple[Rule, ...] = (
     none_unasked,
     effects_exactly_once,
     only_the_last_attempt_commits,
+    one_record_of_the_attempt_that_committed,
     repeats_only_around_faults,
     work_resumes_after_promotion,
     no_defects,
@@ -153,6 +171,11 @@ class Exposure:
             for fault in self._faults.get(start["pid"], ())
             if began <= fault["time"] + MARGIN and ended >= fault["began"] - MARGIN
         ]
+
+
+def _finished(history: History) -> set[str]:
+    # A job may be killed between its commit and its end.
+    return history.by_job("end").keys() | history.by_job("effect").keys()
 
 
 def _run(event: Event) -> tuple[str, int, int]:

@@ -12,6 +12,7 @@ from chaos import history
 from chaos.process import skew_clock
 from chaos.rigs.base import Member, Rig, Service
 from chaos.rigs.galera import OldestNode
+from chaos.rigs.kubernetes import Pods
 from chaos.rigs.standby import Primary
 
 MEAN_GAP = 1.7
@@ -20,8 +21,11 @@ MEAN_GAP = 1.7
 
 @dataclass(frozen=True)
 class Fault:
-    inflict: Callable[[Any, float, random.Random], None]
-    """Given its target and a duration, it returns once the target is sound again."""
+    inflict: Callable[[Any, float, random.Random], list[int] | None]
+    """Given its target and a duration, it returns once the target is sound again.
+
+    It may return more processes whose jobs may repeat.
+    """
     weight: float
     on_service: bool = False
     excuses_repeats: bool = True
@@ -102,6 +106,16 @@ def freeze_primary(primary: Primary, seconds: float, rng: random.Random) -> None
     primary.fail_over()
 
 
+def delete_pod(pods: Pods, seconds: float, rng: random.Random) -> list[int]:
+    return pods.delete_one(rng)
+
+
+def cut_api(pods: Pods, seconds: float, rng: random.Random) -> None:
+    pods.site.proxy.down = True
+    time.sleep(seconds)
+    pods.site.proxy.down = False
+
+
 # In order of blame: a repeat is reported under the first fault that could explain it.
 FAULTS = {
     "kill": Fault(kill, 4),
@@ -113,6 +127,8 @@ FAULTS = {
     "hang": Fault(hang, 1.2, on_service=True, needs="galera"),
     "kill-primary": Fault(kill_primary, 1, on_service=True, needs="standby"),
     "freeze-primary": Fault(freeze_primary, 1, on_service=True, needs="standby"),
+    "delete-pod": Fault(delete_pod, 5, on_service=True, needs="kubernetes"),
+    "cut-api": Fault(cut_api, 3, on_service=True, needs="kubernetes"),
     "cut": Fault(cut, 3),
     "stop": Fault(stop, 1, excuses_repeats=False),
     "skew": Fault(skew, 2, excuses_repeats=False),
@@ -132,7 +148,7 @@ class Step(NamedTuple):
         if isinstance(self.target, Member):
             self.target.revive()
         pids, began = {member.process.pid for member in hit}, history.now()
-        fault.inflict(self.target, self.seconds, random.Random(self.seed))
+        pids.update(fault.inflict(self.target, self.seconds, random.Random(self.seed)) or ())
         if fault.on_service:  # and those that have started meanwhile
             pids |= {member.process.pid for member in hit}
         excused = sorted(pids) if fault.excuses_repeats else []

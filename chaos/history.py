@@ -7,6 +7,7 @@ ack       job                   The scheduler has promised to run it.
 start     job, attempt
 end       job, attempt
 effect    job, attempt          A row that was committed with `complete(session)`.
+record    job, attempt, result  In the store's history after the run. See `checker.result_of`.
 left      job, state, error     Still in the store after the run.
 fault     name, pids, began     It ended at `time`. `pids` are the processes whose jobs may repeat.
 conflict  job, attempt          The run let a conflict escape, and so must be repeated.
@@ -27,7 +28,7 @@ from typing import Any
 
 Event = dict[str, Any]
 
-_file = -1
+_file = _pid = -1
 
 
 def now() -> float:
@@ -35,15 +36,16 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_REALTIME)
 
 
-def begin(directory: Path) -> None:
-    """Send this process's events to a file in `directory`."""
-    global _file
-    path = directory / f"{os.getpid()}.history"
+def begin(directory: Path, pid: int | None = None) -> None:
+    """Send this process's events to a file in `directory`. `pid` is who they pass for."""
+    global _file, _pid
+    _pid = pid or os.getpid()
+    path = directory / f"{_pid}.history"
     _file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
 
 
 def record(kind: str, **details: Any) -> None:
-    event = {"kind": kind, "pid": os.getpid(), "time": now(), **details}
+    event = {"kind": kind, "pid": _pid, "time": now(), **details}
     os.write(_file, f"{json.dumps(event)}\n".encode())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import random
 import threading
 import time
@@ -14,7 +15,7 @@ from typing import Any
 
 from chaos import history
 from chaos.workloads import WORKLOADS
-from mistral_sched import Scheduler, StoreUnavailable, create_scheduler
+from mistral_sched import Listener, Scheduler, StoreUnavailable, create_scheduler
 
 _TIME, _TIME_NS = time.time, time.time_ns
 
@@ -35,13 +36,34 @@ class Setting:
 def serve(setting: Setting, body: Callable[..., Any], url: str, **options: Any) -> Iterator[object]:
     """Prepare the process, and live in the context manager `body(url, **options)`."""
     logging.getLogger().setLevel(logging.INFO)
-    history.begin(setting.directory)
+    _prepare(setting, url, os.getpid())
+    if options.get("executor") == "process":
+        options["listeners"] = [_PrepareChild(setting, url)]
+    with body(url, **options) as served:
+        yield served
+
+
+def _prepare(setting: Setting, url: str, engine: int) -> Listener:
+    history.begin(setting.directory, engine)
     for name in setting.workloads:
         WORKLOADS[name].connect(url)
     if not setting.fenced:
         _remove_fencing()
-    with body(url, **options) as served:
-        yield served
+    return Listener()
+
+
+@dataclass
+class _PrepareChild(Listener):
+    """A child unpickles this as it starts."""
+
+    setting: Setting
+    url: str
+
+    def for_child(self) -> Listener:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _prepare, (self.setting, self.url, os.getpid())
 
 
 @contextlib.contextmanager
@@ -87,7 +109,7 @@ def skew_clock(_served: object, seconds: float) -> None:
 
 def _remove_fencing() -> None:
     """Make `complete(session)` trust whoever calls it, as a scheduler with no tokens must."""
-    from mistral_sched.stores.sql.store import SqlStore
+    from mistral_sched.attempts.current import CurrentJob
 
-    fenced = SqlStore.complete_in
-    SqlStore.complete_in = lambda *args: fenced(*args) or True
+    fenced = CurrentJob._remove_in
+    CurrentJob._remove_in = lambda *args: fenced(*args) or True

@@ -47,6 +47,7 @@ def _figures(history: History) -> dict[str, str]:
         "Duration": f"{starts[-1]['time'] - starts[0]['time']:.0f} s",
         "Jobs acknowledged": f"{len(acknowledged):,}",
         "Effects through `complete(session)`": f"{len(history.events('effect')):,}",
+        "Records of kept jobs": f"{len(history.events('record')):,}",
         "Jobs whose transaction did not commit": f"{undone:,}",
         "Faults": _breakdown(Counter(fault["name"] for fault in history.events("fault"))),
         "Runs near a fault": f"{sum(bool(faults_on(s)) for s in starts) / len(starts):.0%}",

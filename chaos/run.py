@@ -22,6 +22,7 @@ from tests.support.waiting import wait_until
 
 _CLIENT_SHARE = 0.15
 _SMALL_BACKLOG = 100
+_ALL_RECORDS = 10**9
 _DOWNTIME = 0.2
 """About how much of its time a process cannot schedule."""
 
@@ -32,6 +33,7 @@ def run(rig_name: str, directory: Path, args: argparse.Namespace) -> list[str]:
     with Rig(directory) as rig:
         RIGS[rig_name](rig)
         workloads = [name for name in args.workload if WORKLOADS[name].needs <= rig.offers]
+        workloads = [name for name in workloads if name in (rig.only or workloads)]
         for name in workloads:
             WORKLOADS[name].install(rig)
         setting = Setting(directory, workloads, fenced=not args.without_fencing)
@@ -111,10 +113,14 @@ def _drain(rig: Rig, workloads: list[str]) -> None:
         elif time.monotonic() > give_up_at:
             break
         time.sleep(0.2)
+    for check in rig.last_checks:
+        check()
     for member in rig.members:  # so that the history ends before the store is read
         member.process.kill()
     for job in client.list_jobs():
         history.record("left", job=job.key, state=job.state, error=job.error)
+    for ended in client.history(limit=_ALL_RECORDS):
+        history.record("record", job=ended.key, attempt=ended.attempt, result=ended.result)
 
 
 def _read_logs(directory: Path) -> None:

@@ -50,7 +50,12 @@ class Rig(contextlib.ExitStack):
         self.offers: set[str] = set()
         self.spared: set[str] = set()
         """The faults against which this rig promises nothing."""
-        self.services: list[Service] = []
+        self.only: set[str] | None = None
+        """The workloads that it can keep up with, if not all."""
+        self.last_checks: list[Callable[[], None]] = []
+        """Called once the jobs are done, while the engines still run."""
+        self.services: list[Any] = []
+        """Each is a `Service`, unless the rig is spared the faults that need one."""
         self.helpers: list[Callable[..., Any]] = []
         """A process to start for each, such as a worker. See `process.serve` for their form."""
         self.members: list[Member] = []

@@ -2,6 +2,7 @@
 
 from chaos.workloads.base import Workload
 from chaos.workloads.controls import Controlled
+from chaos.workloads.executors import Coroutines, Fatal, InPods
 from chaos.workloads.limits import Limited
 from chaos.workloads.pauses import Paused
 from chaos.workloads.plain import Plain
@@ -15,4 +16,7 @@ WORKLOADS: dict[str, Workload] = {
     "controls": Controlled(),
     "limits": Limited(),
     "pauses": Paused(),
+    "coroutines": Coroutines(),
+    "fatal": Fatal(),
+    "pods": InPods(),
 }

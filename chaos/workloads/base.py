@@ -13,11 +13,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from chaos import history
-from chaos.checker import Rule
+from chaos.checker import Rule, result_of
 from mistral_sched import Scheduler, SchedulerJob, current_job
 
 if TYPE_CHECKING:
     from chaos.rigs.base import Rig
+
+_KEPT_SHARE = 0.3
+_KEEP = 7 * 86400  # longer than any run
 
 _numbers = itertools.count()
 _thread = threading.local()
@@ -49,22 +52,32 @@ class Workload(abc.ABC):
 
 
 def new_job(
-    func: Callable[..., None],
+    func: Callable[..., object],
     rng: random.Random,
     arguments: dict[str, Any] | None = None,
     controls: dict[str, Any] | None = None,
     delay: float | None = None,
+    may_keep: bool = False,
     **promises: Any,
 ) -> SchedulerJob:
-    """A job with a name of its own as its key. `promises` go into its `submit` event."""
+    """A job with a name of its own as its key. `promises` go into its `submit` event.
+
+    With `may_keep`, `func` must give `own_result` as its result.
+    """
     name = f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
     if delay is None:
         delay = rng.choice((0, rng.uniform(0, 3)))
     # Most are instant. A few outlast every timeout, and so depend on their renewals.
     (seconds,) = rng.choices((0, rng.uniform(0.05, 0.4), rng.uniform(2, 4)), (92, 7.7, 0.3))
+    if may_keep and rng.random() < _KEPT_SHARE:
+        controls, promises["kept"] = {"keep": _KEEP, **(controls or {})}, True
     history.record("submit", job=name, due=history.now() + delay, **promises)
     func_args = {"name": name, "seconds": seconds, **(arguments or {})}
     return SchedulerJob(delay, None, func, func_args, **{"key": name, **(controls or {})})
+
+
+def own_result(name: str) -> str:
+    return result_of(name, current_job().attempt)
 
 
 @contextlib.contextmanager

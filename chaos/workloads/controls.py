@@ -21,8 +21,8 @@ from dataclasses import replace
 from chaos import history
 from chaos.checker import Exposure
 from chaos.history import Event, History
-from chaos.workloads.base import Workload, new_job, reported
-from mistral_sched import Retry, Scheduler, SchedulerJob, StoreUnavailable, current_job
+from chaos.workloads.base import Workload, new_job, own_result, reported
+from mistral_sched import Retry, RetryAfter, Scheduler, SchedulerJob, StoreUnavailable, current_job
 from tests.support.engines import PATIENCE
 from tests.support.waiting import wait_until
 
@@ -32,14 +32,14 @@ _KEYS = 8  # of each kind, shared by all the processes
 _FAR = 0.5
 
 
-def controlled(name: str, seconds: float, failures: int = 0) -> None:
+def controlled(name: str, seconds: float, failures: int = 0, postpone: bool = False) -> str:
     attempt = current_job().attempt
     if attempt <= failures:
         history.record("start", job=name, attempt=attempt)
         history.record("end", job=name, attempt=attempt, again=True)
-        raise RuntimeError("as planned")
+        raise RetryAfter(RETRY.delay) if postpone else RuntimeError("as planned")
     with reported(name, seconds):
-        pass
+        return own_result(name)
 
 
 def tick() -> None:
@@ -54,7 +54,10 @@ def _name(job: SchedulerJob) -> str:
 
 
 def _retry(scheduler: Scheduler, rng: random.Random) -> None:
-    job = new_job(controlled, rng, {"failures": rng.randint(1, 2)}, {"retry": RETRY})
+    """Some would run out of attempts, if `RetryAfter` used them up."""
+    failures = rng.randint(1, RETRY.attempts)
+    arguments = {"failures": failures, "postpone": failures == RETRY.attempts}
+    job = new_job(controlled, rng, arguments, {"retry": RETRY}, may_keep=True)
     scheduler.schedule(job)
     history.record("ack", job=_name(job))
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import random
 
 from chaos import history
-from chaos.workloads.base import Workload, new_job, reported
+from chaos.workloads.base import Workload, new_job, own_result, reported
 from mistral_sched import Scheduler
 
 
-def plain(name: str, seconds: float) -> None:
+def plain(name: str, seconds: float) -> str:
     with reported(name, seconds):
-        pass
+        return own_result(name)
 
 
 class Plain(Workload):
@@ -20,7 +20,7 @@ class Plain(Workload):
     def submit(self, scheduler: Scheduler, rng: random.Random) -> int:
         # Now and then more than an engine can start, so that it shares them.
         (count,) = rng.choices((1, 10, 300), (50, 49.8, 0.2))
-        jobs = [new_job(plain, rng) for _ in range(count)]
+        jobs = [new_job(plain, rng, may_keep=True) for _ in range(count)]
         if count == 1:
             scheduler.schedule(jobs[0])
         else:

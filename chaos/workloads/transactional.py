@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from chaos import history
 from chaos.application import application_engine
-from chaos.workloads.base import Workload, new_job, reported
+from chaos.workloads.base import Workload, new_job, own_result, reported
 from mistral_sched import CaptureLost, Scheduler, SchedulerJob, StoreUnavailable, current_job
 from tests.support.servers import connect
 
@@ -45,7 +45,7 @@ def _commit_effect(name: str, follow: bool) -> bool:
     with contextlib.suppress(sa.exc.DBAPIError, StoreUnavailable):
         with _host.begin() as connection:
             write_effect(connection, name, follow)
-            current_job().complete(connection)
+            current_job().complete(connection, result=own_result(name))
         return True
     return False
 
@@ -65,7 +65,7 @@ def write_effect(connection: sa.Connection, name: str, follow: bool) -> None:
 
 
 def _new_job(func: Callable[..., None], rng: random.Random, follow: bool) -> SchedulerJob:
-    return new_job(func, rng, {"follow": follow}, tentative=True, has_effect=True)
+    return new_job(func, rng, {"follow": follow}, may_keep=True, tentative=True, has_effect=True)
 
 
 class Transactional(Workload):

@@ -12,7 +12,7 @@ import time
 import sqlalchemy as sa
 
 from chaos import history
-from chaos.workloads.base import reported
+from chaos.workloads.base import own_result, reported
 from chaos.workloads.transactional import Transactional, application, write_effect
 from mistral_sched import CaptureLost, StoreUnavailable, current_job
 
@@ -32,7 +32,7 @@ def _commit_effect(name: str, follow: bool) -> bool:
         with application().begin() as connection:
             write_effect(connection, name, follow)
             completing = True
-            job.complete(connection)
+            job.complete(connection, result=own_result(name))
             if random.random() < 0.05:  # long enough to meet a renewal
                 time.sleep(0.3)
     except (CaptureLost, sa.exc.DBAPIError, StoreUnavailable) as error:

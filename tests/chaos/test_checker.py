@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from chaos.checker import check
+from chaos.checker import check, result_of
 from chaos.history import History, Recent, Tally
 
 A, B = 100, 200
@@ -47,8 +47,15 @@ def conflict(attempt):
     return [event("conflict", 10.5, attempt=attempt)]
 
 
+def record(attempt, result_from=None):
+    return [event("record", 99, attempt=attempt, result=result_of("job", result_from or attempt))]
+
+
 TWICE = [*run(10), *run(20, B, attempt=2)]
 WITH_EFFECT = scheduled(has_effect=True, tentative=True)
+KEPT = scheduled(kept=True)
+KEPT_AND_STOLEN = KEPT + TWICE + fault(10, 19)
+RECORDS = "one_record_of_the_attempt_that_committed"
 
 
 def broken_rules(events):
@@ -72,6 +79,9 @@ def broken_rules(events):
         pytest.param(WITH_EFFECT + TWICE + fault(10, 19) + effect(2), id="fenced"),
         pytest.param(WITH_EFFECT + run(10)[:1] + effect(1), id="killed after its commit"),
         pytest.param(WITH_EFFECT + TWICE + conflict(1) + effect(2), id="repeated for a conflict"),
+        pytest.param(KEPT_AND_STOLEN + record(2), id="recorded by its heir"),
+        pytest.param(KEPT + run(10)[:1] + effect(1) + record(1), id="recorded, then killed"),
+        pytest.param(KEPT[:1], id="kept, but never stored"),
         pytest.param(promotion(-1) + scheduled() + run(24), id="resumed in time"),
         pytest.param(promotion(-1) + gone(20), id="killed before it had to resume"),
     ],
@@ -93,6 +103,14 @@ def test_sound_history_passes(events):
         ("effects_exactly_once", WITH_EFFECT + run(10)),
         ("effects_exactly_once", WITH_EFFECT + run(10) + effect(1) + effect(1)),
         ("only_the_last_attempt_commits", WITH_EFFECT + TWICE + fault(10, 19) + effect(1)),
+        (RECORDS, KEPT + run(10)),
+        (RECORDS, KEPT + run(10)[:1] + effect(1)),
+        (RECORDS, KEPT + run(10) + record(1) + record(1)),
+        (RECORDS, KEPT_AND_STOLEN + record(1)),
+        (RECORDS, KEPT_AND_STOLEN + record(2, result_from=1)),
+        (RECORDS, KEPT_AND_STOLEN + record(1, result_from=2)),
+        (RECORDS, KEPT[:1] + record(1)),
+        (RECORDS, scheduled() + run(10) + record(1)),
         ("repeats_only_around_faults", scheduled() + TWICE),
         ("repeats_only_around_faults", scheduled() + run(10) + run(10, B)),
         ("repeats_only_around_faults", scheduled() + TWICE + fault(10, 25, B)),

@@ -1,0 +1,14 @@
+"""What a pod of the `kubernetes` rig runs: `mistral-sched`, with a history."""
+
+import os
+import sys
+from pathlib import Path
+
+from chaos import history
+from chaos.rigs.kubernetes import pid_of
+from chaos.workloads import WORKLOADS
+from mistral_sched.cli import main
+
+history.begin(Path(sys.argv[1]), pid_of(os.environ["POD_NAME"]))
+WORKLOADS["pods"].connect(os.environ["OS_DATABASE__CONNECTION"])
+sys.exit(main(sys.argv[2:]))
