@@ -18,6 +18,11 @@ def check_exactly_once(scheduled: list[int], started: list[int]) -> None:
         raise BenchmarkError(f"of {len(scheduled)} jobs, {lost} never ran and {extra} ran again")
 
 
+def check_count(what: str, found: object, expected: int) -> None:
+    if found != expected:
+        raise BenchmarkError(f"there should be {expected} {what}, but there are {found}")
+
+
 def check_in_order(started: list[int], key_of: Callable[[int], str]) -> None:
     """The jobs of each key must have started in the order of their numbers."""
     latest: dict[str, int] = {}

@@ -11,6 +11,7 @@ from benchmarks.checks import BenchmarkError, check_exactly_once
 from benchmarks.contenders.base import Load
 from benchmarks.process import PATIENCE, Process
 from benchmarks.trial import Trial
+from tests.support.rabbitmq import RabbitMQ
 
 NEVER_AFTER = 90
 """A job that has not restarted after so many seconds is reported as never."""
@@ -42,9 +43,14 @@ def hand_over(trial: Trial) -> dict[str, Any]:
     return {"handed over": outcome.shares[1], **_lateness(outcome.lateness)}
 
 
-def pick_up(trial: Trial) -> dict[str, Any]:
-    trial.start()
-    (client,) = trial.start(warm_up=False, client=True)
+def pick_up_through_broker(trial: Trial) -> dict[str, Any]:
+    broker = trial.enter_context(RabbitMQ())
+    return pick_up(trial, broker_wake_ups=True, transport_url=broker.url)
+
+
+def pick_up(trial: Trial, **options: Any) -> dict[str, Any]:
+    trial.start(**options)
+    (client,) = trial.start(warm_up=False, client=True, **options)
     client.call("time_lookup")  # so that it is connected
     return _lateness(
         trial.run(Load(duration=0.5 if trial.quick else 10, rate=20), [client]).lateness

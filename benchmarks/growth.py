@@ -11,30 +11,38 @@ from dataclasses import replace
 
 from benchmarks.checks import BenchmarkError
 from benchmarks.contenders.base import Load
-from benchmarks.process import Process
+from benchmarks.process import PATIENCE, Process
 from benchmarks.trial import Trial
 
 Costs = dict[str, float]
 
 _ONE_KEY = Load(feature="serial", keys=range(1))
-_UNSERVED = "unserved"
+UNSERVED = "unserved"
 
 
 def one_key(trial: Trial) -> Costs:
-    trial.start_for(_ONE_KEY)
+    """The pace of the first jobs in a line. To run all of the longer one would take an hour."""
+    engine = trial.start_for(_ONE_KEY)
+    sample = 20 if trial.quick else 500
 
     def measure(size: int, added: int) -> Costs:
-        outcome = trial.run(replace(_ONE_KEY, count=size, per_call=size))
-        return {"ms a job": 1000 * (outcome.ended - outcome.began) / size}
+        trial.produce(replace(_ONE_KEY, count=added + sample, per_call=added + sample), [engine])
+        before, began = engine.call("started", 0, 0), time.time()
+        after = engine.call("started", before + sample, PATIENCE / 2)
+        took = time.time() - began
+        numbers = [number for number, _ in engine.call("history", 0)[1]]
+        if after < before + sample or numbers != sorted(set(numbers)):
+            raise BenchmarkError("the jobs did not run once each, in order")
+        return {"ms a job": 1000 * took / (after - before)}
 
-    return _at_two_sizes(20 if trial.quick else 2000, measure)
+    return _at_two_sizes(200 if trial.quick else 20_000, measure)
 
 
 def beside_backlog(trial: Trial) -> Costs:
     engine = trial.start_for(_ONE_KEY)
 
     def measure(size: int, added: int) -> Costs:
-        trial.produce(Load(count=added, per_call=1000, feature="queued", queue=_UNSERVED), [engine])
+        trial.produce(Load(count=added, per_call=1000, feature="queued", queue=UNSERVED), [engine])
         _check_stored(trial, size)
         trial.db.settle()
         # Timed to the last start: asking whether only the backlog is left would read all of it.
@@ -51,7 +59,7 @@ def idle_beside_keys(trial: Trial) -> Costs:
     def measure(size: int, added: int) -> Costs:
         load = Load(count=added, per_call=1000, feature="serial", keys=range(size - added, size))
         # Each key's turn goes to a job that nobody runs, which blocks the one that is served.
-        trial.produce(replace(load, queue=_UNSERVED), [engine])
+        trial.produce(replace(load, queue=UNSERVED), [engine])
         trial.produce(load, [engine])
         return _idle(trial, engine, stored=2 * size)
 
@@ -71,11 +79,14 @@ def idle_beside_limit(trial: Trial) -> Costs:
 
 def _at_two_sizes(size: int, measure: Callable[[int, int], Costs]) -> Costs:
     """`measure` is given the size, and by how much that exceeds the last."""
-    small, large = measure(size, size), measure(10 * size, 9 * size)
+    return compare(size, measure(size, size), 10 * size, measure(10 * size, 9 * size))
+
+
+def compare(small_size: int, small: Costs, large_size: int, large: Costs) -> Costs:
     figures = {}
     for name in small:
-        figures[f"{name} at {size:,}"] = small[name]
-        figures[f"{name} at {10 * size:,}"] = large[name]
+        figures[f"{name} at {small_size:,}"] = small[name]
+        figures[f"{name} at {large_size:,}"] = large[name]
         if small[name]:
             figures[f"{name}: times more"] = large[name] / small[name]
     return figures

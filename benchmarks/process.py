@@ -34,6 +34,9 @@ class Process:
     def send(self, method: str, *args: Any) -> None:
         self._pipe.send((method, args))
 
+    def has_answered(self) -> bool:
+        return self._pipe.poll()
+
     def receive(self) -> Any:
         if not self._pipe.poll(PATIENCE):
             raise BenchmarkError(f"the contender did not answer in {PATIENCE} s")

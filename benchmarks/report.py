@@ -116,8 +116,8 @@ def _ratios(rounds: Rounds, results: dict[str, Rounds]) -> dict[str, str]:
         return statistics.median(a[RATE] / b[RATE] for a, b in zip(ours, theirs, strict=False))
 
     cells = {}
-    if RATE in rounds[0] and "default" in results:
-        cells["default is"] = f"{_number(ratio(results['default'], rounds))}x"
+    if RATE in rounds[0] and (ours := results.get("default") or results.get("default-async")):
+        cells["default is"] = f"{_number(ratio(ours, rounds))}x"
     if RATE in rounds[0] and "floor" in results:
         cells["of the floor"] = f"{_number(100 * ratio(rounds, results['floor']))}%"
     return cells

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks import clusters, growth
-from benchmarks.checks import BenchmarkError
+from benchmarks import clusters, dashboard, finished, growth
+from benchmarks.checks import BenchmarkError, check_count
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.base import Load
 from benchmarks.process import Process
@@ -37,13 +37,15 @@ class Scenario:
 
 
 def burst(trial: Trial) -> Figures:
-    trial.start()
+    (engine,) = trial.start()
     count, lead = (2000, 3) if trial.quick else (50_000, 6)
     due_at = time.time() + lead
     load = Load(count=int(count * trial.entry.share), per_call=1000, due_at=due_at)
     outcome = trial.run(load)
     if outcome.stored > due_at:
         raise BenchmarkError(f"storing the burst took more than the {lead} s allowed for it")
+    if "finished_job_retention" in trial.options:
+        check_count("records", trial.db.count(finished.RECORDS), engine.call("started", 0, 0))
     began = due_at + min(0, min(outcome.lateness) / 1000)  # some start early
     rate = outcome.jobs / (outcome.ended - began)
     return {RATE: rate, "jobs": outcome.jobs, "statements/job": outcome.statements}
@@ -63,6 +65,16 @@ def _throughput(trial: Trial, load: Load) -> Figures:
     outcome = trial.run(replace(load, duration=0.3 if trial.quick else 3))
     rate = outcome.jobs / (outcome.ended - outcome.began)
     return {RATE: rate, "statements/job": outcome.statements}
+
+
+def sleepers(trial: Trial) -> Figures:
+    at_once = 50 if trial.quick else 1000
+    option = "max_concurrent_tasks" if trial.entry.name == "pgqueuer" else "in_memory_tasks"
+    # pgqueuer wants room for two of its batches.
+    batch = min(trial.options.get("batch_size", 0), at_once // 2)
+    trial.start(**{option: at_once}, **({"batch_size": batch} if batch else {}))
+    outcome = trial.run(Load(count=(2 if trial.quick else 8) * at_once, per_call=1000, seconds=1))
+    return {RATE: outcome.jobs / (outcome.ended - outcome.began)}
 
 
 def many(trial: Trial) -> Figures:
@@ -123,7 +135,8 @@ def engines(trial: Trial, count: int) -> Figures:
 
 
 # DBOS has no call for many jobs, and its lateness and idle cost are whatever polling it is given.
-_ALL = tuple(name for name in CONTENDERS if name != "dbos")
+_OCCASIONAL = ("dbos", "release", "default-async", "default-history")
+_ALL = tuple(name for name in CONTENDERS if name not in _OCCASIONAL)
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _ON_SERVERS = ("default", "default-mariadb")
 _ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
@@ -136,7 +149,13 @@ def _beside(peers: tuple[str, ...], title: str, load: Load) -> Scenario:
 
 
 SCENARIOS = {
-    "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
+    "burst": Scenario("Stored jobs fall due together", burst, (*_ALL, "release"), tuned=True),
+    "burst-history": Scenario(
+        "Stored jobs fall due together, with and without a record of each",
+        burst,
+        ("default", "default-history", "pgqueuer"),
+        tuned=True,
+    ),
     "one-producer": Scenario(
         "One producer, through to run", _partial(producers, count=1), (*_ALL, "dbos"), tuned=True
     ),
@@ -152,6 +171,15 @@ SCENARIOS = {
         ("pgqueuer", "procrastinate", "dbos"),
         "One job in each caller's transaction, through to run",
         Load(feature="session"),
+    ),
+    "async-session": Scenario(
+        "One job in each AsyncSession transaction, through to run",
+        _partial(feature, load=Load(feature="async_session")),
+        ("default-async", "pgqueuer"),
+        tuned=True,
+    ),
+    "sleepers": Scenario(
+        "Coroutines that sleep 1 s, 1,000 at once", sleepers, ("default-async", "pgqueuer"), True
     ),
     "skip": _beside(
         ("pgqueuer", "procrastinate", "dbos"),
@@ -241,12 +269,42 @@ SCENARIOS = {
     "client": _once_together(
         "Jobs due now, from a process that runs no engine", clusters.pick_up, _ON_EVERY_STORE
     ),
+    "client-broker": _once_together(
+        "Likewise, with broker_wake_ups", clusters.pick_up_through_broker, ("default-mariadb",)
+    ),
     "sharing": _once_together(
         "4,000 jobs of 100 ms, all scheduled on one engine", clusters.sharing, _ON_EVERY_STORE
     ),
     "chain": Scenario(
         "A chain of 1,000 jobs, each committing the next with its own completion",
         clusters.chain,
+        _ON_EVERY_STORE,
+        repeated=False,
+    ),
+    "result": Scenario(
+        "From a job's end until `result()` returns in another process",
+        finished.result,
+        (*_ON_EVERY_STORE, "default-etcd"),
+        repeated=False,
+    ),
+    "result-broker": _once_together(
+        "Likewise, with broker_wake_ups", finished.result_through_broker, ("default-mariadb",)
+    ),
+    "flat-history": Scenario(
+        "Scheduling and polling, beside the records of finished jobs",
+        finished.beside_records,
+        _ON_EVERY_STORE,
+        repeated=False,
+    ),
+    "groups": Scenario(
+        "Retrying and cancelling 100,000 jobs, as an engine runs 50 others a second",
+        finished.groups,
+        (*_ON_EVERY_STORE, "default-etcd"),
+        repeated=False,
+    ),
+    "dashboard": Scenario(
+        "The dashboard's answers, with a million jobs and a million records",
+        dashboard.answers,
         _ON_EVERY_STORE,
         repeated=False,
     ),

@@ -40,14 +40,14 @@ class Trial(contextlib.ExitStack):
         self.db = db
         self.quick = quick
         self.engines: list[Process] = []
-        self._options = options
+        self.options = options
         self._first = 0
         self._started = 0
 
     def start(self, engines: int = 1, warm_up: bool = True, **options: Any) -> list[Process]:
         """Start engines, and run a few jobs on each so that its connections are open."""
         new = [
-            Process(self.entry.path, self.db.url, self._options | options) for _ in range(engines)
+            Process(self.entry.path, self.db.url, self.options | options) for _ in range(engines)
         ]
         for engine in new:
             self.callback(engine.kill)

@@ -18,3 +18,9 @@ def work(number: int, seconds: float) -> None:
     os.write(_file(), RECORD.pack(number, os.getpid(), time.time()))
     if seconds:
         time.sleep(seconds)
+
+
+def count(number: int) -> None:
+    """CPU-bound. It reports when it ends."""
+    sum(range(5_000_000))
+    work(number, 0)

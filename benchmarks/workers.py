@@ -1,10 +1,11 @@
-"""Measure remote workers over RabbitMQ: their scaling, their lateness, and Celery beside them."""
+"""Measure remote workers over RabbitMQ, child processes, and Celery beside them."""
 
 from __future__ import annotations
 
 import argparse
 import collections
 import contextlib
+import dataclasses
 import os
 import statistics
 import subprocess
@@ -27,6 +28,7 @@ from tests.support.waiting import wait_until
 
 _PATIENCE = 120
 _THREADS = 10
+_KILL_GRACE = 2
 
 
 class Start(NamedTuple):
@@ -99,6 +101,47 @@ class Ours(Fleet):
         return count / (time.time() - began), starts
 
 
+class InProcesses(Ours):
+    """An engine in this process, with so many children."""
+
+    def __init__(self, db: Database, children: int) -> None:
+        Fleet.__init__(self, "")
+        upgrade(db.url)
+        self._db = db
+        os.environ[worker_job.STARTS] = str(self._starts)
+        (self._directory / "log").touch()
+        options = {"executor": "process", "in_memory_workers": children, "kill_grace": _KILL_GRACE}
+        self.scheduler = self.enter_context(create_scheduler(db.url, **options))
+        while len({start.pid for start in self.run(2 * children, 0.3, 10)[1]}) < children:
+            pass
+
+    def cpu_bound(self, count: int) -> float:
+        began = time.time()
+        self.scheduler.schedule_many(
+            SchedulerJob(func_name=worker_job.count, func_args={"number": n}) for n in range(count)
+        )
+        return count / (max(start.time for start in self.collect(count)) - began)
+
+    def after_a_hang(self) -> float:
+        """Seconds from a job's timeout to the next one's start."""
+        self.scheduler.schedule_many([dataclasses.replace(job(0, 600), timeout=1), job(1, 0)])
+        hung, following = self.collect(2)
+        return following.time - hung.time - 1
+
+
+def processes(fresh: Callable[[], Database], scale: float) -> None:
+    with InProcesses(fresh(), 1) as fleet:
+        alone = fleet.cpu_bound(int(60 * scale))
+        wait = fleet.after_a_hang()
+    with InProcesses(fresh(), 2) as fleet:
+        together = fleet.cpu_bound(int(60 * scale))
+        for per_call in (1, 1000):
+            rate, _ = fleet.run(int(5000 * scale), 0, per_call)
+            _show(f"No-op jobs in two child processes, {per_call:,} a call", f"{rate:,.0f} jobs/s")
+    _show("CPU-bound jobs, two processes over one", f"{together / alone:.2f}x")
+    _show("From a hung job's timeout to the next job", f"kill_grace + {wait - _KILL_GRACE:.2f} s")
+
+
 def job(number: int, seconds: float, delay: float = 0) -> SchedulerJob:
     arguments = {"number": number, "seconds": seconds}
     return SchedulerJob(delay, func_name=worker_job.work, func_args=arguments)
@@ -167,6 +210,7 @@ def main() -> None:
             for per_call, count in ((1, 5000), (1000, 30_000)):
                 rate, _ = fleet.run(int(count * scale), 0, per_call)
                 _show(f"No-op jobs, {per_call:,} a call", f"{rate:,.0f} jobs/s")
+        processes(lambda: stack.enter_context(databases.fresh(args.store)), scale)
         for pool, concurrency in (("prefork", 2), ("solo", 1)):
             rate = celery_rate(broker.url, pool, concurrency, int(5000 * scale))
             _show(f"No-op tasks on plain Celery, {pool}, 1 a call", f"{rate:,.0f} tasks/s")

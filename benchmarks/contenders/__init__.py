@@ -22,6 +22,7 @@ class Entry:
 _OURS = "benchmarks.contenders.ours:Ours"
 _MISTRAL = "benchmarks.contenders.mistral:Mistral"
 _LEGACY = ({"scheduler_type": "legacy"},)
+_HISTORY = ({"finished_job_retention": 86400},)
 
 CONTENDERS = {
     entry.name: entry
@@ -33,6 +34,7 @@ CONTENDERS = {
             "pgqueuer",
             variants=tuple({"batch_size": size} for size in (10, 100, 1000)),
         ),
+        Entry("release", "benchmarks.contenders.release:Ours", "scheduled_jobs"),
         Entry("floor", "benchmarks.contenders.floor:Floor", "floor"),
         Entry("legacy", _OURS, "delayed_calls", variants=_LEGACY),
         Entry(
@@ -59,6 +61,8 @@ CONTENDERS = {
         ),
         Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006),
         Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
+        Entry("default-history", _OURS, "scheduled_jobs", variants=_HISTORY),
+        Entry("default-async", "benchmarks.contenders.ours_async:OursAsync", "scheduled_jobs"),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),
         Entry("default-sqlite", _OURS, "scheduled_jobs", "sqlite"),
         Entry("default-etcd", _OURS, "job", "etcd", share=0.2),

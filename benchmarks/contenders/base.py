@@ -34,7 +34,9 @@ class Load:
     seconds: float = 0
     """How long each job takes."""
     first: int = 0
-    feature: Literal["session", "skip", "serial", "limited", "queued"] | None = None
+    feature: Literal["session", "async_session", "skip", "serial", "limited", "queued"] | None = (
+        None
+    )
     """A contender that has it has a method `schedule_<feature>`, which also takes the load."""
     keys: range | None = None
     """The jobs take these in turn. Without them, each job has a key of its own."""
@@ -131,6 +133,13 @@ class Asynchronous(Contender):
 
     @abc.abstractmethod
     async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None: ...
+
+    @functools.cached_property
+    def sessions(self) -> Callable[[], Any]:
+        """Makes an application's AsyncSession, on a pool of asyncpg connections."""
+        from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+
+        return async_sessionmaker(create_async_engine(self.url.replace("://", "+asyncpg://", 1)))
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

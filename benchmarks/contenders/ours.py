@@ -6,19 +6,20 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+import mistral_sched
 from benchmarks.contenders.base import Arguments, Load, Threaded
 from benchmarks.job import work
-from mistral_sched import Limit, SchedulerJob, create_scheduler, current_job
+from mistral_sched import SchedulerJob, create_scheduler, current_job, records
 from mistral_sched.settings import load_settings
 from mistral_sched.stores import store_class
 
 _WORK = "benchmarks.job.work"
-_ONE_A_DAY = Limit("api", rate=1, per=86400)
+_DAY = 86400
 
 
 class Ours(Threaded):
@@ -49,7 +50,8 @@ class Ours(Threaded):
         self._store_keyed(jobs, delay, load, serial=True)
 
     def schedule_limited(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
-        self._store([SchedulerJob(delay, None, _WORK, job, limit=_ONE_A_DAY) for job in jobs])
+        limit = mistral_sched.Limit("api", rate=1, per=86400)  # the release has none to import
+        self._store([SchedulerJob(delay, None, _WORK, job, limit=limit) for job in jobs])
 
     def schedule_queued(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
         self._store([SchedulerJob(delay, None, _WORK, job, queue=load.queue) for job in jobs])
@@ -86,6 +88,58 @@ class Ours(Threaded):
     def time_lookup(self) -> float:
         return _median_ms(lambda: self.scheduler.has_scheduled_jobs(key="none", processing=False))
 
+    def time_schedule(self) -> float:
+        job = SchedulerJob(_DAY, None, _WORK, {"number": 0, "seconds": 0})
+        return _median_ms(lambda: self.scheduler.schedule(job))
+
+    def schedule_kept(self, seconds: float) -> str:
+        job = SchedulerJob(0, None, end_after, {"seconds": seconds}, keep=_DAY)
+        return self.scheduler.schedule(job).id
+
+    def time_result(self, job_id: str) -> float:
+        """Milliseconds from the end of a job of `schedule_kept` until its result is here."""
+        ended = self.scheduler.result(job_id)
+        return 1000 * (time.time() - ended)
+
+    def time_group(self, method: str, queue: str) -> tuple[int, float]:
+        """The count that it returns, and its seconds."""
+        began = time.perf_counter()
+        return getattr(self.scheduler, method)(queue=queue), time.perf_counter() - began
+
+    def time_dashboard(self, route: str, query: dict[str, str]) -> float:
+        """Milliseconds to answer the page, with nothing cached from an earlier answer."""
+        from mistral_sched.web.api import Api
+
+        return _median_ms(lambda: Api(self.scheduler, False).routes["GET", route](query), calls=3)
+
+    def add_records(self, count: int) -> None:
+        """Written as `db copy` does, which is quicker than running so many jobs."""
+        for ids in _batches_of_ids(count):
+            now = time.time()
+            done = records.Finished("", "done", now, now + _DAY, _WORK, "default", 1, "node", now)
+            self.scheduler._store.history.restore([done._replace(id=i, key=i) for i in ids])
+
+    def add_failed(self, count: int, queue: str) -> None:
+        """Likewise, as copies of one job. No other may be stored, and nobody may serve `queue`."""
+        archive = self.scheduler._store.archive
+        model = self.scheduler.schedule(SchedulerJob(func_name=_WORK, queue=queue))
+        (job,) = archive.dump("", 2)
+        self.scheduler.cancel(model.id)
+        failed = job._replace(
+            status=records.Status.FAILED, attempt=1, failed_at=time.time(), error="as planned"
+        )
+        for ids in _batches_of_ids(count):
+            archive.restore([failed._replace(id=i) for i in ids])
+
+
+def _batches_of_ids(count: int) -> Iterator[list[str]]:
+    return (records.new_ids(min(1000, count - start)) for start in range(0, count, 1000))
+
+
+def end_after(seconds: float) -> float:
+    time.sleep(seconds)
+    return time.time()
+
 
 def link(url: str, number: int, last: int) -> None:
     work(number, 0)
@@ -105,9 +159,9 @@ def _host(url: str) -> sa.Engine:
     return sa.create_engine(url.replace("postgresql://", "postgresql+psycopg2://", 1))
 
 
-def _median_ms(call: Callable[[], object]) -> float:
+def _median_ms(call: Callable[[], object], calls: int = 100) -> float:
     times = []
-    for _ in range(100):
+    for _ in range(calls):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)

@@ -51,6 +51,19 @@ class PgQueuer(Asynchronous):
         async with self._connections[producer].transaction():
             await self.schedule(producer, jobs, delay)
 
+    async def schedule_async_session(
+        self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
+    ) -> None:
+        (job,) = jobs
+        async with self.sessions() as session, session.begin():
+            connection = await (await session.connection()).get_raw_connection()
+            raw = connection.driver_connection
+            if "queries" not in connection.info:
+                connection.info["queries"] = Queries(AsyncpgDriver(raw))
+            # SQLAlchemy would begin only at a statement of its own, which pgqueuer is spared.
+            async with raw.transaction():
+                await connection.info["queries"].enqueue("work", json.dumps(job).encode())
+
     async def schedule_skip(
         self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
     ) -> None:

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.checks import BenchmarkError, check_exactly_once, check_in_order
+from benchmarks.checks import BenchmarkError, check_count, check_exactly_once, check_in_order
 from benchmarks.contenders.base import Load
 
 
@@ -12,6 +12,12 @@ def test_a_trial_that_loses_or_repeats_a_job_has_no_figure(started, verdict):
     check_exactly_once([1, 2, 3], [3, 1, 2])
     with pytest.raises(BenchmarkError, match=verdict):
         check_exactly_once([1, 2, 3], started)
+
+
+def test_a_trial_with_a_wrong_count_has_no_figure():
+    check_count("records", 3, 3)
+    with pytest.raises(BenchmarkError, match="should be 3 records, but there are 2"):
+        check_count("records", 2, 3)
 
 
 def test_a_trial_that_reorders_the_jobs_of_a_key_has_no_figure():
