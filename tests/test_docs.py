@@ -1,6 +1,6 @@
 """The docs are true: their examples run, and their links lead somewhere.
 
-docs/testing.md says what is done with each kind of code block.
+tests/README.md says what is done with each kind of code block.
 """
 
 import contextlib
@@ -22,12 +22,13 @@ from mistral_sched.cli.target import Target
 from mistral_sched.config import OPTIONS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "chaos/README.md", ROOT / "tests/README.md", *MANUAL]
 BLOCK = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 FILE_NAME = re.compile(r"# ([\w-]+\.\w+)\n")
 COMMAND = re.compile(r"(?:^ *|\$\()mistral-sched ((?:'[^']*'|\"[^\"]*\"|[^\n#&|;>)])*)", re.M)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def parse(language, code, directory):
@@ -108,9 +109,10 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target)
 
 
-def test_the_readme_lists_every_page():
-    readme, *pages = (page.resolve() for page in PAGES)
-    assert set(pages) <= {target for target, _ in links(readme)}
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    pages = {page.resolve() for page in MANUAL if page != index}
+    assert pages <= {target for target, _ in links(index)}
 
 
 def shown(default):
@@ -119,7 +121,7 @@ def shown(default):
 
 
 def test_every_option_is_documented_in_its_section_with_its_default():
-    text = prose(ROOT / "docs" / "configuration.md")
+    text = prose(ROOT / "docs" / "reference" / "configuration.md")
     documented = {
         (section, name): default
         for section, body in re.findall(r"^### `\[(\w+)\]`\n((?:(?!#).*\n)*)", text, re.MULTILINE)
@@ -133,6 +135,6 @@ def test_every_option_is_documented_in_its_section_with_its_default():
 
 
 def test_every_public_name_is_documented():
-    text = prose(ROOT / "docs" / "api.md")
+    text = prose(ROOT / "docs" / "reference" / "api.md")
     methods = [name for name in dir(mistral_sched.Scheduler) if not name.startswith("_")]
     assert [name for name in [*mistral_sched.__all__, *methods] if f"`{name}" not in text] == []

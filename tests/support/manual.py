@@ -52,7 +52,7 @@ class ManualEngine:
             loop.run_once()
 
     def run_job(self):
-        return any(runner.threads.run_once() for runner in self.engine.runners)
+        return any(runner.pool.run_once() for runner in self.engine.runners)
 
     def record(self):
         self.clock.sleep(2 * LINGER)
