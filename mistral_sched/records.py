@@ -1,31 +1,23 @@
-"""What schedulers, executors and stores pass to each other.
+"""What schedulers, engines and stores pass to each other.
 
-Times are seconds since the epoch, on the store's clock.
+Times are seconds since the epoch, on the store's clock. A field has the name of its column.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import enum
-import hashlib
+import operator
 import os
 import random
 import time
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from mistral_sched.controls import Controls
 from mistral_sched.job import DEFAULT_QUEUE
 
-SCHEDULE_PREFIX = "recurring-"
-"""Begins the id of a job that stands for a schedule. Users do not see it as a job."""
-
-
-def schedule_id_of(name: str) -> str:
-    return (SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]
-
-
 UNREAD = ""
-"""Stands for the arguments of a large call, which is read only when its job starts."""
+"""Stands for arguments that were left in the store. See `Store.get` and `Store.capture`."""
 LARGE_CALL = 16_384
 """Bytes of arguments and context. It bounds the memory that a prefetched job takes."""
 
@@ -49,65 +41,108 @@ class Call(NamedTuple):
     context: Secret | None
 
 
-@dataclass(slots=True)
-class NewJob:
-    """A job to insert. With `captured_at`, it is born captured, on its first attempt."""
+class State(enum.IntEnum):
+    """A job is ready, failed or held. Only a ready job has an owner, or can be captured."""
 
-    id: str
-    run_at: float
-    key: str | None
-    call: Call
-    owner: str | None = None
-    captured_at: float | None = None
-    controls: Controls | None = None
-    settled: Status | None = None
-    """Set by a store that settles a keyed job before it writes it."""
-
-    @property
-    def queue(self) -> str:
-        return self.controls.queue if self.controls else DEFAULT_QUEUE
-
-    @property
-    def line(self) -> str:
-        """The queue to store it in. It differs from `queue` only for a job with a limit."""
-        return self.controls.line if self.controls else DEFAULT_QUEUE
-
-    @property
-    def keyed(self) -> bool:
-        """If so it is stored unsettled, with no owner. See `stores.base.Keys`."""
-        return self.controls is not None and self.controls.keyed
-
-
-class Status(enum.IntEnum):
-    LIVE = 0
-    """Waiting or running; `captured_at` tells which."""
+    READY = 0
     FAILED = 1
     UNLOADABLE = 2
-    """Failed because its code was missing, and open to an engine that has not tried it."""
-    UNSETTLED = 3
-    BLOCKED = 4
-    """This and the last wait, with no owner, on the other jobs with their key."""
+    """Failed because its code was missing. An engine that has not tried it may revive it."""
+    HELD_NEW = 3
+    """Stored without its key's lock, so `if_waiting` and `serial` have yet to be applied."""
+    HELD_KEY = 4
+    """A serial job that is not the first of its key."""
+    HELD_UNTIL_DUE = 5
+    """A job with a limit, which asks for a slot once it is due."""
+    HELD_LIMIT = 6
+    """Due, and waiting for a slot of its limit."""
 
 
-class JobRecord(NamedTuple):
-    """All of a job, or a schedule, that outlasts its engines. Stores are copied in this form."""
+FAILED = (State.FAILED, State.UNLOADABLE)
+NOT_FAILED = tuple(state for state in State if state not in FAILED)
+
+
+@dataclasses.dataclass(slots=True)
+class Job:
+    """A row of `scheduled_jobs`: to be inserted, or as it was read."""
 
     id: str
-    status: Status
     run_at: float
-    key: str | None
     call: Call
-    controls: str | None
-    queue: str
-    priority: int
-    serial: bool
-    attempt: int
-    crashes: int
-    failures: int
-    cancelled: bool
-    failed_at: float | None
-    error: str | None
+    key: str | None = None
+    options: str | None = None
+    """`Options` as JSON, so that a corrupt one fails its own job and not a whole batch."""
+    queue: str = DEFAULT_QUEUE
+    priority: int = 0
+    serial: bool = False
+    limit_name: str | None = None
+    state: State = State.READY
+    owner: str | None = None
+    captured_at: float | None = None
+    token: int = 0
+    """Fences writes. It rises at each capture and each `reschedule`, and never falls."""
+    slot_token: int | None = None
+    """The token of the one capture that its limit has allowed to start."""
+    attempt: int = 0
+    """How many times it has started. A capture counts, unless it is given back unstarted."""
+    crashes: int = 0
+    failures: int = 0
     postponed: int = 0
+    """How many attempts have raised `RetryAfter`."""
+    cancelled: bool = False
+    tick: bool = False
+    """It stands for its schedule's next tick. Users do not see it as a job."""
+    schedule: str | None = None
+    schedule_id: str | None = None
+    """Tells its schedule from an earlier or later one with the same name."""
+    lingers_on: str | None = None
+    """The node on which a call that timed out may still be running."""
+    tried_by: str | None = None
+    """The ids of the nodes that could not load it, with spaces between."""
+    failed_at: float | None = None
+    """A revived job keeps this and its error until it starts, or fails again."""
+    error: str | None = None
+    progress: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.captured_at is not None
+
+    @property
+    def timer(self) -> Timer:
+        return Timer(self.run_at, self.id, self.crashes, self.priority)
+
+    @property
+    def version(self) -> tuple[State, int, bool, str | None]:
+        """What an edit requires to be unchanged. The owner counts only while the job runs."""
+        return self.state, self.token, self.running, self.owner if self.running else None
+
+    def changed(self, changes: Mapping[str, Any]) -> Job:
+        """A copy with other values in these columns."""
+        job = Job(*_job_fields(self))
+        for name, value in changes.items():
+            if name in Call._fields:
+                job.call = job.call._replace(**{name: value})
+            else:
+                setattr(job, name, value)
+        return job
+
+
+_job_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Job)))
+
+
+class Edit(NamedTuple):
+    """A write to a job, made only if its `version` is still the one that was read.
+
+    Unless it removes the job, it also requires `cancelled` to be unchanged.
+    """
+
+    job: Job
+    changes: Mapping[str, Any] | None
+    """New values by column, or None to remove the job."""
+    record: Finished | None = None
+    inserts: Sequence[Job] = ()
+    """The record and these jobs are written with the edit, or not at all."""
 
 
 class Timer(NamedTuple):
@@ -119,30 +154,6 @@ class Timer(NamedTuple):
     priority: int = 0
 
 
-class Claimant(NamedTuple):
-    """An engine, as it looks for the jobs of one queue."""
-
-    owner: str
-    queue: str = DEFAULT_QUEUE
-
-
-class Capture(NamedTuple):
-    """The right to run a job once. `owner` and `attempt` are the token that fences its writes."""
-
-    id: str
-    owner: str
-    attempt: int
-    run_at: float
-    crashes: int
-    call: Call
-    controls: str | None = None
-    """As JSON, so that a corrupt one fails its own job and not the whole batch."""
-    failures: int = 0
-    cancelled: bool = False
-    postponed: int = 0
-    """How many of its attempts have raised `RetryAfter`."""
-
-
 class Failure(NamedTuple):
     error: str
     started: bool = True
@@ -150,13 +161,11 @@ class Failure(NamedTuple):
     unloadable: bool = False
     """The job's code is missing on this engine; another engine may have it."""
     retry_at: float | None = None
-    """If set, the job is not kept as failed: it waits, with the same owner, until then."""
-    tried_for: str | None = None
-    """The node that counts as having tried an unloadable job, if not the capture's owner."""
+    """If set, the job is not kept as failed: it waits until then."""
 
 
 class Finished(NamedTuple):
-    """The record of a job that is done or cancelled."""
+    """A row of `scheduler_history`: the record of a job that is done or cancelled."""
 
     id: str
     outcome: str
@@ -177,7 +186,7 @@ class Finished(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A registered process. The store fills in the times."""
+    """A row of `scheduler_nodes`: an engine or a worker. The store fills in the times."""
 
     id: str
     name: str
@@ -189,7 +198,7 @@ class Node(NamedTuple):
     role: str = "engine"
     started_at: float = 0
     report: str | None = None
-    """What it says of its own work, as JSON. Only people read this."""
+    """What it says of its own work, as JSON."""
 
 
 class Lease(NamedTuple):
@@ -199,9 +208,6 @@ class Lease(NamedTuple):
     until: float
 
 
-Standing = Lease  # its released name
-
-
 class Roster(NamedTuple):
     """What an engine learns from one heartbeat."""
 
@@ -209,30 +215,87 @@ class Roster(NamedTuple):
     nodes: list[Node]
     unowned_jobs: bool
     """A job with no live owner is due soon in a queue that the engine serves, or it may be."""
-    legacy_jobs: bool
-    """A job in the legacy table is due soon."""
-    parked_jobs: bool = False
-    """A job is unsettled or blocked."""
-    admission: bool = False
-    """A job has a limit, or a note is due soon. See `stores.base.Admission`."""
+    held: frozenset[State]
+    """The held states that some job is in. For HELD_UNTIL_DUE, it must be due soon."""
+    paused: Mapping[str, str]
+    """The `pause_id` of each paused queue."""
 
 
-class Note(NamedTuple):
-    """A small record that engines share: a pause, the use of a limit, or a wake-up."""
+# The small tables. Each row's first field is its key. See `Store.read` and `Store.decide`.
+
+
+class Schedule(NamedTuple):
+    """A row of `scheduler_schedules`. From `func_name` to `limit_name`, it is what each run has."""
 
     name: str
-    version: str
-    due_at: float
-    """From when engines should look at it."""
-    value: str = ""
+    id: str
+    """Also the id of the job that stands for its next tick."""
+    cron: str | None
+    every: float | None
+    timezone: str
+    catch_up: bool
+    func_name: str
+    factory_name: str | None
+    arguments: str | None
+    serializers: str | None
+    key: str | None
+    options: str | None
+    queue: str
+    priority: int
+    serial: bool
+    limit_name: str | None
+    paused: bool = False
+    last_run: str | None = None
+    """A `Finished`, as a JSON object."""
 
 
-class LineHead(NamedTuple):
-    """The first job in a limit's line, of those that were asked for."""
+class PausedQueue(NamedTuple):
+    """A row of `scheduler_queues`."""
 
-    line: str
-    run_at: float
-    controls: str
+    name: str
+    pause_id: str
+    """Nodes report it, to confirm that they obey this pause and not an earlier one."""
+
+
+class LimitUsage(NamedTuple):
+    """A row of `scheduler_limits`: how much of a rate is used. See `rules.limits`."""
+
+    id: str
+    """A digest of the name."""
+    name: str | None
+    """An upgrade leaves it unknown, until the limit is next used."""
+    per: float
+    starts: str
+    """A JSON array of pairs, in order: a time, and how many jobs started no later than that."""
+    starting: str
+    """A JSON object of the jobs that were released, and are not yet in `starts`."""
+    expires_at: float | None
+
+
+class LostNode(NamedTuple):
+    """A row of `scheduler_lost_nodes`: an engine or a worker that was evicted."""
+
+    id: str
+    name: str
+    role: str
+    queues: str
+    """With commas between."""
+    started_at: float
+    heartbeat_at: float
+    lost_at: float
+    jobs: str
+    """A JSON object: the function of each job that it was running, by id."""
+    expires_at: float
+
+
+class CopyReceipt(NamedTuple):
+    """A row of `scheduler_copies`: how far `db copy` has come from one source."""
+
+    source: str
+    last_job_id: str
+
+
+Row = Schedule | PausedQueue | LimitUsage | LostNode | CopyReceipt
 
 
 # Not os.urandom(), which lets go of the GIL and so costs each schedule() two thread switches.

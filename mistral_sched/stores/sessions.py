@@ -25,8 +25,8 @@ class Hint(enum.Enum):
     """An engine came or went, or a queue was paused or resumed."""
     CANCEL = "cancel"
     """A running job was cancelled."""
-    LIMITS = "limits"
-    """Jobs that wait for a limit may be free to start."""
+    HELD = "held"
+    """A job with a limit is held until it is due, which is soon."""
     ENDED = "ended"
     """A job that leaves a record has ended, or failed."""
 
@@ -52,6 +52,16 @@ class Notifications(DedicatedSession):
         """Wait a while for hints. The first call subscribes, and reports that any may be missed."""
 
 
+class Notifier:
+    """Passes hints between processes. This one passes none, so heartbeats must find new jobs."""
+
+    listen: Callable[[], Notifications] | None = None
+    """Opens a session that receives them."""
+
+    def send(self, hint: Hint) -> None:
+        """Never raises."""
+
+
 class SessionLocks(DedicatedSession):
     """Locks that the store frees when their holder's connection ends."""
 
@@ -72,50 +82,48 @@ class SessionLocks(DedicatedSession):
         """Wait a while for a lock to be free. Return whether it may be."""
 
 
-L = TypeVar("L", bound=DedicatedSession)
+S = TypeVar("S", bound=DedicatedSession)
 
 
-class SessionLoop(Loop, Generic[L]):
+class SessionLoop(Loop, Generic[S]):
     """A loop that blocks on a session. It opens another after an error, and stops at once."""
 
     blocks = True
 
-    def __init__(self, open_line: Callable[[], L]) -> None:
+    def __init__(self, open_session: Callable[[], S]) -> None:
         super().__init__()
-        self._open_line = open_line
+        self._open_session = open_session
         self._guard = threading.Lock()
-        self._line: L | None = None
+        self._session: S | None = None
         self._disconnected = False
 
     @abc.abstractmethod
-    def use(self, line: L) -> float | None:
+    def use(self, session: S) -> float | None:
         """As `run_once`."""
 
-    def line_closed(self, *, lost: bool) -> None:
+    def session_closed(self, *, lost: bool) -> None:
         """The session was lost, or else we disconnected."""
 
     def run_once(self) -> float | None:
         with self._guard:
             if self.stopping:
                 return None
-            line = self._line = self._line or self._open_line()
+            session = self._session = self._session or self._open_session()
         try:
-            return self.use(line)
+            return self.use(session)
         except SchedulerError:
             lost = not self._disconnected
             self.finish()
-            self.line_closed(lost=lost)
+            self.session_closed(lost=lost)
             if lost:
                 raise
             return 0
 
     def disconnect(self) -> None:
         with self._guard:
-            if self._line is not None:
+            if self._session is not None:
                 self._disconnected = True
-                self._line.interrupt()
-
-    hang_up = disconnect  # its released name
+                self._session.interrupt()
 
     def stop(self) -> None:
         super().stop()
@@ -123,13 +131,6 @@ class SessionLoop(Loop, Generic[L]):
 
     def finish(self) -> None:
         with self._guard:
-            line, self._line, self._disconnected = self._line, None, False
-        if line is not None:
-            line.close()
-
-
-# The released names.
-Line = DedicatedSession
-HintLine = Notifications
-LockLine = SessionLocks
-LineLoop = SessionLoop
+            session, self._session, self._disconnected = self._session, None, False
+        if session is not None:
+            session.close()

@@ -1,0 +1,1 @@
+"""What becomes of jobs. These functions read and write nothing, so they serve every store."""

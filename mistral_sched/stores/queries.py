@@ -1,0 +1,122 @@
+"""The questions that a store is asked about jobs and records, and its answers."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from mistral_sched.records import FAILED, Job, State
+from mistral_sched.stores.spellings import contains
+
+Stage = Literal["scheduled", "due", "blocked", "running", "failed"]
+"""What operators see. A blocked job waits for its key or its limit."""
+
+Order = Literal["run_at", "failed_at", "id", "key", "limit_name"]
+"""Ties go by id. The last two are for visiting each name in one state: they give a name's jobs in
+any order, and the next page begins with the next name."""
+
+
+class Filter(NamedTuple):
+    """A job must match every field that is given."""
+
+    states: tuple[State, ...] = ()
+    queues: tuple[str, ...] = ()
+    key: str | None = None
+    limit_name: str | None = None
+    func_name: str | None = None
+    owner: str | None = None
+    running: bool | None = None
+    cancelled: bool | None = None
+    serial: bool | None = None
+    has_key: bool | None = None
+    has_schedule: bool | None = None
+    tick: bool | None = False
+    due_by: float | None = None
+    due_after: float | None = None
+    failed_by: float | None = None
+    untried_by: tuple[str, ...] = ()
+    """One of these nodes is not in its `tried_by`."""
+    text: str | None = None
+    """Part of its function, key, arguments, progress or error, as they are shown, in any case."""
+
+    def matches(self, job: Job) -> bool:
+        """What each field means. For `text`, the job must be whole."""
+        pairs = (
+            (self.key, job.key),
+            (self.limit_name, job.limit_name),
+            (self.func_name, job.call.func_name),
+            (self.owner, job.owner),
+            (self.running, job.running),
+            (self.cancelled, job.cancelled),
+            (self.serial, job.serial),
+            (self.has_key, job.key is not None),
+            (self.has_schedule, job.schedule is not None),
+            (self.tick, job.tick),
+        )
+        failed_by, tried = self.failed_by, job.tried_by or ""
+        return (
+            (not self.states or job.state in self.states)
+            and (not self.queues or job.queue in self.queues)
+            and all(wanted is None or wanted == found for wanted, found in pairs)
+            and (self.due_by is None or job.run_at <= self.due_by)
+            and (self.due_after is None or job.run_at > self.due_after)
+            and (failed_by is None or (job.failed_at is not None and job.failed_at <= failed_by))
+            and (not self.untried_by or any(node not in tried for node in self.untried_by))
+            and (not self.text or _mentions(job, self.text))
+        )
+
+
+class Position(NamedTuple):
+    """A place in an order. No job need be there."""
+
+    value: float | str
+    id: str
+
+
+class Page(NamedTuple):
+    jobs: list[Job]
+    next: Position | None
+    """The `after` that goes on from here, or None if no further job can match."""
+
+
+class Tally(NamedTuple):
+    queue: str
+    stage: Stage
+    jobs: int
+    first_run_at: float
+    """The earliest due time among them."""
+
+
+class JobCounts(NamedTuple):
+    now: float
+    """The moment that divides due jobs from scheduled ones, on the store's clock."""
+    tallies: list[Tally]
+    """In any order. None is empty, and those of the same queue and stage add up."""
+    capped: set[Stage]
+    """The stages in which, in any queue, there may be more jobs than were counted."""
+
+
+class Lookup(NamedTuple):
+    """A record must match every field that is given."""
+
+    id: str | None = None
+    key: str | None = None
+    func_name: str | None = None
+    recurring: str | None = None
+    before: Position | None = None
+    """A time of finishing, and an id."""
+
+
+def stage_of(state: State, *, running: bool, due: bool) -> Stage:
+    if state in FAILED:
+        return "failed"
+    if running:
+        return "running"
+    if not due and state in (State.READY, State.HELD_UNTIL_DUE):
+        return "scheduled"
+    return "due" if state is State.READY else "blocked"
+
+
+def _mentions(job: Job, text: str) -> bool:
+    func_name, factory_name, arguments, *_ = job.call
+    shown = f"{factory_name}().{func_name}" if factory_name else func_name
+    return contains(text, (shown, job.key, job.error), (arguments, job.progress))
