@@ -1,6 +1,7 @@
-"""The tables, as the newest migration leaves them.
+"""The tables and the view, as the newest migration leaves them.
 
-Times are seconds since the epoch, except in the legacy table, whose layout is Mistral's.
+A column has the name of its field in `mistral_sched.records`, which says what it means. Times are
+seconds since the epoch.
 """
 
 from __future__ import annotations
@@ -11,15 +12,38 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
+from mistral_sched.records import (
+    FAILED,
+    CopyReceipt,
+    LimitUsage,
+    LostNode,
+    PausedQueue,
+    Row,
+    Schedule,
+    State,
+)
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "mistral_sched_version"
+VIEW = "scheduled_jobs_view"
 DEFAULT_LEGACY_TABLE = "delayed_calls"
 MISTRAL_TABLES = (MISTRAL_LEGACY_TABLE, "scheduled_jobs_v2")
 """These stay where Mistral put them, whatever the option `schema` says."""
 MISTRAL_SCHEMA = "mistral_sched host"
 """Stands for their schema in a `schema_translate_map`."""
-CALL_COLUMNS = ("func_name", "factory_name", "arguments", "serializers", "context")
+
+
+class Utf8Bytes(sa.TypeDecorator[str]):
+    """Text in a binary column. MySQL compares any other as if it had no trailing spaces."""
+
+    impl = sa.VARBINARY
+    cache_ok = True
+
+    def bind_processor(self, dialect: sa.Dialect) -> None:
+        """Text is sent as it is: our connections speak UTF-8."""
+
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Any:
+        return lambda value: value.decode() if isinstance(value, bytes) else value
 
 
 def _in_byte_order(length: int) -> sa.String:
@@ -27,16 +51,30 @@ def _in_byte_order(length: int) -> sa.String:
     return sa.String(length).with_variant(sa.String(length, collation="C"), "postgresql")
 
 
-def _partial(name: str, *columns: str, where: str) -> sa.Index:
-    """MySQL has no partial indexes, and goes without."""
+def _exact(length: int) -> sa.String:
+    return _in_byte_order(length).with_variant(Utf8Bytes(4 * length), "mysql", "mariadb")
+
+
+def _partial(name: str, *columns: Any, where: str, on_mysql: bool = False) -> sa.Index:
+    """MySQL has no partial indexes. It has the whole index, or goes without."""
     index = sa.Index(name, *columns, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
-    return index.ddl_if(dialect=("postgresql", "sqlite"))  # type: ignore[arg-type,unused-ignore]
+    dialects: Any = None if on_mysql else ("postgresql", "sqlite")
+    return index.ddl_if(dialect=dialects)
 
 
-_ID = _in_byte_order(36)
-_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+def _counter(name: str) -> sa.Column[int]:
+    return sa.Column(name, sa.Integer, nullable=False, server_default="0")
+
+
+def _flag(name: str) -> sa.Column[bool]:
+    return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
+
+
+ID = _in_byte_order(36)
+TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
 _DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
-_ANY_TEXT = {"any_text": True}  # marks what may be other than ASCII
+ANY_TEXT = {"any_text": True}
+"""Marks a column whose text may be other than ASCII."""
 TABLE_OPTIONS: dict[str, Any] = {
     f"{dialect}_{option}": value
     for dialect in ("mysql", "mariadb")
@@ -54,40 +92,52 @@ metadata = sa.MetaData()
 jobs = sa.Table(
     "scheduled_jobs",
     metadata,
-    sa.Column("id", _ID, primary_key=True),
-    sa.Column("status", sa.SmallInteger, nullable=False, server_default="0"),
+    sa.Column("id", ID, primary_key=True),
+    sa.Column("state", sa.SmallInteger, nullable=False, server_default="0"),
     sa.Column("run_at", sa.Double, nullable=False),
-    sa.Column("owner", _ID),
+    sa.Column("owner", ID),
     sa.Column("captured_at", sa.Double),
-    sa.Column("attempt", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("crashes", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("key", sa.String(250), info=_ANY_TEXT),
-    sa.Column("func_name", sa.String(255), nullable=False, info=_ANY_TEXT),
-    sa.Column("factory_name", sa.String(255), info=_ANY_TEXT),
-    sa.Column("arguments", _TEXT),
-    sa.Column("serializers", _TEXT),
-    sa.Column("context", _TEXT),
+    _counter("attempt"),
+    _counter("crashes"),
+    sa.Column("key", sa.String(250), info=ANY_TEXT),
+    sa.Column("func_name", sa.String(255), nullable=False, info=ANY_TEXT),
+    sa.Column("factory_name", sa.String(255), info=ANY_TEXT),
+    sa.Column("arguments", TEXT),
+    sa.Column("serializers", TEXT),
+    sa.Column("context", TEXT),
     sa.Column("failed_at", sa.Double),
-    sa.Column("error", _TEXT),
-    sa.Column("controls", _TEXT),
+    sa.Column("error", TEXT, info=ANY_TEXT),
+    sa.Column("options", TEXT),
     sa.Column("queue", _in_byte_order(64), nullable=False, server_default="default"),
     sa.Column("priority", sa.SmallInteger, nullable=False, server_default="0"),
-    sa.Column("serial", sa.Boolean, nullable=False, server_default=sa.false()),
-    sa.Column("failures", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("cancelled", sa.Boolean, nullable=False, server_default=sa.false()),
-    sa.Column("postponed", sa.Integer),
-    sa.Column("progress", _TEXT),
-    sa.Index("scheduled_jobs_due", "status", "run_at"),
-    sa.Index("scheduled_jobs_queue", "status", "queue", "run_at"),
-    sa.Index("scheduled_jobs_key", "key", "status", "run_at"),
-    _partial("scheduled_jobs_blocked", "key", "run_at", "id", where="status = 4"),
-    _partial("scheduled_jobs_queue_urgent", "queue", "priority", "run_at", where="priority > 0"),
-    sa.Index(
-        "scheduled_jobs_urgent",
-        "priority",
-        "run_at",
-        postgresql_where=sa.text("priority > 0"),
-        sqlite_where=sa.text("priority > 0"),
+    _flag("serial"),
+    _counter("failures"),
+    _flag("cancelled"),
+    _counter("postponed"),
+    sa.Column("progress", TEXT),
+    _counter("token"),
+    sa.Column("limit_name", _exact(250), info=ANY_TEXT),
+    sa.Column("slot_token", sa.Integer),
+    _flag("tick"),
+    sa.Column("schedule", sa.String(200), info=ANY_TEXT),
+    sa.Column("schedule_id", ID),
+    sa.Column("lingers_on", ID),
+    sa.Column("tried_by", TEXT),
+    sa.Index("scheduled_jobs_due", "state", "run_at"),
+    sa.Index("scheduled_jobs_queue", "state", "queue", "run_at"),
+    sa.Index("scheduled_jobs_key", "key", "state", "run_at"),
+    _partial("scheduled_jobs_blocked", "key", "run_at", "id", where="state = 4"),
+    _partial(
+        "scheduled_jobs_priority",
+        *("queue", sa.desc(sa.column("priority")), "run_at"),
+        where="state = 0 AND priority > 0",
+    ),
+    # On MySQL this also finds the jobs that have a priority, since each index costs every insert.
+    _partial(
+        "scheduled_jobs_limit",
+        *("state", "limit_name", "queue", sa.desc(sa.column("priority")), "run_at", "id"),
+        where="limit_name IS NOT NULL",
+        on_mysql=True,
     ),
     **TABLE_OPTIONS,
 )
@@ -95,36 +145,24 @@ jobs = sa.Table(
 nodes = sa.Table(
     "scheduler_nodes",
     metadata,
-    sa.Column("id", _ID, primary_key=True),
+    sa.Column("id", ID, primary_key=True),
     sa.Column("name", sa.String(255), nullable=False),
     sa.Column("started_at", sa.Double, nullable=False),
     sa.Column("heartbeat_at", sa.Double, nullable=False),
     sa.Column("stopping", sa.Boolean, nullable=False),
     sa.Column("coordinator", sa.String(64)),
-    sa.Column("queues", _TEXT, nullable=False),
+    sa.Column("queues", TEXT, nullable=False),
     sa.Column("role", sa.String(16), nullable=False),
-    sa.Column("report", _TEXT),
+    sa.Column("report", TEXT),
     **TABLE_OPTIONS,
 )
 
-# Rows that exist to be locked. Each stands for the keys that hash to it.
+# Rows that exist to be locked. Each stands for the names that hash to it.
 locks = sa.Table(
     "scheduler_locks",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("turn", sa.Boolean, nullable=False, server_default=sa.false()),
-    **TABLE_OPTIONS,
-)
-
-
-notes = sa.Table(
-    "scheduler_notes",
-    metadata,
-    sa.Column("name", _in_byte_order(100), primary_key=True),
-    sa.Column("version", sa.String(36), nullable=False),
-    sa.Column("due_at", sa.Double, nullable=False),
-    sa.Column("value", _TEXT, nullable=False),
-    sa.Index("scheduler_notes_due", "due_at"),
     **TABLE_OPTIONS,
 )
 
@@ -139,21 +177,21 @@ def _sparse(column: str) -> sa.Index:
 history = sa.Table(
     "scheduler_history",
     metadata,
-    sa.Column("id", _ID, primary_key=True),
+    sa.Column("id", ID, primary_key=True),
     sa.Column("outcome", sa.String(16), nullable=False),
     sa.Column("finished_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False),
-    sa.Column("func_name", _in_byte_order(255), nullable=False, info=_ANY_TEXT),
+    sa.Column("func_name", _in_byte_order(255), nullable=False, info=ANY_TEXT),
     sa.Column("queue", sa.String(64), nullable=False),
     sa.Column("attempt", sa.Integer, nullable=False),
-    sa.Column("node", sa.String(255), nullable=False, info=_ANY_TEXT),
+    sa.Column("node", sa.String(255), nullable=False, info=ANY_TEXT),
     sa.Column("started_at", sa.Double),
-    sa.Column("recurring", sa.String(200), info=_ANY_TEXT),
+    sa.Column("recurring", sa.String(200), info=ANY_TEXT),
     sa.Column("typed", sa.Boolean, nullable=False),
-    sa.Column("result", _TEXT),
-    sa.Column("error", _TEXT, info=_ANY_TEXT),
+    sa.Column("result", TEXT),
+    sa.Column("error", TEXT, info=ANY_TEXT),
     sa.Column("node_id", sa.String(36)),
-    sa.Column("key", sa.String(250), info=_ANY_TEXT),
+    sa.Column("key", sa.String(250), info=ANY_TEXT),
     sa.Index("scheduler_history_finished", "finished_at"),
     sa.Index("scheduler_history_expires", "expires_at"),
     sa.Index("scheduler_history_func_name", "func_name", "finished_at"),
@@ -163,17 +201,132 @@ history = sa.Table(
 )
 
 
+schedules = sa.Table(
+    "scheduler_schedules",
+    metadata,
+    sa.Column("name", _exact(200), primary_key=True),
+    sa.Column("id", ID, nullable=False),
+    sa.Column("cron", TEXT),
+    sa.Column("every", sa.Double),
+    sa.Column("timezone", sa.String(255), nullable=False),
+    sa.Column("catch_up", sa.Boolean, nullable=False),
+    sa.Column("func_name", sa.String(255), nullable=False),
+    sa.Column("factory_name", sa.String(255)),
+    sa.Column("arguments", TEXT),
+    sa.Column("serializers", TEXT),
+    sa.Column("key", sa.String(250)),
+    sa.Column("options", TEXT),
+    sa.Column("queue", sa.String(64), nullable=False),
+    sa.Column("priority", sa.SmallInteger, nullable=False),
+    sa.Column("serial", sa.Boolean, nullable=False),
+    sa.Column("limit_name", sa.String(250)),
+    sa.Column("paused", sa.Boolean, nullable=False),
+    sa.Column("last_run", TEXT),
+    **TABLE_OPTIONS,
+)
+
+queues = sa.Table(
+    "scheduler_queues",
+    metadata,
+    sa.Column("name", _in_byte_order(64), primary_key=True),
+    sa.Column("pause_id", ID, nullable=False),
+    **TABLE_OPTIONS,
+)
+
+limits = sa.Table(
+    "scheduler_limits",
+    metadata,
+    sa.Column("id", ID, primary_key=True),
+    sa.Column("name", sa.String(250)),
+    sa.Column("per", sa.Double, nullable=False),
+    sa.Column("starts", TEXT, nullable=False),
+    sa.Column("starting", TEXT, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    **TABLE_OPTIONS,
+)
+
+lost_nodes = sa.Table(
+    "scheduler_lost_nodes",
+    metadata,
+    sa.Column("id", ID, primary_key=True),
+    sa.Column("name", sa.String(255), nullable=False),
+    sa.Column("role", sa.String(16), nullable=False),
+    sa.Column("queues", TEXT, nullable=False),
+    sa.Column("started_at", sa.Double, nullable=False),
+    sa.Column("heartbeat_at", sa.Double, nullable=False),
+    sa.Column("lost_at", sa.Double, nullable=False),
+    sa.Column("jobs", TEXT, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+    **TABLE_OPTIONS,
+)
+
+copies = sa.Table(
+    "scheduler_copies",
+    metadata,
+    sa.Column("source", _in_byte_order(255), primary_key=True),
+    sa.Column("last_job_id", ID, nullable=False),
+    **TABLE_OPTIONS,
+)
+
+SMALL_TABLES: dict[type[Row], sa.Table] = {
+    Schedule: schedules,
+    PausedQueue: queues,
+    LimitUsage: limits,
+    LostNode: lost_nodes,
+    CopyReceipt: copies,
+}
+
+_WAITS_FOR = {
+    State.HELD_NEW: "key",
+    State.HELD_KEY: "key",
+    State.HELD_UNTIL_DUE: "run_at",
+    State.HELD_LIMIT: "limit",
+}
+_TIMESTAMP = {
+    "postgresql": "to_timestamp({})",
+    "sqlite": "datetime({}, 'unixepoch')",
+    # FROM_UNIXTIME() would go through the session's time zone, and may end in 2038.
+    "mysql": "TIMESTAMPADD(MICROSECOND, {} * 1e6, TIMESTAMP '1970-01-01 00:00:00')",
+}
+
+
+def view_query(dialect: str) -> Any:
+    """What `VIEW` selects. It is for people, so it leaves out ticks and request contexts."""
+    dialect = "mysql" if dialect == "mariadb" else dialect
+    state = sa.case(
+        (jobs.c.state.in_([int(state) for state in FAILED]), "failed"),
+        (jobs.c.state != int(State.READY), "held"),
+        (jobs.c.captured_at.is_not(None), "running"),
+        else_="ready",
+    )
+    waits_for = sa.case({int(held): why for held, why in _WAITS_FOR.items()}, value=jobs.c.state)
+    limit_name = "CONVERT(limit_name USING utf8mb4) COLLATE utf8mb4_bin"
+    return sa.select(
+        jobs.c.id,
+        state.label("state"),
+        waits_for.label("waits_for"),
+        *jobs.c["func_name", "factory_name", "arguments", "queue", "priority", "key"],
+        sa.literal_column(limit_name if dialect == "mysql" else "limit_name").label("limit_name"),
+        *jobs.c["schedule", "options"],
+        *(
+            sa.literal_column(_TIMESTAMP[dialect].format(name)).label(name)
+            for name in ("run_at", "captured_at", "failed_at")
+        ),
+        *jobs.c["owner", "attempt", "failures", "crashes", "cancelled", "progress", "error"],
+    ).where(~jobs.c.tick)
+
+
 def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
     return sa.Table(
         name,
         owner or sa.MetaData(),
-        sa.Column("id", _ID, primary_key=True),
-        sa.Column("factory_method_path", sa.String(255), info=_ANY_TEXT),
-        sa.Column("target_method_name", sa.String(255), nullable=False, info=_ANY_TEXT),
-        sa.Column("method_arguments", _TEXT),
-        sa.Column("serializers", _TEXT),
-        sa.Column("key", sa.String(250), info=_ANY_TEXT),
-        sa.Column("auth_context", _TEXT),
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("factory_method_path", sa.String(255), info=ANY_TEXT),
+        sa.Column("target_method_name", sa.String(255), nullable=False, info=ANY_TEXT),
+        sa.Column("method_arguments", TEXT),
+        sa.Column("serializers", TEXT),
+        sa.Column("key", sa.String(250), info=ANY_TEXT),
+        sa.Column("auth_context", TEXT),
         sa.Column("execution_time", _DATETIME, nullable=False),
         sa.Column("processing", sa.Boolean, nullable=False),
         sa.Column("created_at", _DATETIME),
@@ -189,6 +342,6 @@ _calls = legacy_table(DEFAULT_LEGACY_TABLE, metadata)
 
 def is_ours(table: sa.Table) -> bool:
     """Of a reflected table. A legacy table may have any name, so its columns tell."""
-    if table.name == VERSION_TABLE or table.name in metadata.tables:
+    if table.name in (VERSION_TABLE, VIEW) or table.name in metadata.tables:
         return True
     return table.name not in MISTRAL_TABLES and set(table.c.keys()) == set(_calls.c.keys())
