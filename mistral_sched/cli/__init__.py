@@ -20,14 +20,11 @@ from mistral_sched.errors import SchedulerError
 GROUPS = (
     "db",
     "engine",
-    "pod",
     "submit",
     "status",
-    "nodes",
     "check",
     "dashboard",
     "jobs",
-    "queues",
     "recurring",
     "legacy",
     "mistral",
@@ -71,8 +68,9 @@ def build_parser(groups: Sequence[str] = GROUPS) -> Parser:
 
 def _run(argv: Sequence[str] | None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    # A command with a module of its name needs no other's imports. Every pod waits for these.
-    args = build_parser(argv[:1] if argv and argv[0] in GROUPS else GROUPS).parse_args(argv)
+    # A command whose module is known needs no other's imports. Every pod waits for these.
+    group = "engine" if argv and argv[0] in ("worker", "pod") else next(iter(argv), "")
+    args = build_parser([group] if group in GROUPS else GROUPS).parse_args(argv)
     # In a pass of their own, or a subcommand would forget the options given before it.
     named, _ = target_options().parse_known_args(argv)
     # Last on the path, so that a stray file cannot stand in for a library.

@@ -1,4 +1,4 @@
-"""An engine or a worker in the foreground."""
+"""An engine, a worker or a pod in the foreground."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import os
 import signal
 import threading
 import time
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 
 from mistral_sched.attempts import signals
-from mistral_sched.cli import metrics
 from mistral_sched.cli.output import CommandError, log_to_stderr
 from mistral_sched.cli.parsing import Commands, count
 from mistral_sched.cli.target import Target
+from mistral_sched.engine.pod import PodWorker
+from mistral_sched.executors.kubernetes import UID_VARIABLE
 from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.listeners import Listener
+from mistral_sched.schedulers.base import BaseScheduler
 
 LOG = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ def register(commands: Commands) -> None:
         )
         parser.add_argument(
             "--metrics",
-            type=metrics.address,
+            type=_address,
             metavar="[HOST:]PORT",
             help="serve Prometheus metrics there; the host is 127.0.0.1 unless given",
         )
@@ -44,6 +47,10 @@ def register(commands: Commands) -> None:
         metavar="N",
         help="most jobs to run at once from each queue (default: in_memory_workers)",
     )
+    add = commands.add("pod", run_pod).add_argument
+    add("--job", required=True, metavar="ID")
+    add("--delivery", required=True, type=count, metavar="N")
+    add("--queue", required=True, metavar="NAME")
 
 
 def run_engine(args: Namespace, target: Target) -> None:
@@ -55,6 +62,18 @@ def run_worker(args: Namespace, target: Target) -> None:
     """Run the jobs that engines send through RabbitMQ. It stops as an engine does."""
     target.override(in_memory_workers=args.concurrency)
     _serve("worker", args, target)
+
+
+def run_pod(args: Namespace, target: Target) -> None:
+    """Run one job, and exit. The kubernetes executor gives each of its pods this command."""
+    log_to_stderr()
+    # The engines' own file may be mounted here.
+    target.override(role="worker", executor="local", queue_executors=(), queues=args.queue)
+    scheduler = target.scheduler()
+    assert isinstance(scheduler, BaseScheduler)
+    worker = PodWorker(scheduler._runtime, os.environ.get(UID_VARIABLE))
+    signals.handle(signal.SIGTERM, worker.terminate)
+    raise SystemExit(worker.run(args.job, args.delivery))
 
 
 def _refuse_mistrals_jobs(role: str, target: Target) -> None:
@@ -74,7 +93,7 @@ def _serve(role: str, args: Namespace, target: Target) -> None:
     target.override(role=role)
     target.serve_only(args.queue)
     _refuse_mistrals_jobs(role, target)
-    listeners = [metrics.serve(*args.metrics)] if args.metrics else []
+    listeners = [_serve_metrics(*args.metrics)] if args.metrics else []
     scheduler, settings = target.scheduler(create=True, listeners=listeners), target.settings
 
     # The handler takes no lock: it may interrupt the very code that holds it.
@@ -102,3 +121,26 @@ def _serve(role: str, args: Namespace, target: Target) -> None:
         scheduler.stop(timeout=_RELEASE_WITHIN)
         raise CommandError("stopped without waiting; the jobs that were running are unfinished")
     LOG.info("%s stopped", role.title())
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and int(port) < 2**16):
+        raise ArgumentTypeError("should be a port or HOST:PORT, as in 0.0.0.0:9100")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _serve_metrics(host: str, port: int) -> Listener:
+    try:
+        from mistral_sched.integrations.prometheus import PrometheusListener
+    except ModuleNotFoundError as error:
+        raise CommandError(str(error)) from None
+    from prometheus_client import start_http_server
+
+    listener = PrometheusListener()
+    try:
+        server, _ = start_http_server(port, host)
+    except (OSError, UnicodeError) as error:
+        raise CommandError(f"cannot serve metrics on {host}:{port}: {error}") from None
+    LOG.info("Serving metrics on %s, port %d", host, server.server_port)
+    return listener

@@ -7,7 +7,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import get_args
 
-from mistral_sched.cli.job_input import add_time_flags
 from mistral_sched.cli.output import (
     CommandError,
     complain,
@@ -17,6 +16,7 @@ from mistral_sched.cli.output import (
     print_table,
 )
 from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
+from mistral_sched.cli.submit import add_time_flags
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.jobs import cursor, finished, function, summary, to_cursor
 from mistral_sched.inspection.limits import describe_limit

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import Namespace
 from datetime import datetime
 
-from mistral_sched.cli import job_input
 from mistral_sched.cli.output import CommandError, complain, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json, seconds
+from mistral_sched.cli.submit import FUNC_HELP, add_job_flags, job_from_flags
 from mistral_sched.cli.target import Target
 from mistral_sched.job import RecurringJob
 
@@ -18,7 +18,7 @@ def register(commands: Commands) -> None:
 
     parser = group.add("add", add)
     parser.add_argument("name", metavar="NAME")
-    parser.add_argument("func_name", metavar="FUNC", help=job_input.FUNC_HELP)
+    parser.add_argument("func_name", metavar="FUNC", help=FUNC_HELP)
     times = parser.add_mutually_exclusive_group(required=True)
     times.add_argument("--cron", metavar="EXPRESSION", help="such as '30 2 * * mon-fri'")
     times.add_argument("--every", type=seconds, metavar="SECONDS", help="a fixed interval")
@@ -26,7 +26,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--no-catch-up", dest="catch_up", action="store_false", help="drop the ticks it misses"
     )
-    job_input.add_job_flags(parser)
+    add_job_flags(parser)
 
     for command in (remove, pause, resume, run):
         group.add(command.__name__, command).add_argument("name", metavar="NAME")
@@ -49,7 +49,7 @@ def add(args: Namespace, target: Target) -> None:
     scheduler = target.scheduler(create=True)
     scheduler.add_recurring(
         args.name,
-        job_input.job_from_flags(args),
+        job_from_flags(args),
         cron=args.cron,
         every=args.every,
         timezone=args.timezone,

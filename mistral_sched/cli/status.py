@@ -1,4 +1,4 @@
-"""The cluster at a glance."""
+"""The cluster at a glance, and pausing its queues."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from mistral_sched.cli import mistral_database
 from mistral_sched.cli.output import complain, escape, print_fields, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
-from mistral_sched.inspection.members import Lateness, Member, Pod
+from mistral_sched.inspection.members import Lateness, Member, Pod, serving
 from mistral_sched.inspection.overview import STAGES, Overview, Queue
 from mistral_sched.inspection.words import duration
 from mistral_sched.stores.survey import Stage
@@ -20,6 +20,10 @@ _MAX_PODS = 20
 
 def register(commands: Commands) -> None:
     add_json(commands.add("status", status))
+    add_json(commands.add("nodes", list_nodes))
+    group = commands.group("queues", "Pause and resume queues.")
+    group.add("pause", pause).add_argument("name", metavar="NAME")
+    group.add("resume", resume).add_argument("name", metavar="NAME")
 
 
 def status(args: Namespace, target: Target) -> None:
@@ -32,7 +36,7 @@ def status(args: Namespace, target: Target) -> None:
     _print_summary(overview)
     print()
     if members := [*overview.nodes, *overview.lost]:
-        print_members(members)
+        _print_members(members)
     elif overview.scheduler_type == "legacy":
         print("Legacy engines do not register, so their names, rates and lateness are unknown.")
     else:
@@ -53,6 +57,31 @@ def status(args: Namespace, target: Target) -> None:
         print("\nProblems:", *(f"  {escape(text)}" for text in overview.problems), sep="\n")
 
 
+def list_nodes(args: Namespace, target: Target) -> None:
+    """List the engines and workers, with the work that each has done since it started."""
+    view = target.inspector().view()
+    if args.json:
+        print_json({"nodes": view.members, "lost": view.lost})
+    else:
+        _print_members([*view.members, *view.lost])
+
+
+def pause(args: Namespace, target: Target) -> None:
+    """Start no more of a queue's jobs, anywhere, until it is resumed. Running jobs finish."""
+    members = target.inspector().view().members
+    target.scheduler().pause_queue(args.name)
+    print("The queue is paused. Jobs that are running will finish.")
+    if not serving(members, args.name):  # any name can be paused, even a misspelt one
+        complain(f"warning: no live engine serves the queue {args.name}; check the name")
+
+
+def resume(args: Namespace, target: Target) -> None:
+    """Let a paused queue's jobs start again."""
+    was_paused = args.name in target.inspector().view().paused
+    target.scheduler().resume_queue(args.name)
+    print("The queue is resumed." if was_paused else "The queue was not paused.")
+
+
 def _mention_uncounted(target: Target) -> None:
     if not target.store_settings.in_mistral:
         return
@@ -61,7 +90,7 @@ def _mention_uncounted(target: Target) -> None:
         complain(f"besides these, Mistral's default scheduler has {count:,} in its own table")
 
 
-def print_members(members: Sequence[Member]) -> None:
+def _print_members(members: Sequence[Member]) -> None:
     headings = ("NODE", "ROLE", "STATE", "HEARTBEAT", "QUEUES")
     print_table(
         (*headings, "RUNNING", "DONE", "FAILED", "JOBS/S", "LATENESS"),

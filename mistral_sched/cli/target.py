@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from oslo_config import cfg
 
 from mistral_sched.api import scheduler_from_settings
-from mistral_sched.cli.config_files import load_files
+from mistral_sched.cli.files import load_files
 from mistral_sched.cli.mistral_database import is_mistrals
 from mistral_sched.cli.output import complain
 from mistral_sched.config.options import MISTRAL_LEGACY_TABLE, MISTRAL_PACKAGES

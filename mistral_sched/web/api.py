@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.jobs import cursor, finished, summary, to_cursor
+from mistral_sched.inspection.words import counted
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.schedulers.base import BaseScheduler
+from mistral_sched.stores.history import Selection
 from mistral_sched.stores.survey import Search
-from mistral_sched.web.actions import NO_SUCH_JOB, Actions, Query, selection_in
 from mistral_sched.web.activity import Activity
 from mistral_sched.web.guard import Refusal
 
+Query = Mapping[str, str]
+
+NO_SUCH_JOB = "There is no such job. A job that has finished is removed, unless it has `keep`."
 PAGE_SIZE = 20
 _PATIENCE = 0.5
 _MAX_TEXT, _MAX_LINE = 100_000, 200
@@ -35,6 +39,7 @@ _LISTS = {
 class Api:
     def __init__(self, scheduler: Scheduler, allow_actions: bool) -> None:
         assert isinstance(scheduler, BaseScheduler)
+        self._scheduler = scheduler
         self._allow_actions = allow_actions
         self._inspector = Inspector(scheduler._store, scheduler._settings)
         self._clock = scheduler._store.clock
@@ -45,7 +50,8 @@ class Api:
             ("GET", "job"): self.job,
             ("GET", "count"): self.count,
         }
-        for name, action in Actions(scheduler).by_name.items():
+        for name in ("retry", "cancel", "retry-all", "cancel-all", "pause", "resume", "run"):
+            action = getattr(self, name.replace("-", "_"))
             self.routes["POST", name] = functools.partial(self._act, action)
 
     def activity(self, query: Query) -> object:
@@ -86,7 +92,7 @@ class Api:
     def count(self, query: Query) -> object:
         """How many jobs retry-all would change, with state=failed, or else cancel-all."""
         failed = query.get("state") == "failed"
-        return {"count": self._inspector.count(selection_in(query), failed=failed)}
+        return {"count": self._inspector.count(_selection_in(query), failed=failed)}
 
     def _act(self, action: Callable[[Query], str], query: Query) -> object:
         if not self._allow_actions:
@@ -94,6 +100,64 @@ class Api:
         message = action(query)
         self._activity.expire()
         return {"message": message}
+
+    # Each action returns a sentence that says what came of it.
+
+    def retry(self, query: Query) -> str:
+        if not self._scheduler.retry(self._job_id(query)):
+            raise Refusal(HTTPStatus.CONFLICT, "Only a failed job can be retried.")
+        return "The job will run again."
+
+    def cancel(self, query: Query) -> str:
+        job_id = self._job_id(query)
+        if self._scheduler.cancel(job_id):
+            return "The job is cancelled."
+        job = self._scheduler.get(job_id)
+        if job is None or job.state == "failed":
+            raise Refusal(HTTPStatus.CONFLICT, "The job has ended already.")
+        if job.owner is None:
+            raise Refusal(HTTPStatus.CONFLICT, "The legacy scheduler cannot stop a running job.")
+        return "The job has started. It is told to stop, and will not run again."
+
+    def retry_all(self, query: Query) -> str:
+        count = self._scheduler.retry_all(**_selection_in(query)._asdict())
+        return f"Retried {counted(count, 'job')}."
+
+    def cancel_all(self, query: Query) -> str:
+        count = self._scheduler.cancel_all(**_selection_in(query)._asdict())
+        return f"Cancelled {counted(count, 'job')}. Any that were running are told to stop."
+
+    def pause(self, query: Query) -> str:
+        if "queue" in query:
+            self._scheduler.pause_queue(query["queue"])
+            return "The queue is paused. Jobs that are running will finish."
+        _require_schedule(self._scheduler.pause_recurring(query.get("schedule", "")))
+        return "The schedule is paused."
+
+    def resume(self, query: Query) -> str:
+        if "queue" in query:
+            self._scheduler.resume_queue(query["queue"])
+            return "The queue is resumed."
+        _require_schedule(self._scheduler.resume_recurring(query.get("schedule", "")))
+        return "The schedule is resumed."
+
+    def run(self, query: Query) -> str:
+        _require_schedule(self._scheduler.run_recurring(query.get("schedule", "")) is not None)
+        return "A run of the schedule is due now."
+
+    def _job_id(self, query: Query) -> str:
+        if (job := self._scheduler.get(query.get("id", ""))) is None:
+            raise Refusal(HTTPStatus.NOT_FOUND, NO_SUCH_JOB)
+        return job.id
+
+
+def _selection_in(query: Query) -> Selection:
+    return Selection(query.get("key"), query.get("queue"), query.get("function"))
+
+
+def _require_schedule(exists: bool) -> None:
+    if not exists:
+        raise Refusal(HTTPStatus.NOT_FOUND, "There is no such schedule.")
 
 
 def _search_in(query: Query) -> Search:
@@ -104,7 +168,7 @@ def _search_in(query: Query) -> Search:
         after = cursor(query["after"]) if "after" in query else None
     except ValueError:
         raise Refusal(HTTPStatus.BAD_REQUEST, "after must be a page's `next`.") from None
-    return search._replace(text=query.get("text"), after=after, **selection_in(query)._asdict())
+    return search._replace(text=query.get("text"), after=after, **_selection_in(query)._asdict())
 
 
 def _to_text(value: Any, indent: int | None = None) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 from mistral_sched import SchedulerJob, create_scheduler
 from mistral_sched.cli import build_parser, main
-from mistral_sched.cli.job_input import job_from_flags, read_jobs
+from mistral_sched.cli.submit import job_from_flags, read_jobs
 from mistral_sched.job import Limit, Retry
 from tests.cli.test_main import client, shell, start_blocked_job  # noqa: F401
 from tests.support.shell import read_until

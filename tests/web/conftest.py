@@ -9,8 +9,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains
 
+from mistral_sched.cli.dashboard import Server
 from mistral_sched.web import create_app
-from mistral_sched.web.server import Server
 from tests.support.waiting import wait_until
 
 FLAGS = ("headless=new", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server")

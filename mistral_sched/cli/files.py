@@ -1,30 +1,69 @@
-"""Tidies config files, and has oslo.config read the result.
-
-By itself it would refuse a BOM, take an indented option for the rest of the one above, and quote
-a bad line with its password.
-"""
+"""Reads the files that people write, whatever editor saved them, in bounded memory."""
 
 from __future__ import annotations
 
 import contextlib
+import io
+import json
 import locale
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from oslo_config import cfg, iniparser
 
-from mistral_sched.cli.text_files import place, read_lines
+from mistral_sched.cli.output import CommandError
 from mistral_sched.errors import ConfigError
 
+_INVISIBLE = "\ufeff\u200b\x1a"  # a BOM, which `cat` may leave anywhere; a zero-width space; Ctrl-Z
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _SECTION = re.compile(r"\[([^\]]*)\]\s*(?:[#;].*)?")
 _ASSIGNMENT = re.compile(r"[\w.-]+\s*(=|:\s)")
 
 
+def place(path: str, line: int) -> str:
+    return f"{'standard input' if path == '-' else path}, line {line}"
+
+
+def read_lines(
+    path: str, comments: tuple[str, ...] = (), *, longest: int = 2**20, remedy: str = "shorten it"
+) -> Iterator[str]:
+    """The lines of a file, or of standard input for "-", with no space at their ends.
+
+    A line that begins with one of `comments` comes out empty, so it may be in any encoding.
+    """
+    try:
+        data = sys.stdin.buffer if path == "-" else Path(path).expanduser().open("rb")
+        with io.BufferedReader(data) as buffer:  # type: ignore[type-var]
+            text = io.TextIOWrapper(buffer, json.detect_encoding(buffer.peek()), "surrogateescape")
+            for number, raw in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+                if len(raw) > longest:
+                    raise CommandError(
+                        f"{place(path, number)}: has over {longest:,} characters; {remedy}"
+                    )
+                line = raw.rstrip("\n").strip(_INVISIBLE).rstrip()
+                if line.lstrip().startswith(comments):
+                    line = ""
+                if _NOT_TEXT.search(line):
+                    raise CommandError(
+                        f"{place(path, number)}: is not UTF-8; save the file as that"
+                    )
+                yield line
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise CommandError(f"cannot read {path}: it is not text; save it as UTF-8") from None
+
+
 def load_files(sources: Sequence[str | Path]) -> cfg.ConfigOpts:
-    """A `str` names a file, and a `Path` a directory of them. Later files win."""
+    """A `str` names a file, and a `Path` a directory of them. Later files win.
+
+    They are tidied first. By itself oslo.config would refuse a BOM, take an indented option for
+    the rest of the one above, and quote a bad line with its password.
+    """
     text = "".join(_checked(path) for source in sources for path in _files(source))
     conf = cfg.ConfigOpts()
     # oslo.config reads only paths. A pipe keeps passwords off the disk, which may be read-only.
