@@ -20,7 +20,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mistral_sched.controls import Quota, readable
-from mistral_sched.records import Job, LimitUsage, State
+from mistral_sched.records import Edit, Job, LimitUsage, State
 
 _MAX_STARTING = 200
 """Bounds a limit's row. No more are released until some have started."""
@@ -102,8 +102,8 @@ class Usage:
         before = self._earliest - _ASK_AFTER
         return [i for i, entry in self.starting.items() if entry["released_at"] <= before]
 
-    def account_for(self, job_id: str, job: Job | None) -> None:
-        """Learn from a job as it is now, or from its absence, whether it has started."""
+    def account_for(self, job_id: str, job: Job | None, latest: float) -> None:
+        """Learn from a job, or from its absence, whether it has started by `latest`."""
         if (entry := self.starting.get(job_id)) is None:
             return
         if job and job.state is State.READY and job.token + (not job.running) == entry["token"]:
@@ -112,10 +112,9 @@ class Usage:
             del self.starting[job_id]
             self.changed = True
         else:
-            self._count_start(job_id, self._latest)
+            self._count_start(job_id, latest)
 
     def reserve_slot(self, job: Job, quota: Quota | None) -> None:
-        self.account_for(job.id, job)
         self.slots += 1
         self.per = max(self.per, quota.per if quota and quota.rate else 0)
         if self.per:
@@ -155,7 +154,8 @@ def release(
     queues: dict[str, deque[Job]] = {}
     for job in sorted(held, key=lambda job: (-job.priority, job.run_at, job.id)):
         queues.setdefault(job.queue, deque()).append(job)
-    released, refused = [], []
+    released: list[Job] = []
+    refused: list[Job] = []
     while queues and len(released) < most:
         queue = min(queues, key=lambda name: (stalled_at.get(name, 0), queues[name][0].run_at))
         job = queues[queue].popleft()
@@ -165,3 +165,9 @@ def release(
         if not (has_room and queues[queue]):
             del queues[queue]
     return released, refused
+
+
+def hold_again(job: Job) -> Edit:
+    """Take back a ready job's slot. If it is captured, its engine has died."""
+    held = {"state": State.HELD_LIMIT, "owner": None, "captured_at": None}
+    return Edit(job, held | {"crashes": job.crashes + job.running})

@@ -87,7 +87,8 @@ class View(abc.ABC):
 
         A key's are the first by due time and id. If the filter has no states, any of its jobs do.
         A limit's are the first in each of the filter's queues, by priority, due time and id.
-        The cost does not grow with the jobs behind those.
+        The cost does not grow with the jobs behind those. All of a name's states are read at one
+        moment, so a job that moves between them is not missed.
         """
 
     @abc.abstractmethod

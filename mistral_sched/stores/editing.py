@@ -1,0 +1,31 @@
+"""Applies a rule to jobs that others may be changing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from mistral_sched.records import Edit, Job
+from mistral_sched.stores.base import Store, Transaction
+
+
+def change_jobs(
+    store: Store,
+    jobs: Sequence[Job],
+    rule: Callable[[Job], Edit | None],
+    tx: Transaction = None,
+    *,
+    wait: bool = True,
+) -> list[Edit]:
+    """Return the edits made. A job that has changed since it was read is read and judged again.
+
+    Without `wait`, a job that somebody has locked is left alone.
+    """
+    made: list[Edit] = []
+    while edits := [edit for job in jobs if (edit := rule(job))]:
+        changed = store.change(edits, tx, wait=wait)
+        made += [edit for edit in edits if edit.job.id in changed]
+        if len(changed) == len(edits):
+            break
+        missed = {edit.job.id: edit.job.version for edit in edits if edit.job.id not in changed}
+        jobs = [job for job in store.get(missed, tx) if wait or job.version != missed[job.id]]
+    return made
