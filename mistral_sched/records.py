@@ -110,7 +110,7 @@ class Job:
 
     @property
     def timer(self) -> Timer:
-        return Timer(self.run_at, self.id, self.crashes, self.priority)
+        return Timer(self.run_at, self.id, self.crashes, self.priority, self.tick)
 
     @property
     def version(self) -> tuple[State, int, bool, str | None]:
@@ -152,6 +152,7 @@ class Timer(NamedTuple):
     id: str
     crashes: int = 0
     priority: int = 0
+    tick: bool = False
 
 
 class Failure(NamedTuple):
