@@ -30,7 +30,7 @@ from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
 from mistral_sched.calls.loading import Loader
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.process import exceptions, logs, messages
+from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
@@ -205,7 +205,7 @@ class _Server:
         threads = threading.enumerate()
         self._family.begin_attempt()
         failure = self._load_main_for(capture.call) or self._invoker.invoke(capture.call, run)
-        attempt.exception = getattr(failure, "exception", None)
+        attempt.exception = raised = getattr(failure, "exception", None)
         if isinstance(failure, Raised):
             job._note_error(failure.exception)
         if isinstance(failure, Raised | GaveUp):  # an exception may not pickle
@@ -231,7 +231,7 @@ class _Server:
             left_open=bool(left_open),
             used_scheduler=job.used_scheduler,
             memory=_resident_memory() if settings.process_max_memory else 0,
-            exception=None if attempt.exception is None else exceptions.pack(attempt.exception),
+            exception=None if raised is None else messages.PackedException.of(raised),
             left_running=left_running,
         )
 

@@ -12,8 +12,26 @@ from mistral_sched.errors import SchedulerError
 
 LOG = logging.getLogger(__name__)
 
-_FIRST_BACKOFF = 0.05
-_MAX_BACKOFF = 0.5
+
+class Backoff:
+    """A pause that doubles with each failure in a row."""
+
+    def __init__(self, first: float, longest: float) -> None:
+        self.pause = 0.0
+        self._first = first
+        self._longest = longest
+
+    @property
+    def at_longest(self) -> bool:
+        return self.pause == self._longest
+
+    def fail(self, at_least: float = 0) -> float:
+        """Return the next pause."""
+        self.pause = min(max(2 * self.pause, self._first, at_least), self._longest)
+        return self.pause
+
+    def reset(self) -> None:
+        self.pause = 0
 
 
 class Loop(abc.ABC):
@@ -79,7 +97,7 @@ class Loop(abc.ABC):
             self._thread.join()
 
     def _run(self) -> None:
-        backoff = 0.0
+        backoff = Backoff(0.05, 0.5)
         while True:
             self._woken.clear()
             if self.stopping:
@@ -91,16 +109,15 @@ class Loop(abc.ABC):
             except Exception as error:
                 self._error = error
                 self.on_error(error)
-                if not backoff:  # an outage is logged once, not once a try
+                if not backoff.pause:  # an outage is logged once, not once a try
                     unexpected = not isinstance(error, SchedulerError)
                     LOG.warning("The %s will retry: %s", self._name, error, exc_info=unexpected)
-                backoff = min(max(2 * backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
-                self._stopping.wait(backoff)
+                self._stopping.wait(backoff.fail())
                 continue
             self._working_since = self._error = None
-            if backoff:
+            if backoff.pause:
                 LOG.info("The %s works again", self._name)
-                backoff = 0.0
+                backoff.reset()
             if delay is None:
                 self._woken.wait()
             elif delay > 0:

@@ -48,7 +48,7 @@ def _wake_through_broker(store: Store, settings: Settings) -> None:
     if not settings.transport_url:
         raise ConfigError("broker_wake_ups needs a broker; set [DEFAULT] transport_url")
     try:
-        from mistral_sched.executors.amqp.wake_ups import route_wake_ups
+        from mistral_sched.executors.amqp.hints import route_wake_ups
     except ImportError as error:
         raise ConfigError(
             f"cannot use broker_wake_ups: {error}; install mistral-sched[amqp]"

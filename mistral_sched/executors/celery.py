@@ -11,12 +11,10 @@ import celery
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.amqp.connection import Connector, speaks_amqp
+from mistral_sched.executors.amqp.connection import Broker, KombuOutlet, speaks_amqp
 from mistral_sched.executors.amqp.hints import HintRelay
-from mistral_sched.executors.amqp.outlet import KombuOutlet
-from mistral_sched.executors.broker import Outlet
 from mistral_sched.executors.intake import Intake
-from mistral_sched.executors.remote import RemoteDriver
+from mistral_sched.executors.remote import Outlet, RemoteDriver
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.stores.base import Store
@@ -34,7 +32,7 @@ class CeleryDriver(RemoteDriver):
     def use(self, app: Any) -> None:
         self._app = app
         if speaks_amqp(app.connection_for_write()):
-            self._relay = HintRelay(self._connector(), self.settings.broker_prefix)
+            self._relay = HintRelay(self._broker(), self.settings.broker_prefix)
             self.store.route_hints(self._relay.line, self._relay.announce)
 
     def outlet(self, queue: str) -> Outlet:
@@ -66,7 +64,7 @@ class CeleryDriver(RemoteDriver):
                     mandatory=True,
                 )
 
-        return KombuOutlet(self._connector(), declared, publish)
+        return KombuOutlet(self._broker(), declared, publish)
 
     def consumer(self, queue: str, intake: Intake) -> Loop:
         raise ConfigError("with executor = celery, Celery runs the jobs; start `celery worker`")
@@ -75,14 +73,14 @@ class CeleryDriver(RemoteDriver):
         if self._relay:
             self._relay.close()
 
-    def _connector(self) -> Connector:
+    def _broker(self) -> Broker:
         app, timeout = self._app, self.settings.broker_timeout
         # Redis needs to be told its timeouts, and we wait for confirms ourselves.
         options = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         options["confirm_publish"] = False
         connect = functools.partial(app.connection_for_write, transport_options=options)
         urls = app.connection_for_write().alt or [None]
-        return Connector([functools.partial(connect, url) for url in urls], timeout)
+        return Broker([functools.partial(connect, url) for url in urls], timeout)
 
 
 def _import_app(path: str) -> Any:

@@ -10,18 +10,19 @@ import abc
 import contextlib
 import logging
 import math
+import re
 from collections.abc import Sequence
 
 from mistral_sched.attempts.outcome import Outcome
 from mistral_sched.batches import batched
 from mistral_sched.config.settings import Settings
+from mistral_sched.errors import SchedulerError
 from mistral_sched.executors.base import Driver, Executor, Reservation
-from mistral_sched.executors.broker import BrokerUnavailable, Outlet
 from mistral_sched.executors.in_flight import InFlight, SentJob
 from mistral_sched.executors.local import LocalExecutor
 from mistral_sched.executors.rate import StartRate
 from mistral_sched.executors.runner import Runner
-from mistral_sched.loop import Loop
+from mistral_sched.loop import Backoff, Loop
 from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, Roster, Timer
 from mistral_sched.stores.base import Store
 
@@ -32,9 +33,35 @@ _AHEAD = 0.5
 _FIRST_LOOK, _LAST_LOOK = 0.004, 0.25
 _LINGER = 0.008
 """The pause after a send, so that a stream of jobs shares confirms and claims."""
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
 _EAGER_POLLS = 16
 _MAX_LOADERS = 100
+_JOB_ID = re.compile(r"[0-9a-z-]{1,36}")
+
+
+class BrokerUnavailable(SchedulerError):
+    """The broker refused, or did not answer within `broker_timeout`."""
+
+
+class Outlet(abc.ABC):
+    """The sending end of one queue, for one thread. It connects, and reconnects, as needed.
+
+    Methods return within a bound, and raise `BrokerUnavailable` otherwise.
+    """
+
+    @abc.abstractmethod
+    def send(self, ids: Sequence[str]) -> None:
+        """Send one message for each job, in order, and wait until the broker has them all."""
+
+    @abc.abstractmethod
+    def depth(self) -> int:
+        """How many messages, from anybody, wait in the queue. Called every few seconds."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+def is_job_id(value: object) -> bool:
+    return isinstance(value, str) and _JOB_ID.fullmatch(value) is not None
 
 
 class RemoteDriver(Driver):
@@ -81,7 +108,7 @@ class RemoteExecutor(Executor, Loop):
 
         self._depth: int | None = None
         self._measure_at = self._next_use_at = -math.inf
-        self._backoff = 0.0
+        self._backoff = Backoff(0.1, 2.0)
         self._outage: tuple[float, BrokerUnavailable] | None = None
         self._workers: set[str] = set()
         self._polls = 0
@@ -173,13 +200,13 @@ class RemoteExecutor(Executor, Loop):
             if self._outage is None:
                 LOG.warning("Jobs cannot be sent, and will be tried again: %s", error)
             self._outage = (self._outage[0] if self._outage else self._now(), error)
-            self._backoff = min(max(2 * self._backoff, _FIRST_BACKOFF), _MAX_BACKOFF)
             self._depth, self._measure_at = None, -math.inf
-            self._next_use_at = self._now() + self._backoff
+            self._next_use_at = self._now() + self._backoff.fail()
             return
         if self._outage is not None:
             LOG.info("Jobs can be sent again")
-            self._outage, self._backoff = None, 0
+            self._outage = None
+            self._backoff.reset()
 
     def _send(self) -> None:
         self._has_unsent = False

@@ -15,9 +15,9 @@ from mistral_sched.api import create_scheduler
 from mistral_sched.config.settings import load_settings
 from mistral_sched.engine.worker import Worker
 from mistral_sched.errors import ConfigError, StoreUnavailable
-from mistral_sched.executors.broker import is_job_id
 from mistral_sched.executors.celery import CeleryDriver
 from mistral_sched.executors.intake import Intake
+from mistral_sched.executors.remote import is_job_id
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.scheduler import Scheduler

@@ -6,8 +6,7 @@ import sys
 PLUG_IN = """
 from pathlib import Path
 
-from mistral_sched.executors.broker import Outlet
-from mistral_sched.executors.remote import RemoteDriver
+from mistral_sched.executors.remote import Outlet, RemoteDriver
 from mistral_sched.loop import Loop
 
 

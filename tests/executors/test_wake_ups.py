@@ -21,9 +21,9 @@ def test_the_broker_alone_brings_a_clients_job_to_a_local_executor(cluster, jour
         assert journal.wait_for("end", name).pid == engine.pid
 
     relay = client._store.announce.__self__
-    wait_until(lambda: relay._connection)
+    wait_until(lambda: relay._publisher.connected)
     client.stop()
-    wait_until(lambda: not relay._connection and not relay._busy)
+    wait_until(lambda: not relay._publisher.connected and not relay._busy)
 
 
 @pytest.mark.stores("sqlite")

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 from typing import Any
 
-from mistral_sched.executors.amqp.connection import BrokerConnection, Connector, SelfPipe
-from mistral_sched.executors.broker import BrokerUnavailable
+from mistral_sched.config.settings import Settings
+from mistral_sched.executors.amqp.connection import Broker, Publisher, Receiver
+from mistral_sched.executors.amqp.urls import broker_for
+from mistral_sched.executors.remote import BrokerUnavailable
 from mistral_sched.forking import ForkAware
+from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint, Notifications
 
 LOG = logging.getLogger(__name__)
@@ -19,14 +23,30 @@ _MAX_QUEUED = 1000
 _BY_KEY = {hint.value: hint for hint in Hint}
 
 
+def route_wake_ups(store: Store, settings: Settings) -> None:
+    broker = broker_for(settings)  # a bad URL is refused on every store
+    if store.hint_line is not None:
+        return
+    relay = HintRelay(broker, settings.broker_prefix)
+    store.route_hints(relay.line, relay.announce)
+    close_store = store.close
+
+    def close() -> None:
+        relay.close()
+        close_store()
+
+    # With the store, not the driver: an engine's last hint may come after `stop()` has returned.
+    store.close = close  # type: ignore[method-assign]
+
+
 class HintRelay(ForkAware):
     """Publishes on a thread, so that no caller waits for the broker.
 
     The thread ends when it is idle and is no daemon, so a script's last hint still goes out.
     """
 
-    def __init__(self, connector: Connector, prefix: str) -> None:
-        self._connector = connector
+    def __init__(self, broker: Broker, prefix: str) -> None:
+        self._broker = broker
         self._exchange = f"{prefix}.hints"
         self._after_fork_in_child()
         self._watch_forks()
@@ -35,10 +55,11 @@ class HintRelay(ForkAware):
         self._lock = threading.Lock()
         self._wanted: set[Hint | None] = set()  # None asks to close the connection
         self._busy = False
-        self._connection: BrokerConnection | None = None
+        declare = functools.partial(_declare, self._exchange)
+        self._publisher = Publisher(self._broker, declare, heartbeats=False)  # no thread stays
 
     def line(self) -> Notifications:
-        return _Subscription(self._connector, self._exchange)
+        return _Subscription(self._broker, self._exchange)
 
     def announce(self, hint: Hint | None) -> None:
         with self._lock:
@@ -51,7 +72,7 @@ class HintRelay(ForkAware):
                     self._busy = True
 
     def close(self) -> None:
-        if self._busy or self._connection:
+        if self._busy or self._publisher.connected:
             self.announce(None)
 
     def _work(self) -> None:
@@ -63,37 +84,25 @@ class HintRelay(ForkAware):
                     return
             if hints := [hint for hint in wanted if hint]:
                 self._publish(hints)
-            if None in wanted and self._connection:
-                self._connection.close()
-                self._connection = None
+            if None in wanted:
+                self._publisher.close()
 
     def _publish(self, hints: list[Hint]) -> None:
-        for _ in range(2 if self._connection else 1):  # an idle connection may have been cut
+        for _ in range(2 if self._publisher.connected else 1):  # an idle one may have been cut
             try:
-                connection = self._connection = self._connection or self._connect()
-                with connection.guard(), connection.confirming(len(hints)):
+                with self._publisher.confirming(len(hints)) as channel:
                     for hint in hints:
-                        empty = connection.channel.prepare_message(b"")
-                        connection.channel.basic_publish(empty, self._exchange, hint.value)
+                        empty = channel.prepare_message(b"")
+                        channel.basic_publish(empty, self._exchange, hint.value)
                 return
             except BrokerUnavailable as error:
-                self._connection = None
                 LOG.debug("A hint may be lost: %s", error)
 
-    def _connect(self) -> BrokerConnection:
-        connection = self._connector.connect(heartbeats=False)  # no thread stays to send them
-        with connection.guard():
-            connection.ask_for_confirms()
-            _declare(connection.channel, self._exchange)
-        return connection
 
-
-class _Subscription(Notifications):
-    def __init__(self, connector: Connector, exchange: str) -> None:
-        self._connector = connector
+class _Subscription(Receiver, Notifications):
+    def __init__(self, broker: Broker, exchange: str) -> None:
+        super().__init__(broker, self._subscribe)
         self._exchange = exchange
-        self._self_pipe = SelfPipe()
-        self._connection: BrokerConnection | None = None
         self._interrupted = False
         self._received = set(Hint)
 
@@ -103,18 +112,12 @@ class _Subscription(Notifications):
     def receive(self) -> set[Hint]:
         if self._interrupted:
             raise BrokerUnavailable("the wait for hints was interrupted")
-        if self._connection is None:
-            self._connection = self._connector.connect()
-            with self._connection.guard():
-                self._subscribe(self._connection.channel)
-        else:
-            with self._connection.guard():
-                self._connection.receive(_TICK, self._self_pipe)
+        self.deliver(_TICK if self.connected else 0)
         received, self._received = self._received, set()
         return received
 
     def _subscribe(self, channel: Any) -> None:
-        _declare(channel, self._exchange)
+        _declare(self._exchange, channel)
         queue = channel.queue_declare(exclusive=True, arguments={"x-max-length": _MAX_QUEUED}).queue
         channel.queue_bind(queue, self._exchange)
         channel.basic_consume(queue, no_ack=True, callback=self._on_message)
@@ -125,13 +128,8 @@ class _Subscription(Notifications):
 
     def interrupt(self) -> None:
         self._interrupted = True
-        self._self_pipe.wake_up()
-
-    def close(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._self_pipe.close()
+        self.wake()
 
 
-def _declare(channel: Any, exchange: str) -> None:
+def _declare(exchange: str, channel: Any) -> None:
     channel.exchange_declare(exchange, "fanout", durable=True, auto_delete=False)

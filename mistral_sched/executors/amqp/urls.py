@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import ssl
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+import kombu
+
 from mistral_sched.config.options import RABBIT_GROUP
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError
+from mistral_sched.executors.amqp.connection import Broker
 
 _SCHEMES = ("amqp", "amqps", "rabbit", "kombu")  # oslo.messaging has two names for its driver
 _FILES = {"ssl_ca_file": "ca_certs", "ssl_cert_file": "certfile", "ssl_key_file": "keyfile"}
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def broker_for(settings: Settings) -> Broker:
+    hosts = [
+        functools.partial(kombu.Connection, transport="pyamqp", **host)
+        for host in parse_transport_url(settings.transport_url, settings.broker_tls)
+    ]
+    return Broker(hosts, settings.broker_timeout)
 
 
 def parse_transport_url(

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from mistral_sched.executors.kubernetes.api import Api, ApiError, Json
 from mistral_sched.executors.kubernetes.pods import Marks, Pod, read_pod
+from mistral_sched.loop import Backoff
 
 _WATCH_FOR = 50
 _SILENCE = 10.0
@@ -64,7 +65,7 @@ class Listing:
         self._now = now
         self._on_news = on_news
         self._watch: _Watch | None = None
-        self._gap = _MIN_GAP / 2
+        self._gap = Backoff(_MIN_GAP, _SILENCE)
         """The pause between listings, which grows while watches fail."""
         self.listed_at = self._heard_at = -math.inf
 
@@ -92,7 +93,7 @@ class Listing:
 
     def list_at(self, *, busy: bool) -> float:
         if self._watch is None or self._watch.ended:
-            return self.listed_at + self._gap
+            return self.listed_at + self._gap.pause
         return min(self.listed_at + _WATCH_FOR, self._heard_at + _SILENCE if busy else math.inf)
 
     def list(self) -> None:
@@ -102,8 +103,9 @@ class Listing:
         for pod in found.values():
             self._put(pod)
         old = self._watch
-        failed = old is None or (old.ended and self._heard_at == self.listed_at)
-        self._gap = min(2 * self._gap, _SILENCE) if failed else _MIN_GAP
+        if old and not (old.ended and self._heard_at == self.listed_at):  # the watch worked
+            self._gap.reset()
+        self._gap.fail()
         self.listed_at = self._heard_at = self._now()
         if old:
             old.close()

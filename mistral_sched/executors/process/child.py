@@ -12,12 +12,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from mistral_sched.attempts.callers import Crashed
 from mistral_sched.attempts.run import Run
 from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.process import exceptions, family, interpreter, logs, messages
+from mistral_sched.executors.process import family, logs, messages
 from mistral_sched.forking import ForkAware
 from mistral_sched.records import Call, Failure
 
@@ -27,6 +28,17 @@ _TICK = 0.05
 _START_WITHIN = 120.0
 _NOTHING = object()
 _COMPLETED = object()
+# Only `sys` is imported before the path is set, because `-c` puts the working directory first.
+_PROGRAM = """\
+import sys
+channel, lifeline = map(int, sys.argv[1:3])
+sys.path[:] = sys.argv[3:]
+from mistral_sched.executors.process.family import Family
+family = Family()
+family.fork_child(lifeline, channel)
+import mistral_sched.child
+mistral_sched.child.main(channel, family)
+"""
 
 
 class Child(ForkAware):
@@ -55,7 +67,7 @@ class Child(ForkAware):
         with theirs, open(watched, "rb", buffering=0):
             fds = (theirs.fileno(), watched)
             self._process = subprocess.Popen(
-                interpreter.command(*fds),
+                _command(*fds),
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,
@@ -112,7 +124,7 @@ class Child(ForkAware):
         run.result, run.told_to_stop, self._memory = ended.result, ended.told_to_stop, ended.memory
         run.conflicted, run.left_open = ended.conflicted, ended.left_open
         if ended.failure and ended.exception:
-            run.exception = exceptions.unpack(ended.exception, ended.failure.error)
+            run.exception = ended.exception.unpack(ended.failure.error)
         # It may have ended before it heard of its timeout, and so not have looked.
         if ended.left_running or (run.timed_out and ended.left_running is None):
             self._kill(family.KILL_WITH_LAST_ATTEMPT)
@@ -206,3 +218,20 @@ class Child(ForkAware):
         self._wait_for_answer(self._settings.kill_grace)
         self._kill()
         self._close_files()
+
+
+def _command(channel: int, lifeline: int) -> list[str]:
+    """Starts an interpreter like the engine's."""
+    # The engine may have put a directory first after it had imported the standard library.
+    library = Path(os.__file__).parent
+    first = [str(library), str(library / "lib-dynload")]
+    path = sorted(map(str, sys.path), key=lambda entry: entry not in first)
+    return [sys.executable, *_flags(), "-c", _PROGRAM, str(channel), str(lifeline), *path]
+
+
+def _flags() -> list[str]:
+    # What multiprocessing passes on. It leaves out -u, and most of -X.
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    for name, value in sys._xoptions.items():
+        flags += ["-X", name if value is True else f"{name}={value}"]
+    return [*flags, "-u"] if getattr(sys.__stdout__, "write_through", False) else flags

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
+import pickle
+import sys
 import threading
 import time
 
 from mistral_sched.attempts.outcome import UNSTARTED
 from mistral_sched.attempts.run import Run
+from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.attempts.services import AttemptServices
+from mistral_sched.calls.contexts import make_context
+from mistral_sched.calls.programs import MAIN_NAMES, main_file, main_module
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.local import LocalDriver
 from mistral_sched.executors.pool import Pool
+from mistral_sched.executors.process import logs
 from mistral_sched.executors.process.child import Child
-from mistral_sched.executors.process.set_up import set_up_for
+from mistral_sched.executors.process.messages import SetUp
 from mistral_sched.executors.threads import ThreadPool
 
 LOG = logging.getLogger(__name__)
@@ -37,7 +44,8 @@ class ProcessPool(ThreadPool):
         super().__init__(size, self._run)
         self._pipeline = attempts.pipeline
         self._runtime = attempts.runtime
-        self._set_up = set_up_for(attempts.runtime)
+        _require_interpreter()
+        self._set_up = _set_up_for(attempts.runtime)
         self._idle: list[Child] = []
         self._closed = False
         self._error: str | None = None
@@ -112,3 +120,62 @@ def _close(child: Child) -> threading.Thread:
     with contextlib.suppress(RuntimeError):  # we are exiting, and that ends the child
         thread.start()
     return thread
+
+
+def _require_interpreter() -> None:
+    """In a frozen application `sys.executable` is the application, which would start an engine."""
+    compiled_by_nuitka = hasattr(sys.modules.get("__main__"), "__compiled__")
+    if getattr(sys, "frozen", False) or compiled_by_nuitka or not sys.executable:
+        raise ConfigError(
+            "executor = process needs a Python interpreter to start, and this application is "
+            "frozen or embedded; use executor = local, or run the engine with Python"
+        )
+
+
+def _set_up_for(runtime: Runtime) -> SetUp:
+    """What a child needs of its engine."""
+    settings = dataclasses.replace(
+        runtime.settings,
+        connection=runtime.store._own_url or runtime.settings.connection,
+        executor="local",
+        queue_executors=(),
+        listener_classes=(),
+    )
+    made_by = settings.context_class
+    hooks: dict[str, object] = {
+        "Engine": runtime.store._connector_for_child(),
+        "context": _MadeInChild(made_by) if made_by else runtime.invoker.context,
+        "session_provider": runtime.session_provider,
+    }
+    for number, listener in enumerate(runtime.listeners.listeners):
+        hooks[f"listener {number + 1} ({type(listener).__name__})"] = listener.for_child()
+    pickled = {name: _pickled(name, hook) for name, hook in hooks.items() if hook is not None}
+    return SetUp(settings, sys.argv, _main(), logs.describe(), pickled, bool(runtime.store.history))
+
+
+@dataclasses.dataclass
+class _MadeInChild:
+    """Unpickles as a new instance of `context_class`, which itself may not be picklable."""
+
+    path: str
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return make_context, (self.path,)
+
+
+def _pickled(name: str, hook: object) -> bytes:
+    try:
+        return pickle.dumps(hook)
+    except Exception as error:
+        raise ConfigError(
+            f"the {name} must reach the process executor's children, and cannot be pickled: "
+            f"{error}. Use a module-level function, or an instance of a module-level class"
+        ) from None
+
+
+def _main() -> dict[str, str]:
+    main = main_module()
+    spec, file = getattr(main, "__spec__", None), main_file()
+    if spec and spec.name not in MAIN_NAMES:
+        return {"name": spec.name}
+    return {"path": str(file.absolute())} if file else {}

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import pickle
 import socket
 import struct
+import sys
 import threading
 from typing import Any, NamedTuple
 
 from mistral_sched.calls.encoding import Encoded
 from mistral_sched.config.settings import Settings
-from mistral_sched.executors.process.exceptions import Packed
 from mistral_sched.records import Call, Capture, Failure
 
 _LENGTH = struct.Struct("!Q")
+_MAX_EXCEPTION = 65536
 
 
 class LogSetUp(NamedTuple):
@@ -80,6 +83,50 @@ class Logged(NamedTuple):
     """The handlers that have had it in the child."""
 
 
+class PackedException(NamedTuple):
+    """What a job raised in a child, on its way to the engine's log and listeners."""
+
+    module: str
+    name: str
+    text: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException) -> PackedException:
+        text, pickled = "", b""
+        with contextlib.suppress(Exception):
+            text = str(error)[:_MAX_EXCEPTION]
+            pickled = pickle.dumps(error)
+        module = str(type(error).__module__).replace("__mp_main__", "__main__")
+        small = len(pickled) < _MAX_EXCEPTION
+        return cls(module, type(error).__name__, text, pickled if small else b"")
+
+    def unpack(self, traceback: str) -> BaseException:
+        """A copy of the exception, or else a stand-in with the same name and text."""
+        cause = ChildTraceback(f"\n{traceback}")
+        with contextlib.suppress(Exception):
+            copy = _Unpickler(io.BytesIO(self.pickled)).load()
+            if isinstance(copy, BaseException) and str(copy) == self.text:
+                copy.__cause__ = cause
+                return copy
+        error: Exception = type(self.name, (Exception,), {"__module__": self.module})(self.text)
+        error.__cause__ = cause
+        return error
+
+
+class ChildTraceback(Exception):
+    """Frames cannot leave a process. This is the exception's cause, and holds them as text."""
+
+
+class _Unpickler(pickle.Unpickler):
+    """It imports nothing, because a job's modules may be what the engine is kept safe from."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module not in sys.modules:
+            raise pickle.UnpicklingError(module)
+        return super().find_class(module, name)
+
+
 class Ended(NamedTuple):
     failure: Failure | None
     result: Encoded
@@ -88,7 +135,7 @@ class Ended(NamedTuple):
     left_open: bool
     used_scheduler: bool
     memory: int
-    exception: Packed | None
+    exception: PackedException | None
     left_running: bool | None
     """Whether a thread or a process that it started goes on. None unless it was stopped."""
 
