@@ -1,7 +1,5 @@
 """A durable job scheduler to embed in Python services."""
 
-from typing import TYPE_CHECKING
-
 from mistral_sched.api import create_scheduler
 from mistral_sched.attempts.current import CurrentJob, current_job
 from mistral_sched.errors import (
@@ -28,11 +26,7 @@ from mistral_sched.job import (
     StoredJob,
 )
 from mistral_sched.listeners import Attempt, Listener
-
-if TYPE_CHECKING:
-    from mistral_sched.scheduler import Scheduler
-else:  # the class with the code, so that `Scheduler.stop(s)`, or a patch of a method, has effect
-    from mistral_sched.schedulers.base import BaseScheduler as Scheduler
+from mistral_sched.scheduler import Scheduler
 
 __all__ = [
     "Attempt",

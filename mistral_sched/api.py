@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
+import mistral_sched.scheduler  # noqa: F401 - first, since the stores import `Session` from it
 from mistral_sched.calls.application import calling_package
 from mistral_sched.calls.loading import Loader, Unloadable
 from mistral_sched.config.options import ANY_MODULE
@@ -13,10 +14,9 @@ from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.config.spelling import warn_of_misspelt
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
+from mistral_sched.legacy.scheduler import LegacyScheduler
 from mistral_sched.listeners import Listener
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.schedulers.legacy import LegacyScheduler
-from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
 from mistral_sched.stores import open_store
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 DEFAULT_CONNECTION = "sqlite:///mistral_sched.db"
-SCHEDULERS = {"default": WorkStealingScheduler, "legacy": LegacyScheduler}
+SCHEDULERS = {"default": Scheduler, "legacy": LegacyScheduler}
 
 
 def create_scheduler(

@@ -5,14 +5,12 @@ asyncio is imported only where it is used: it is slow to import, and most hosts 
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import queue
 import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent import futures
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from mistral_sched.errors import ConfigError
@@ -86,16 +84,6 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(_threads.submit(lambda: context.run(work)))
 
 
-async def despite_cancels(future: asyncio.Future[T]) -> T:
-    """For cleaning up after a cancel, which an anyio scope repeats at every `await`."""
-    import asyncio
-
-    while not future.done():
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([future])
-    return future.result()
-
-
 async def in_session(session: Any, work: Callable[[Any], T], otherwise: str) -> T:
     """Call `work` with the synchronous session that an async one wraps.
 
@@ -118,17 +106,6 @@ async def in_session(session: Any, work: Callable[[Any], T], otherwise: str) -> 
 
     result: T = await session.run_sync(bridged)
     return result
-
-
-@dataclass
-class BridgedProvider:
-    """Gives the synchronous scheduler the session that the async one got from `host_provider`."""
-
-    host_provider: Callable[[], Any]
-
-    def __call__(self) -> Any:
-        current = bridge.get()
-        return current and current.sync_session
 
 
 def is_async(session: object) -> bool:

@@ -35,7 +35,6 @@ from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
 from mistral_sched.scheduler import Scheduler, Session
-from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import JobTable
 
@@ -118,30 +117,28 @@ class _Server:
         if self._main_is_loaded or not where:
             return
         # An unguarded script would schedule its jobs again in each child, without end.
-        BaseScheduler._refusal = _UNGUARDED
+        Scheduler.refusal = _UNGUARDED
         try:
             if "name" in where:
                 names = runpy.run_module(where["name"], run_name="__mp_main__", alter_sys=True)
             else:
                 names = runpy.run_path(where["path"], run_name="__mp_main__")
         finally:
-            BaseScheduler._refusal = None
+            Scheduler.refusal = None
         module = types.ModuleType("__mp_main__")
         vars(module).update(names)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = module
         self._main_is_loaded = True
 
     @functools.cached_property
-    def scheduler(self) -> BaseScheduler:
+    def scheduler(self) -> Scheduler:
         """A client, made when a job first needs it: importing a store takes long."""
         settings = self._set_up.settings
         listeners = [self._headers, *self._listeners.listeners]
         connection = self._connect(settings.connection or "")
-        scheduler = scheduler_from_settings(
+        return scheduler_from_settings(
             connection, settings, self._session_provider, self._context, listeners
         )
-        assert isinstance(scheduler, BaseScheduler)
-        return scheduler
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="mistral_sched-engine", daemon=True).start()

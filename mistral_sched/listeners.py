@@ -8,9 +8,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from mistral_sched.scheduler import Scheduler
+if TYPE_CHECKING:
+    from mistral_sched.scheduler import Scheduler
 
 LOG = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import pytest
 import sqlalchemy as sa
 from hypothesis import settings
 
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
 from tests.support import conda
 from tests.support.brokers import broker, broker_proxy, rabbitmq  # noqa: F401

@@ -100,6 +100,8 @@ async def effects(db):
 
 def test_every_call_is_a_coroutine():
     for name in (name for name in vars(Scheduler) if not name.startswith("_")):
+        if name in ("refusal", "start_on"):  # for our own use
+            continue
         assert inspect.iscoroutinefunction(getattr(AsyncScheduler, name)), name
 
 
@@ -336,7 +338,7 @@ async def test_a_blocked_loop_costs_no_heartbeat_and_no_capture(url, sql):
 @in_a_loop
 async def test_a_cancelled_caller_leaves_nothing_half_done(url, monkeypatch):
     scheduler, ran = create_async_scheduler(url, **QUIET), asyncio.Event()
-    store = scheduler.sync._store
+    store = scheduler.sync.store
 
     async def cancel_during(call, target, name):
         inside, gate, real = threading.Event(), threading.Event(), getattr(target, name)

@@ -5,7 +5,7 @@ import pytest
 
 from mistral_sched import SchedulerJob
 from mistral_sched.clock import RemoteClock
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.sql.database import POOL_SIZE
 from tests.support.manual import ManualClock, ManualEngine
@@ -67,7 +67,7 @@ def test_an_engine_reads_the_clock_before_a_timer_fires_but_not_when_idle_or_oft
     engine = ManualEngine(url, clock)
     engine.scheduler.schedule_many(SchedulerJob(n, func_name="time.time") for n in (60, 61, 70))
     began, readings = clock.now, []
-    engine.scheduler._store.read_clock = lambda: readings.append(clock.now - began)
+    engine.scheduler.store.read_clock = lambda: readings.append(clock.now - began)
     for second in range(80):
         clock.now = began + second
         engine.turn()

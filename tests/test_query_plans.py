@@ -22,7 +22,7 @@ def fill(url, clock):
         SchedulerJob(WEEK, func_name="time.time", key="line", serial=True) for _ in range(100)
     )
     now = clock.now
-    client._store.history.restore(
+    client.store.history.restore(
         [
             Finished(f"{n}", "done", now - n, now + WEEK - n, "a.b", "q", 1, "node", key=f"old-{n}")
             for n in range(ROWS)
@@ -48,7 +48,7 @@ def use_the_controls(engine):
     failing = scheduler.schedule(job("json.loads", retry=Retry(2, delay=0)))
     for every in (1, 2):
         scheduler.add_recurring("n", job(serial=True), every=every)
-    scheduler._store.adopt_urgent(Claimant(engine.membership.node_id), 1)  # only a backlog asks
+    scheduler.store.adopt_urgent(Claimant(engine.membership.node_id), 1)  # only a backlog asks
     engine.find_work()
     scheduler.cancel(scheduler.list_jobs("running")[0].id)
     for _ in range(4):
@@ -69,7 +69,7 @@ def use_the_history(engine):
         scheduler.history(**filters)
     assert (scheduler.cancel_all(key="key-7"), scheduler.retry_all(key="k")) == (1, 0)
     engine.clock.sleep(2)
-    assert scheduler._store.history.prune(100) == 1
+    assert scheduler.store.history.prune(100) == 1
 
 
 def exercise(url, clock):
@@ -82,7 +82,7 @@ def exercise(url, clock):
 
     engine = ManualEngine(url, clock)
     scheduler = engine.scheduler
-    sa.event.listen(scheduler._store._db.dialect.engine, "before_cursor_execute", note)
+    sa.event.listen(scheduler.store._db.dialect.engine, "before_cursor_execute", note)
     jobs = [scheduler.schedule(SchedulerJob(1, func_name=name)) for name in ("time.time", "a.b")]
     clock.sleep(2)
     engine.find_work()

@@ -69,7 +69,7 @@ def test_a_failed_job_stays_unless_a_retention_has_passed(
     job = fail_a_job()
     clock.sleep(YEAR)
     client = manual_client(url, clock, failed_job_retention=retention)
-    Maintenance(client._store, client._settings).run_once()
+    Maintenance(client.store, client.settings).run_once()
 
     assert (client.get(job.id) is not None) == kept
     assert ("Purged 1 failed job(s), older than failed_job_retention" in caplog.text) != kept

@@ -15,7 +15,7 @@ import mistral_sched
 from benchmarks.contenders.base import Arguments, Load, Threaded
 from benchmarks.job import work
 from mistral_sched import SchedulerJob, create_scheduler, current_job, records
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
 
 _WORK = "benchmarks.job.work"
@@ -117,11 +117,11 @@ class Ours(Threaded):
         for ids in _batches_of_ids(count):
             now = time.time()
             done = records.Finished("", "done", now, now + _DAY, _WORK, "default", 1, "node", now)
-            self.scheduler._store.history.restore([done._replace(id=i, key=i) for i in ids])
+            self.scheduler.store.history.restore([done._replace(id=i, key=i) for i in ids])
 
     def add_failed(self, count: int, queue: str) -> None:
         """Likewise, as copies of one job. No other may be stored, and nobody may serve `queue`."""
-        archive = self.scheduler._store.archive
+        archive = self.scheduler.store.archive
         model = self.scheduler.schedule(SchedulerJob(func_name=_WORK, queue=queue))
         (job,) = archive.dump("", 2)
         self.scheduler.cancel(model.id)

@@ -14,12 +14,12 @@ from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls import envelope
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError, StoreUnavailable
-from mistral_sched.scheduler import Scheduler, Session
 from mistral_sched.stores import last_runs
 from mistral_sched.stores.base import JobTable
 
 if TYPE_CHECKING:
-    from mistral_sched.async_scheduler import AsyncScheduler
+    from mistral_sched.aio import AsyncScheduler
+    from mistral_sched.scheduler import Scheduler, Session
 
 _MAX_PROGRESS = 4096
 
@@ -50,7 +50,7 @@ class CurrentJob:
     @property
     def async_scheduler(self) -> AsyncScheduler:
         """The same scheduler, for a coroutine."""
-        from mistral_sched.async_scheduler import AsyncScheduler  # asyncio is slow to import
+        from mistral_sched.aio import AsyncScheduler  # asyncio is slow to import
 
         return AsyncScheduler(self.scheduler)
 

@@ -9,11 +9,12 @@ from mistral_sched.attempts.keeping import Keeping
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.config.settings import Settings
 from mistral_sched.listeners import Listeners
-from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.base import Store
 
 if TYPE_CHECKING:
     import asyncio
+
+    from mistral_sched.scheduler import Scheduler
 
 
 class Runtime(NamedTuple):

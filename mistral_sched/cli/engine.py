@@ -17,7 +17,6 @@ from mistral_sched.engine.pod import PodWorker
 from mistral_sched.executors.kubernetes import UID_VARIABLE
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.listeners import Listener
-from mistral_sched.schedulers.base import BaseScheduler
 
 LOG = logging.getLogger(__name__)
 
@@ -70,7 +69,6 @@ def run_pod(args: Namespace, target: Target) -> None:
     # The engines' own file may be mounted here.
     target.override(role="worker", executor="local", queue_executors=(), queues=args.queue)
     scheduler = target.scheduler()
-    assert isinstance(scheduler, BaseScheduler)
     worker = PodWorker(scheduler._runtime, os.environ.get(UID_VARIABLE))
     signals.handle(signal.SIGTERM, worker.terminate)
     raise SystemExit(worker.run(args.job, args.delivery))

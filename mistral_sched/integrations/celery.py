@@ -21,7 +21,6 @@ from mistral_sched.executors.remote import is_job_id
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
 
 if TYPE_CHECKING:
     from sqlalchemy import Engine
@@ -47,8 +46,8 @@ def register(
     routing = {name: arguments[name] for name in arguments.keys() - _NOT_OPTIONS}
     if "celery" not in load_settings(**routing).routes.values():
         chosen["executor"] = "celery"
-    scheduler = cast(WorkStealingScheduler, create_scheduler(connection, **chosen))
-    driver = cast(CeleryDriver, scheduler._drivers.by_name["celery"])
+    scheduler = create_scheduler(connection, **chosen)
+    driver = cast(CeleryDriver, scheduler.drivers.by_name["celery"])
     driver.use(app)
     worker = _CeleryWorker(scheduler)
 
@@ -74,7 +73,7 @@ def register(
 class _CeleryWorker(ForkAware):
     """Our worker in one of Celery's processes. It joins the cluster when its first job comes."""
 
-    def __init__(self, scheduler: WorkStealingScheduler) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._one_job_at_a_time = False
         self._after_fork_in_child()
@@ -93,10 +92,10 @@ class _CeleryWorker(ForkAware):
         if worker:
             worker.begin_stop()
             worker.wait_stopped(graceful=False, timeout=None)
-            self._scheduler._drivers.close()
+            self._scheduler.drivers.close()
 
     def run(self, job_id: str) -> None:
-        give_up_at = time.monotonic() + self._scheduler._settings.store_timeout
+        give_up_at = time.monotonic() + self._scheduler.settings.store_timeout
         while True:
             try:
                 intake = self._intake()

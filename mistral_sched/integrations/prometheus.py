@@ -12,7 +12,6 @@ from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.integrations import needs_extra
 from mistral_sched.listeners import Attempt, Ending, Event, Listener
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.schedulers.base import BaseScheduler
 
 with needs_extra("prometheus"):
     from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
@@ -56,8 +55,7 @@ class PrometheusListener(Listener):
     def attach(self, scheduler: Scheduler) -> None:
         with self._lock:
             self._schedulers.add(scheduler)
-        assert isinstance(scheduler, BaseScheduler)
-        for queue in scheduler._settings.workers_by_queue:
+        for queue in scheduler.settings.workers_by_queue:
             self._start_series(queue)
 
     def _start_series(self, queue: str) -> None:

@@ -24,7 +24,7 @@ from mistral_sched.executors.threads import threads_for
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
-from mistral_sched.schedulers.work_stealing import WorkStealingScheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import limits, open_store, pauses
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class ManualClock(Clock):
         self.now += seconds
 
 
-class ManualScheduler(WorkStealingScheduler):
+class ManualScheduler(Scheduler):
     """Stores and runs jobs as an engine does, for every queue, in the thread that calls `run_due`.
 
     Args:
@@ -113,7 +113,7 @@ class ManualScheduler(WorkStealingScheduler):
         while timer := self._next_due():
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
-            LocalExecutor(self._store, runner).dispatch(_OWNER, [timer], 0)
+            LocalExecutor(self.store, runner).dispatch(_OWNER, [timer], 0)
             _outside_any_event_loop(self._pool.run_once)
             self._attempts.starts.finish()
             self._attempts.recorder.hurry()
@@ -122,7 +122,7 @@ class ManualScheduler(WorkStealingScheduler):
         return ran
 
     def _next_due(self) -> Timer | None:
-        store, due = self._store, []
+        store, due = self.store, []
         self._changes.settle(store.keys.neglected(_MAX_KEYS))
         paused = pauses.among(pauses.stored(store), pauses.QUEUE)
         for queue in sorted({*self._queues, *self._lines_with_room()}):
@@ -133,7 +133,7 @@ class ManualScheduler(WorkStealingScheduler):
         return min(due, key=lambda timer: (-timer.priority, timer), default=None)
 
     def _lines_with_room(self) -> Iterator[str]:
-        for head in limits.heads(self._store) if self._store.admission else ():
+        for head in limits.heads(self.store) if self.store.admission else ():
             limit = Controls.from_json(head.controls).limit
             if limit and self._attempts.limits.usage(limit).room(limit, self._clock.now):
                 yield head.line
@@ -142,8 +142,9 @@ class ManualScheduler(WorkStealingScheduler):
         super()._check_controls(controls)
         self._queues.add(controls.queue)
 
-    def start(self) -> None:
-        """Does nothing, so that code under test may call it."""
+    def start_on(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Does nothing, so that code under test may call `start`."""
+        return False
 
     def wait(self, id: str, timeout: float | None = None) -> None:
         """Run what is due, then answer at once: the clock does not move by itself."""

@@ -12,7 +12,6 @@ from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.jobs import cursor, finished, summary, to_cursor
 from mistral_sched.inspection.words import counted
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores.history import Selection
 from mistral_sched.stores.survey import Search
 from mistral_sched.web.activity import Activity
@@ -38,11 +37,10 @@ _LISTS = {
 
 class Api:
     def __init__(self, scheduler: Scheduler, allow_actions: bool) -> None:
-        assert isinstance(scheduler, BaseScheduler)
         self._scheduler = scheduler
         self._allow_actions = allow_actions
-        self._inspector = Inspector(scheduler._store, scheduler._settings)
-        self._clock = scheduler._store.clock
+        self._inspector = Inspector(scheduler.store, scheduler.settings)
+        self._clock = scheduler.store.clock
         self._activity = Activity(self._inspector, self._clock.local)
         self.routes: dict[tuple[str, str], Callable[[Query], object]] = {
             ("GET", "activity"): self.activity,

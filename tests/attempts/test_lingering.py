@@ -79,10 +79,10 @@ def test_a_retry_waits_for_the_call(cluster, journal, kind):
     scheduler.wait(scheduler.schedule(cluster.job("due later", run_after=0.3)).id, PATIENCE)
 
     assert len(journal.events("start", "stuck")) == 1
-    why = Inspector(scheduler._store, scheduler._settings).job(stored.id)["reason"]
+    why = Inspector(scheduler.store, scheduler.settings).job(stored.id)["reason"]
     assert why.code == ("running" if kind == "serial" else "timed_out")
     assert_the_second_follows_the_first(journal)
-    wait_until(lambda: not scheduler._store.admission.note(f"lingering/{stored.id}"))
+    wait_until(lambda: not scheduler.store.admission.note(f"lingering/{stored.id}"))
 
 
 @pytest.mark.stores("sqlite")

@@ -172,9 +172,9 @@ def test_a_schedule_that_an_older_version_left_unsettled_ticks(start):
     client = start(queues="other").scheduler
     job = SchedulerJob.call(bill, 1, "gold").options(key="k", if_waiting="skip", serial=True)
     client.add_recurring("n", job, every=10)
-    record = client._recurring.find("n")
+    record = client._find_schedule("n")
     client.remove_recurring("n")
-    client._store.archive.restore([record._replace(status=Status.UNSETTLED)])
+    client.store.archive.restore([record._replace(status=Status.UNSETTLED)])
 
     poll(start(), times=12)
 

@@ -123,7 +123,7 @@ def test_a_worker_keeps_restores_and_erases_contexts(cluster, broker, kind):
         bobs = schedule_as(client, "bob", refuse)
         with pytest.raises(JobFailed, match="ValueError"):
             client.wait(bobs, PATIENCE)
-        [record] = client._store.archive.dump("", 100)
+        [record] = client.store.archive.dump("", 100)
         assert "bob" not in record.call.context
 
 

@@ -14,8 +14,8 @@ import pytest
 from mistral_sched import InvalidJob, SchedulerJob, create_scheduler
 from mistral_sched.calls.loading import Loader, Unloadable
 from mistral_sched.cli.target import Target
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.settings import load_settings
 from mistral_sched.testing import ManualScheduler
 from tests.support.waiting import wait_until
 

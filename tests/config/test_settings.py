@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from oslo_config import cfg
 
 from mistral_sched import config
+from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.errors import ConfigError
-from mistral_sched.settings import Settings, load_settings
 
 ETC = Path(__file__).parents[2] / "etc"
 

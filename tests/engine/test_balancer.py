@@ -5,9 +5,9 @@ import functools
 import pytest
 import sqlalchemy as sa
 
+import mistral_sched.scheduler
 from mistral_sched import SchedulerJob, current_job
 from mistral_sched.engine import balancer
-from mistral_sched.schedulers import preparer
 from tests.support import jobs
 from tests.support.clusters import NO_HEARTBEATS, column, on_servers
 from tests.support.engines import NEVER, NO_RESCUE
@@ -30,7 +30,7 @@ def sibling(func, name, directory, **arguments):
 
 
 def distrust_old_clock_readings(_scheduler):
-    preparer._CLOCK_SYNC_AGE = 0
+    mistral_sched.scheduler._CLOCK_SYNC_AGE = 0
 
 
 def keep_late_jobs(_scheduler):
@@ -78,7 +78,7 @@ def test_heartbeat_finds_a_clients_job(cluster, journal, mute_client):
 
 @pytest.fixture
 def mute_client(cluster, monkeypatch):
-    monkeypatch.setattr(cluster.client._store, "announce", lambda hint: None)
+    monkeypatch.setattr(cluster.client.store, "announce", lambda hint: None)
     return cluster.client
 
 

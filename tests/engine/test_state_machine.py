@@ -137,7 +137,7 @@ class Cluster(RuleBasedStateMachine):
         with self.db.connect() as connection:
             scheduler.schedule_many(jobs, session=connection)
             # Without its hook the commit goes unnoticed: the hardest case, and one with no thread.
-            scheduler._store._transactions._open.clear()
+            scheduler.store._transactions._open.clear()
             getattr(connection, how)()
 
     @rule(seconds=st.sampled_from([1, 10, 50]))
@@ -207,7 +207,7 @@ class Cluster(RuleBasedStateMachine):
             self.start("default")
         for _ in range(12):
             self.pass_time(30, self.engines)
-            self.client._store.legacy.release_hung(OPTIONS["captured_job_timeout"])
+            self.client.store.legacy.release_hung(OPTIONS["captured_job_timeout"])
             self.settle_down()
             if not self.client.has_scheduled_jobs():
                 break

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 from mistral_sched import Limit, SchedulerJob
-from mistral_sched.schedulers import base
 from mistral_sched.stores.limits import Limits, Usage
 from tests.engine.test_state_machine import EFFORT, OPTIONS, PICK, explore, job, quick_url  # noqa: F401
 from tests.engine.test_state_machine_controls import DELAYS, RETRY, ControlledCluster
@@ -133,7 +132,7 @@ def test_the_checks_catch_a_broken_limit(quick_url, monkeypatch, limit, broken, 
 
 @pytest.mark.stores("sqlite")
 def test_the_checks_catch_a_pause_that_returns_too_soon(quick_url, monkeypatch):
-    monkeypatch.setattr(base, "wait_until_known", lambda *_: None)
+    monkeypatch.setattr("mistral_sched.scheduler.wait_until_known", lambda *_: None)
     cluster = LimitedCluster(quick_url)
     cluster.start("default")
     cluster.schedule_limited(0, [0], "returns", None, PAUSABLE)

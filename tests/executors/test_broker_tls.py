@@ -4,8 +4,8 @@ import pytest
 from oslo_config import cfg
 
 from mistral_sched import ConfigError, create_scheduler
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.amqp.urls import parse_transport_url
-from mistral_sched.settings import load_settings
 from tests.support import plain_jobs
 from tests.support.waiting import wait_until
 

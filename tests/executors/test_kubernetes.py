@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from mistral_sched import ConfigError
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.kubernetes.api import Api
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.settings import load_settings
 
 SHIPPED = (Path(__file__).parents[2] / "etc" / "kubernetes" / "pod-template.yaml").read_text()
 JOB = "spec: {containers: [{name: job, image: app%s}]%s}"

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from mistral_sched import ConfigError
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.kubernetes.api import Api, ApiError
-from mistral_sched.settings import load_settings
 from tests.support.kubernetes import MockApi, kubeconfig
 
 V1 = "client.authentication.k8s.io/v1"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.settings import load_settings
 from tests.support.kubernetes import MockApi
 
 ETC = Path(__file__).parents[2] / "etc"

@@ -83,7 +83,7 @@ class Site:
 
     def claim(self, engine, job, name):
         """Do as the pod's process would."""
-        uid, store = self.api.pods[name]["metadata"]["uid"], engine.scheduler._store
+        uid, store = self.api.pods[name]["metadata"]["uid"], engine.scheduler.store
         store.registry.register(Node(uid, name, role="worker"))
         self.api.set_status(name, RUNNING)
         return store.claim(uid, [job.id], 0)

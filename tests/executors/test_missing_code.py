@@ -44,7 +44,7 @@ def test_a_new_celery_worker_runs_those_of_any_queue(cluster, broker, journal):
 
 def test_a_pod_tries_them_on_behalf_of_its_engine(url):
     scheduler = create_scheduler(url)
-    store, stored = scheduler._store, scheduler.schedule(SchedulerJob(func_name="tests.missing"))
+    store, stored = scheduler.store, scheduler.schedule(SchedulerJob(func_name="tests.missing"))
     assert store.adopt(Claimant("old"), 0, 1e18, 1)
 
     PodWorker(scheduler._runtime, None).run(stored.id, 1)

@@ -7,9 +7,9 @@ import celery
 import pytest
 
 from mistral_sched import ConfigError, create_scheduler
+from mistral_sched.config.settings import load_settings
 from mistral_sched.executors.amqp.urls import parse_transport_url
 from mistral_sched.integrations.celery import register
-from mistral_sched.settings import load_settings
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -84,7 +84,7 @@ def test_a_bad_transport_url_is_refused_and_not_quoted(url):
 def test_options_that_cannot_work(url, options, message):
     with pytest.raises(ConfigError, match=message):
         create_scheduler(url, **options).start()
-    assert create_scheduler(url)._store.registry.nodes() == []
+    assert create_scheduler(url).store.registry.nodes() == []
 
 
 def test_register_checks_the_app(url):

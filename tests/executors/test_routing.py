@@ -10,7 +10,7 @@ import pytest
 
 from mistral_sched import ConfigError
 from mistral_sched.cli.target import Target
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from tests.support.jobs import reported
 from tests.support.waiting import wait_until
 

@@ -53,7 +53,7 @@ def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
     for _ in range(5):
         clock.sleep(4)
         peer.stay_alive()
-    assert len(peer.scheduler._store.registry.nodes()) == 1
+    assert len(peer.scheduler.store.registry.nodes()) == 1
 
     job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
     engine.find_work()
@@ -91,7 +91,7 @@ def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_queues(ur
 @pytest.mark.stores("sqlite")
 def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypatch):
     engine = ManualEngine(url, ManualClock())
-    store, renewer = engine.scheduler._store, engine.attempts.renewer
+    store, renewer = engine.scheduler.store, engine.attempts.renewer
     insert = store.insert
 
     def slow_insert(jobs):
@@ -108,12 +108,12 @@ def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypa
 def test_a_worker_starts_one_suspect_however_many_old_messages_come(url):
     clock = ManualClock()
     engine = ManualEngine(url, clock)
-    client, store = manual_client(url, clock), engine.scheduler._store
+    client, store = manual_client(url, clock), engine.scheduler.store
     ids = [job.id for job in client.schedule_many([SchedulerJob(func_name="time.time")] * 3)]
     for _ in range(2):
         store.claim("a dead worker", ids, 0)
         store.adopt(Claimant("a dead engine"), 0, clock.now, 3)
 
-    intake = Intake(store, engine.runner, lambda: "worker", engine.scheduler._settings)
+    intake = Intake(store, engine.runner, lambda: "worker", engine.scheduler.settings)
     assert (len(intake.claim(ids[:2])), intake.claim(ids[2:])) == (1, [])
     assert len(client.list_jobs("running")) == 1

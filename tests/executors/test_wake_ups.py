@@ -20,7 +20,7 @@ def test_the_broker_alone_brings_a_clients_job_to_a_local_executor(cluster, jour
         client.schedule(cluster.job(name))
         assert journal.wait_for("end", name).pid == engine.pid
 
-    relay = client._store.announce.__self__
+    relay = client.store.announce.__self__
     wait_until(lambda: relay._publisher.connected)
     client.stop()
     wait_until(lambda: not relay._publisher.connected and not relay._busy)
@@ -29,7 +29,7 @@ def test_the_broker_alone_brings_a_clients_job_to_a_local_executor(cluster, jour
 @pytest.mark.stores("sqlite")
 def test_a_store_with_wake_ups_of_its_own_keeps_them(cluster):
     cluster.options |= NO_HEARTBEATS | {"broker_wake_ups": True, "transport_url": "amqp://unused"}
-    store = cluster.scheduler()._store
+    store = cluster.scheduler().store
 
     assert store.announce.__self__ is store
 

@@ -86,9 +86,9 @@ def test_arguments_are_converted_as_mistral_converts_them(plug_in):
 @once
 def test_only_what_the_operator_set_overrides_our_defaults(conf, load):
     assert conf.scheduler.fixed_delay == 1
-    settings = load().scheduler._settings
+    settings = load().scheduler.settings
     assert (settings.fixed_delay, settings.legacy_table) == (30, "delayed_calls_v2")
-    settings = load(fixed_delay=1, engine_timeout=99).scheduler._settings
+    settings = load(fixed_delay=1, engine_timeout=99).scheduler.settings
     assert (settings.fixed_delay, settings.engine_timeout) == (1, 99)
 
 

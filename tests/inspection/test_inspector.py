@@ -5,13 +5,13 @@ import json
 import pytest
 
 from mistral_sched import Limit, Retry, SchedulerJob
+from mistral_sched.config.settings import load_settings
 from mistral_sched.inspection import inspector as inspector_module
 from mistral_sched.inspection import limits as limits_module
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.words import duration, to_json
 from mistral_sched.records import Node
-from mistral_sched.settings import load_settings
 from mistral_sched.stores.survey import Search
 from tests.support import plain_jobs as jobs
 from tests.support.manual import manual_client
@@ -27,7 +27,7 @@ def look():
 
 @pytest.fixture
 def inspector(client):
-    return Inspector(client._store, client._settings)
+    return Inspector(client.store, client.settings)
 
 
 @pytest.fixture
@@ -62,10 +62,10 @@ def test_a_job_in_a_queue_that_nobody_serves(client, start_engine, why):
 
 def test_a_job_with_an_engine_to_send_it_and_no_worker(client, start_engine):
     start_engine()
-    inspector = Inspector(client._store, load_settings(executor="amqp"))
+    inspector = Inspector(client.store, load_settings(executor="amqp"))
     stored = client.schedule(job())
     assert inspector.job(stored.id)["reason"].code == "no_worker"
-    client._store.registry.register(Node("id", "pod", role="worker"))
+    client.store.registry.register(Node("id", "pod", role="worker"))
     assert inspector.overview().problems == []
 
 
@@ -157,7 +157,7 @@ def test_legacy_engines_are_not_missed(url, clock):
     client = manual_client(url, clock, scheduler_type="legacy")
     client.schedule(job())
     clock.sleep(1)
-    overview = Inspector(client._store, client._settings).overview()
+    overview = Inspector(client.store, client.settings).overview()
     client.stop()
     assert overview.problems == []
     assert "legacy engine's poll" in overview.oldest_overdue["reason"].text

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import ConfigError, SchedulerJob, SchemaError, create_scheduler
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores.sql import migrate, schema
 from mistral_sched.stores.sql.mistral import LAYOUTS, MistralTables
 from mistral_sched.testing.conformance.harness import finish, note

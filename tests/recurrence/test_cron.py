@@ -11,7 +11,6 @@ from dateutil import tz
 from mistral_sched import InvalidJob, SchedulerJob
 from mistral_sched.recurrence.cron import next_match, respell
 from mistral_sched.recurrence.zones import load_zone, zone_name
-from mistral_sched.schedulers import recurring
 from mistral_sched.testing import ManualScheduler
 
 JOB = SchedulerJob(func_name="os.getpid")
@@ -120,15 +119,13 @@ def test_what_has_no_single_meaning_is_refused(manual_scheduler):
     assert manual_scheduler.list_recurring() == []
 
 
-def test_a_stored_schedule_of_six_fields_goes_on(monkeypatch, caplog):
+def test_a_stored_schedule_of_six_fields_goes_on(monkeypatch):
     six = "30 6 * * * *"
     with ManualScheduler(now=datetime(2030, 1, 1, tzinfo=timezone.utc)) as scheduler:
         with monkeypatch.context() as released:
-            released.setattr(recurring, "is_ambiguous", lambda _: False)
+            released.setattr("mistral_sched.scheduler.is_ambiguous", lambda _: False)
             scheduler.add_recurring("n", JOB, cron=six)
-        scheduler.add_recurring("n", JOB, cron=six)
-        assert "ambiguous" in caplog.text
-        for change in ({"name": "other"}, {"cron": "31 6 * * * *"}, {"timezone": "Asia/Tokyo"}):
+        for change in ({}, {"name": "other"}, {"cron": "31 6 * * * *"}, {"timezone": "Asia/Tokyo"}):
             with pytest.raises(InvalidJob, match="ambiguous"):
                 scheduler.add_recurring(**{"name": "n", "job": JOB, "cron": six} | change)
         scheduler.advance(390)

@@ -65,15 +65,18 @@ def install(commit=COMMIT):
     return site
 
 
-def _build(directory, commit):
-    archive = None
+def git(*arguments):
+    """What a git command prints. The test is skipped if the history is not there."""
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    if archive is None:
-        reason = f"NOT TESTED: git has no commit {commit}; fetch the whole history"
-        if os.environ.get("CI"):
-            pytest.fail(reason, pytrace=False)
-        pytest.skip(reason)
+        return subprocess.check_output(["git", *arguments], cwd=ROOT)
+    reason = f"NOT TESTED: git {' '.join(arguments)} has failed; fetch the whole history"
+    if os.environ.get("CI"):
+        pytest.fail(reason, pytrace=False)
+    return pytest.skip(reason)
+
+
+def _build(directory, commit):
+    archive = git("archive", commit)
     shutil.rmtree(directory, ignore_errors=True)
     source, site = directory / "source", directory / "site"
     source.mkdir(parents=True)

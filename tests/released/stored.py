@@ -109,7 +109,7 @@ def assert_every_job_runs(url):
 
 
 def _etcd(url):
-    client = manual_client(url, ManualClock())._store._client
+    client = manual_client(url, ManualClock()).store._client
     return client, client.address.prefix
 
 

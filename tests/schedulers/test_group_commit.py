@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from mistral_sched import InvalidJob, StoreUnavailable
-from mistral_sched.schedulers.group_commit import GroupCommit
+from mistral_sched.group_commit import GroupCommit
 from tests.support.waiting import wait_until
 
 

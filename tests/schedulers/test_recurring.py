@@ -5,7 +5,6 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from mistral_sched import InvalidJob, SchedulerJob, current_job
-from mistral_sched.recurrence import Recurrence
 from mistral_sched.stores import missed_runs
 from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine
@@ -151,9 +150,10 @@ def test_a_change_of_times_keeps_a_tick_that_is_due(manual, times):
 def test_an_interval_is_refused_a_zone_but_one_that_was_stored_ticks(manual):
     with pytest.raises(InvalidJob, match="drop timezone, or use cron"):
         manual.add_recurring("n", NOTE, every=HOUR, timezone="Europe/Oslo")
-    old = manual._recurring.prepare("n", NOTE, cron=None, every=HOUR, timezone="UTC", catch_up=True)
-    old.controls = old.controls._replace(recurrence=Recurrence("n", None, HOUR, "Asia/Tokyo", True))
-    manual._store.schedules.put(old)
+    manual.add_recurring("n", NOTE, every=HOUR)
+    old = manual._find_schedule("n")
+    manual.remove_recurring("n")
+    manual.store.archive.restore([old._replace(controls=old.controls.replace("UTC", "Asia/Tokyo"))])
     tick(manual)
     manual.advance(HOUR - 1)
 

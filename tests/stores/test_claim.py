@@ -12,7 +12,7 @@ from tests.support.manual import ManualClock, ManualEngine
 @pytest.fixture
 def scheduler(url):
     engine = ManualEngine(url, ManualClock())
-    with contextlib.closing(engine.scheduler._store):
+    with contextlib.closing(engine.scheduler.store):
         yield engine.scheduler
 
 
@@ -21,7 +21,7 @@ def job(run_after=1, **controls):
 
 
 def test_the_first_worker_to_claim_a_due_job_has_it(scheduler):
-    store, stored = scheduler._store, scheduler.schedule(job())
+    store, stored = scheduler.store, scheduler.schedule(job())
     engine = scheduler.get(stored.id).owner
     assert store.claim("first", [stored.id], 0.5) == []
 
@@ -36,7 +36,7 @@ def test_the_first_worker_to_claim_a_due_job_has_it(scheduler):
 
 
 def test_a_job_with_no_owner_can_be_claimed_unless_blocked_or_failed(scheduler):
-    store = scheduler._store
+    store = scheduler.store
     first, second = (scheduler.schedule(job(n, key="k", serial=True)).id for n in (1, 2))
 
     [capture] = store.claim("worker", [first, second], 5)

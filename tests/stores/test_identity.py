@@ -6,7 +6,7 @@ import shutil
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store, store_class
 from tests.support.proxy import Proxy
 from tests.support.servers import connect, started

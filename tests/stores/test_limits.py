@@ -93,8 +93,8 @@ def test_a_waiting_job_holds_no_worker_and_shows_its_limit(start):
     assert engine.runner.busy == 1
     last = scheduler.get(stored[-1].id)
     assert (last.state, last.queue, last.limit, last.owner) == ("waiting", "default", ONE, None)
-    assert len(scheduler._store.find(Search(queue="default"), 10).jobs) == 5
-    counts = {(t.queue, t.stage): t.jobs for t in scheduler._store.census(100).tallies}
+    assert len(scheduler.store.find(Search(queue="default"), 10).jobs) == 5
+    counts = {(t.queue, t.stage): t.jobs for t in scheduler.store.census(100).tallies}
     assert counts == {("default", "running"): 1, ("default", "blocked"): 4}
 
 
@@ -164,7 +164,7 @@ def test_no_way_of_capturing_goes_round_the_limit(start):
     """As when a worker is sent the same jobs by two engines."""
     engine = start()
     ids = [stored.id for stored in engine.scheduler.schedule_many(job(n) for n in range(2))]
-    captures = engine.scheduler._store.claim(engine.membership.node_id, ids, 0)
+    captures = engine.scheduler.store.claim(engine.membership.node_id, ids, 0)
     engine.runner.submit(engine.runner.hold(sorted(captures), engine.clock.now))
     during.append(engine.run_job)
     engine.run_job()
@@ -228,7 +228,7 @@ def test_an_idle_limit_leaves_nothing_behind(start, clock):
         clock.sleep(4)
         engine.turn()
 
-    assert (seen, engine.scheduler._store.admission.notes("", 1e17, 10)) == (["ran"], [])
+    assert (seen, engine.scheduler.store.admission.notes("", 1e17, 10)) == (["ran"], [])
 
 
 @on_sqlite
@@ -272,7 +272,7 @@ def test_what_has_no_limits_refuses_them_by_name(url, clock):
         manual_client(url, clock).schedule(replace(job(0), queue="q" * 51))
 
     client = manual_client(url, clock)
-    client._store.admission = None
+    client.store.admission = None
     with pytest.raises(InvalidJob, match="no limits or pauses"):
         client.schedule(job(0))
 
@@ -280,7 +280,7 @@ def test_what_has_no_limits_refuses_them_by_name(url, clock):
 def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
     owner, thief = start(), start()
     stored = owner.scheduler.schedule(job("stolen"))
-    assert owner.scheduler._store.claim(owner.membership.node_id, [stored.id], 0)
+    assert owner.scheduler.store.claim(owner.membership.node_id, [stored.id], 0)
     for _ in range(16):
         clock.sleep(4)
         owner.membership.run_once()
@@ -320,7 +320,7 @@ def test_engines_do_not_wake_each_other_for_a_limit_with_no_room(start, monkeypa
     engines[0].scheduler.schedule_many(job(0, limit, queue=queue) for queue in "aab")
     settle(*engines)
     for engine in engines:
-        monkeypatch.setattr(engine.scheduler._store, "announce", hints.append)
+        monkeypatch.setattr(engine.scheduler.store, "announce", hints.append)
     settle(*engines)
 
     assert (seen, hints) == ([0], [])
@@ -331,10 +331,10 @@ def test_a_stopping_engine_leaves_wake_ups_to_its_peers(url, start, clock):
     engine = start()
     engine.engine.close()
     manual_client(url, clock).schedule(job("for a peer"))
-    before = engine.scheduler._store.admission.notes("", 1e17, 10)
+    before = engine.scheduler.store.admission.notes("", 1e17, 10)
     engine.stay_alive()
 
-    assert engine.scheduler._store.admission.notes("", 1e17, 10) == before != []
+    assert engine.scheduler.store.admission.notes("", 1e17, 10) == before != []
 
 
 @on_sqlite
@@ -352,7 +352,7 @@ def test_limited_jobs_start_as_soon_as_their_queue_is_resumed(start):
 @on_sqlite
 def test_a_start_that_a_slow_write_delays_keeps_its_place(start, clock, monkeypatch):
     slow, quick = start(), start()
-    limit, admission = Quota("api", None, 1, 1), slow.scheduler._store.admission
+    limit, admission = Quota("api", None, 1, 1), slow.scheduler.store.admission
     swap, answers = admission.swap, []
 
     def admit(engine, job_id):

@@ -40,7 +40,7 @@ def test_census_tells_the_stages_and_queues_apart(url, clock, client):
     client.add_recurring("tick", job(), every=1)
     clock.sleep(5)
 
-    census = client._store.census(100)
+    census = client.store.census(100)
 
     assert counts(census) == {
         ("default", "failed"): 1,
@@ -60,7 +60,7 @@ def test_census_stops_counting_and_says_where(clock, client):
     began = clock.now
     client.schedule_many([*(job(n) for n in range(20, 0, -1)), job(500)])
     clock.sleep(30)
-    census = client._store.census(5)
+    census = client.store.census(5)
     assert "due" in census.capped
     assert "failed" not in census.capped
     assert 0 < counts(census)["default", "due"] < 20
@@ -75,10 +75,10 @@ def test_pages_cover_both_tables_once_despite_ties(url, clock, client, reverse):
     legacy.stop()
     in_order = [j.id for j in sorted(stored, key=lambda j: (j.run_at, j.id), reverse=reverse)]
 
-    found = pages(client._store, Search(reverse=reverse), 3)
+    found = pages(client.store, Search(reverse=reverse), 3)
 
     assert found == [in_order[start : start + 3] for start in range(0, 16, 3)]
-    assert counts(client._store.census(100)) == {("default", "scheduled"): 16}
+    assert counts(client.store.census(100)) == {("default", "scheduled"): 16}
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -87,7 +87,7 @@ def test_a_search_gives_up_and_can_be_resumed(client, reverse):
     stored = client.schedule_many(
         job(n // 3, key="common" if n % 19 else "rare") for n in range(40)
     )
-    found = pages(client._store, Search(text="rare", reverse=reverse), 10, effort=5)
+    found = pages(client.store, Search(text="rare", reverse=reverse), 10, effort=5)
     assert [] in found
     assert [id for page in found for id in page] == [j.id for j in stored[::19]][:: 1 - 2 * reverse]
 
@@ -102,7 +102,7 @@ def test_text_is_sought_as_it_stands(url, clock, client):
     named = client.schedule(job(2, func_args={"to": "ada@example.org"}))
 
     def find(text, **more):
-        return [job.id for job in client._store.find(Search(text=text, **more), 10, 100).jobs]
+        return [job.id for job in client.store.find(Search(text=text, **more), 10, 100).jobs]
 
     assert find("it BROKE") == find("jobs.fail") == [failed.id]
     assert find("order/7") == find("%") == [keyed.id]
@@ -117,7 +117,7 @@ def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, clien
     clock.sleep(5000)
     with connect(url) as sql:
         sql.exec_driver_sql("ANALYZE TABLE scheduled_jobs")
-    store, middle = client._store, Position(clock.now, "")
+    store, middle = client.store, Position(clock.now, "")
     me = Claimant("me")
     store.adopt(me, clock.now, clock.now + 9000, 100)
 
@@ -138,7 +138,7 @@ def test_jobs_behind_a_limit_hide_no_other_due_job(clock, client):
     client.schedule_many([job(1), job(1, queue="mail"), job(2, queue="mail"), job(60, queue="z")])
     clock.sleep(5)
 
-    census = client._store.census(10)
+    census = client.store.census(10)
 
     assert counts(census).items() >= {("default", "due"): 1, ("mail", "due"): 2}.items()
     assert ("z", "due") not in counts(census)
@@ -153,7 +153,7 @@ def test_a_search_by_stage_function_and_text_as_it_is_shown(clock, client):
     clock.sleep(5)
 
     def find(**fields):
-        return pages(client._store, Search("waiting", **fields), 10, 100)[0]
+        return pages(client.store, Search("waiting", **fields), 10, 100)[0]
 
     assert find(stage="due") == find(text="MÜLLER") == find(text='a, b", "order": 12') == [due.id]
     assert find(stage="blocked") == [limited.id]
@@ -167,5 +167,5 @@ def test_failed_jobs_are_paged_by_the_time_of_failure(clock, client, fail_a_job)
     for due in (10, 20, 30):  # each was due earlier than the last
         clock.sleep(1)
         failed.append(fail_a_job(run_at=datetime.fromtimestamp(clock.now - due, timezone.utc)))
-    found = pages(client._store, Search("failed", text="e", reverse=True, by_failure=True), 1, 2)
+    found = pages(client.store, Search("failed", text="e", reverse=True, by_failure=True), 1, 2)
     assert [id for page in found for id in page] == [stored.id for stored in reversed(failed)]

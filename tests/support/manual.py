@@ -3,7 +3,7 @@
 from mistral_sched.api import SCHEDULERS
 from mistral_sched.attempts.recorder import LINGER
 from mistral_sched.clock import Clock
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store
 
 
@@ -77,4 +77,4 @@ class ManualEngine:
         self.scheduler.stop(graceful=True)
 
     def crash(self):
-        self.scheduler._store.close()
+        self.scheduler.store.close()

@@ -52,7 +52,7 @@ def ask(app, target, method="GET", **given):
 
 @contextlib.contextmanager
 def statements(client):
-    seen, engine = [], client._store._db.dialect.engine
+    seen, engine = [], client.store._db.dialect.engine
     sa.event.listen(engine, "before_cursor_execute", note := lambda *args: seen.append(args[2]))
     yield seen
     sa.event.remove(engine, "before_cursor_execute", note)

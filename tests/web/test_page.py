@@ -144,7 +144,7 @@ def test_a_lost_engine_stays_for_an_hour_and_is_told_from_its_namesake(
     page.see("#job-body", f"vm#{heir.membership.node_id[-6:]}")
     clock.sleep(3600)
     heir.stay_alive()
-    assert client._store.admission.notes("lost/", 1e17, 1) == []
+    assert client.store.admission.notes("lost/", 1e17, 1) == []
 
 
 def test_results_and_progress_are_shown_as_text(page, client, start_engine):
@@ -159,7 +159,7 @@ def test_results_and_progress_are_shown_as_text(page, client, start_engine):
     assert page.texts("main img, dialog img, b") == []
 
     running = engine.scheduler.schedule(job())
-    with client._store._db.dialect.engine.begin() as sql:
+    with client.store._db.dialect.engine.begin() as sql:
         sql.exec_driver_sql("UPDATE scheduled_jobs SET progress = ?", (f'"{MARKUP}"',))
     page.open(client, f"#job={running.id}")
     for place in ("#progress", "#jobs"):
@@ -179,7 +179,7 @@ def test_it_shows_a_pod_and_why_it_waits(page, client, start_engine):
     engine = start_engine()
     stored = client.schedule(job())
     pods = [[stored.id, "job-1", "Pending", "ImagePullBackOff"]]
-    with client._store._db.dialect.engine.begin() as sql:
+    with client.store._db.dialect.engine.begin() as sql:
         sql.exec_driver_sql("UPDATE scheduler_nodes SET report = ?", (json.dumps({"pods": pods}),))
     page.open(engine.scheduler, f"#job={stored.id}")
     page.see("#job dd", "job-1 · Pending · ImagePullBackOff")

@@ -35,7 +35,7 @@ def test_failed_jobs_are_listed_by_time_of_failure(page, client, clock, start_en
     due_first = fail_a_job("due first")
     clock.sleep(1)
     fail_a_job("due last\n(Background on this error at: elsewhere)")
-    with client._store._db.dialect.engine.begin() as sql:
+    with client.store._db.dialect.engine.begin() as sql:
         later = "UPDATE scheduled_jobs SET failed_at = failed_at + 5 WHERE id = ?"
         sql.exec_driver_sql(later, (due_first.id,))
     page.open(client, "#state=failed")

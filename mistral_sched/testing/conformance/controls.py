@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.testing import ManualScheduler
 

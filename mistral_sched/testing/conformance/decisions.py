@@ -48,7 +48,7 @@ def test_a_cancelled_job_is_not_postponed(url, manual, journal):
     require(url, "history")
 
     def cancel_and_postpone():
-        manual._store.cancel(current_job().id, None)  # as from elsewhere: the job has not heard
+        manual.store.cancel(current_job().id, None)  # as from elsewhere: the job has not heard
         raise RetryAfter(HOUR)
 
     journal.action = cancel_and_postpone

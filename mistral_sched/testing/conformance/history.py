@@ -142,7 +142,7 @@ def test_a_record_expires_and_is_pruned_in_batches(url, manual):
     require(url, "history")
     *brief, lasting = manual.schedule_many([echoing(1, keep=10)] * 3 + [echoing(2)])
     manual.run_due()
-    history = manual._store.history
+    history = manual.store.history
     manual.advance(9)
     assert (history.prune(2), manual.result(brief[0].id)) == (0, 1)
     manual.advance(2)
@@ -156,7 +156,7 @@ def test_an_attempt_that_has_lost_its_job_leaves_no_record(url, manual, journal)
 
     def lose_the_job_once():
         if current_job().attempt == 1:
-            manual._store.redeliver(current_job()._run.capture, "stolen")
+            manual.store.redeliver(current_job()._run.capture, "stolen")
 
     journal.action = lose_the_job_once
     manual.schedule(controlled(jobs.act, keep=HOUR))

@@ -3,9 +3,9 @@
 import collections
 import random
 
+from mistral_sched.config.settings import load_settings
 from mistral_sched.controls import Controls
 from mistral_sched.records import Call, Claimant, Failure, NewJob, Node, Secret, Timer
-from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.survey import Search
 from mistral_sched.testing.manual import ManualClock

@@ -102,7 +102,7 @@ def test_a_batch_is_whole_up_to_the_limit_and_refused_beyond_it(url):
     assert not client.has_scheduled_jobs()
 
     client.schedule_many([job()] * 2048)
-    assert [tally.jobs for tally in client._store.census(1).tallies] == [2048]
+    assert [tally.jobs for tally in client.store.census(1).tallies] == [2048]
 
 
 def test_limits_above_the_servers_are_explained(url):
@@ -149,7 +149,7 @@ def test_engines_that_race_to_adopt_each_get_their_fill(url):
     engines = [ManualEngine(url, clock) for _ in range(4)]
 
     def adopt(engine):
-        return engine.scheduler._store.adopt(Claimant(engine.membership.node_id), 0, clock.now, 30)
+        return engine.scheduler.store.adopt(Claimant(engine.membership.node_id), 0, clock.now, 30)
 
     with ThreadPoolExecutor(4) as threads:
         shares = list(threads.map(adopt, engines))
@@ -173,7 +173,7 @@ def test_an_engine_reads_no_job_that_is_far_off(url, monkeypatch):
 def test_a_prefix_within_another_is_a_store_of_its_own(url):
     outer, inner = create_scheduler(url), create_scheduler(f"{url}/job")
     inner.schedule(job())
-    assert (outer.list_jobs(), outer._store.archive.dump("", 10)) == ([], [])
+    assert (outer.list_jobs(), outer.store.archive.dump("", 10)) == ([], [])
 
 
 def test_a_corrupt_record_is_passed_over_and_an_unknown_layout_refused(url, caplog):
@@ -217,7 +217,7 @@ def test_a_read_that_a_compaction_overtakes_starts_again(etcd, monkeypatch):
 
     def compact_first(snapshot, ids):
         if not overtaken:
-            client._store.announce(Hint.JOBS)
+            client.store.announce(Hint.JOBS)
             etcd.compact()
         overtaken.append(True)
         return records(snapshot, ids)
@@ -290,7 +290,7 @@ def test_accounts(etcd, caplog):
     client = create_scheduler(url)
     with create_scheduler(url, **ONLY_HINTS):
         for _ in range(2):
-            client._store._client._token = "expired.1"
+            client.store._client._token = "expired.1"
             client.wait(client.schedule(job(0)).id, 60)
 
     for wrong in (f"{host}/ours", f"me:s3@{host}/ours", f"me:s3%2Fcr%40t@{host}/theirs"):

@@ -115,5 +115,5 @@ def test_a_heartbeat_leaves_a_deep_backlog_for_the_poller_to_search(url, monkeyp
         answers = []
         for _ in range(3):
             manual.schedule(noting("unserved", queue="other"))
-            answers.append(manual._store.registry.heartbeat(Node("me", "me"), 10).unowned_jobs)
+            answers.append(manual.store.registry.heartbeat(Node("me", "me"), 10).unowned_jobs)
     assert answers == [False, False, True]

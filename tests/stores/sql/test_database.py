@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerError, current_job
+from mistral_sched.config.settings import load_settings
 from mistral_sched.records import Note
-from mistral_sched.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.testing.conformance import jobs
 from mistral_sched.testing.conformance.harness import (

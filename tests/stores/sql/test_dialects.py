@@ -93,7 +93,7 @@ def test_times_are_exact_on_a_server_that_rounds_floats(tuned, make, pooled):
         if pooled:
             url = stack.enter_context(servers.started(PgBouncer(url))).url
         client = make(url)
-        registry = client._store.registry
+        registry = client.store.registry
         for number in range(10):
             registry.register(Node(str(number), "dead"))
         stored = [client.schedule(note(after=HOUR)) for _ in range(10)]
@@ -105,7 +105,7 @@ def test_times_are_exact_on_a_server_that_rounds_floats(tuned, make, pooled):
 
 @pytest.mark.stores("postgresql")
 def test_sessions_that_wait_are_exempt_from_the_idle_timeout(tuned, make):
-    store = make(tuned(idle_session_timeout="30s"))._store
+    store = make(tuned(idle_session_timeout="30s")).store
     for line in (store.lock_line(), store.hint_line()):
         with contextlib.closing(line), line._session() as link:
             assert link.execute("SHOW idle_session_timeout").scalar() == "0"
@@ -122,7 +122,7 @@ def test_a_mysql_session_gets_our_settings_whatever_it_began_with(url, make, jou
     scheduler.schedule_many([note(after=HOUR)] * 30)
 
     assert (len(journal.values), len(scheduler.list_jobs())) == (30, 30)
-    with contextlib.closing(scheduler._store.lock_line()) as line, line._session() as link:
+    with contextlib.closing(scheduler.store.lock_line()) as line, line._session() as link:
         assert link.execute("SELECT @@wait_timeout").scalar() > 60
 
 
@@ -188,7 +188,7 @@ def test_a_hosts_engine_keeps_its_driver(url, make):
     engine = sa.create_engine(url)  # which driver this means depends on SQLAlchemy's version
     with make(engine) as scheduler:
         run(scheduler, note())
-        assert scheduler._store._db.dialect.engine.driver == engine.driver
+        assert scheduler.store._db.dialect.engine.driver == engine.driver
     engine.dispose()
 
 
@@ -251,7 +251,7 @@ def test_a_missing_grant_user_or_database_is_no_passing_fault(empty_url, store_n
         admin.exec_driver_sql(f"GRANT SELECT ON {tables} TO {account}")
         reader = client(username=user)
         assert reader.list_jobs() == []
-        for write in (lambda: reader.schedule(note()), reader._store.check_writable, reader.start):
+        for write in (lambda: reader.schedule(note()), reader.store.check_writable, reader.start):
             with pytest.raises(ConfigError, match="grant this user"):
                 write()
         reader.stop()
@@ -286,7 +286,7 @@ def test_an_account_that_may_not_log_in_is_no_passing_fault(empty_url, make, rul
 def test_a_table_that_was_dropped_is_no_passing_fault(empty_url, make):
     migrate.upgrade(empty_url)
     client = make(empty_url)
-    client._store.check_writable()
+    client.store.check_writable()
     with connect(empty_url) as admin:
         admin.exec_driver_sql("DROP TABLE scheduled_jobs")
 

@@ -109,7 +109,7 @@ def test_a_sweep_goes_on_from_where_it_stopped(url, engine):
     with connect(url) as sql:  # as when an engine dies just after each first job
         sql.execute(schema.jobs.delete().where(schema.jobs.c.status == 0))
 
-    store = engine.scheduler._store
+    store = engine.scheduler.store
     assert store.keys.sweep(None, 4) == (keys[:4], keys[3])
     assert store.keys.sweep(keys[7], 4) == (keys[8:], None)
     assert store.keys.neglected(100) == keys
@@ -144,7 +144,7 @@ def analyze(url):
 @on_servers
 def test_a_long_line_of_one_key_is_not_read_through(url, engine):
     first, *_ = engine.scheduler.schedule_many([job(key="k", serial=True)] * 5000)
-    store = engine.scheduler._store
+    store = engine.scheduler.store
     analyze(url)
     assert store.cancel(first.id, None)
 
@@ -154,7 +154,7 @@ def test_a_long_line_of_one_key_is_not_read_through(url, engine):
 
 @on_servers
 def test_another_queues_backlog_is_not_read_through(url, engine):
-    client, store = manual_client(url, engine.clock), engine.scheduler._store
+    client, store = manual_client(url, engine.clock), engine.scheduler.store
     client.schedule_many([job(queue="unserved")] * 5000)
     engine.clock.sleep(1)
     client.schedule(job())
@@ -170,7 +170,7 @@ def test_another_queues_backlog_is_not_read_through(url, engine):
 def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
     jobs = (job(key=str(n // 2), serial=True, run_after=60) for n in range(6000))
     engine.scheduler.schedule_many(jobs)
-    store = engine.scheduler._store
+    store = engine.scheduler.store
     analyze(url)
 
     assert rows_read(url, store, lambda: store.keys.sweep(None, 20)) < 500
@@ -179,11 +179,11 @@ def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
 @pytest.mark.stores("sqlite")
 def test_a_search_for_new_jobs_begins_where_the_last_one_did(url, engine, monkeypatch):
     """What lies before may be finished jobs that a long snapshot keeps in PostgreSQL's index."""
-    client, store = manual_client(url, engine.clock), engine.scheduler._store
+    client, store = manual_client(url, engine.clock), engine.scheduler.store
     hints, spans, adopt = [], [], store.adopt
     engine.turn()
     searched_at = engine.clock.now
-    monkeypatch.setattr(client._store, "announce", hints.append)
+    monkeypatch.setattr(client.store, "announce", hints.append)
     monkeypatch.setattr(store, "adopt", lambda *args: spans.append(args[1]) or adopt(*args))
 
     client.schedule(job("new"))

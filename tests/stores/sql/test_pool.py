@@ -4,7 +4,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from mistral_sched.settings import load_settings
+from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.sql import pool
 from tests.support.clusters import NO_HEARTBEATS, on_servers

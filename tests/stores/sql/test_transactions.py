@@ -199,7 +199,7 @@ def test_complete_raises_capture_lost_once_the_job_is_stolen(
 
     journal.action = body
     # No renewals, and no thief yet: Galera fails a write that meets another node's on one row.
-    monkeypatch.setattr(type(scheduler._store), "renew", lambda store, captures: {})
+    monkeypatch.setattr(type(scheduler.store), "renew", lambda store, captures: {})
     job = scheduler.schedule(call(jobs.act))
     wait_until(lambda: journal.values)
     with host_engine.begin() as connection:  # as if its engine had been frozen for a day
@@ -231,7 +231,7 @@ def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
     client, host_engine, scheduler_type
 ):
     """A planner would rather scan such a table, and a scan meets the uncommitted row."""
-    store, due = client._store, [note(run_at=datetime(2000, 1, 1, tzinfo=timezone.utc))] * 3
+    store, due = client.store, [note(run_at=datetime(2000, 1, 1, tzinfo=timezone.utc))] * 3
     with host_engine.begin() as connection:
         client.schedule(note(after=60), session=connection)
         stored = {job.id for job in client.schedule_many(due)}

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mistral_sched.controls import Controls
 from mistral_sched.engine.legacy import LegacyEngine
 from mistral_sched.errors import InvalidJob
 from mistral_sched.records import NewJob
-from mistral_sched.schedulers.base import BaseScheduler
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.base import Admission, Session
 from mistral_sched.stores.history import Groups, History
 
+if TYPE_CHECKING:
+    import asyncio
 
-class LegacyScheduler(BaseScheduler):
-    _engine: LegacyEngine | None
 
-    def _new_engine(self) -> LegacyEngine:
+class LegacyScheduler(Scheduler):
+    def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> LegacyEngine:
         return LegacyEngine(self._runtime)
 
     def _check_controls(self, controls: Controls) -> None:
@@ -27,7 +29,7 @@ class LegacyScheduler(BaseScheduler):
         raise InvalidJob("the legacy scheduler has no pauses; use scheduler_type = default")
 
     def _history(self, feature: str) -> History:
-        return self._store.require_legacy()._require_history(feature)
+        return self.store.require_legacy()._require_history(feature)
 
     def _groups(self) -> Groups:
         raise InvalidJob(
@@ -35,8 +37,8 @@ class LegacyScheduler(BaseScheduler):
         )
 
     def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
-        self._store.require_legacy().insert(jobs)
+        self.store.require_legacy().insert(jobs)
         return {}
 
     def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        self._store.require_legacy().insert_in(session, jobs, lambda: None)
+        self.store.require_legacy().insert_in(session, jobs, lambda: None)

@@ -1,0 +1,1 @@
+"""All that knows the legacy scheduler and its table."""
