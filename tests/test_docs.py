@@ -90,6 +90,7 @@ def run_examples(blocks, directory):
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
 @each_page
 def test_the_examples_run(page, tmp_path, environment):
     run_examples(examples(page.read_text()), tmp_path)
