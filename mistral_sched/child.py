@@ -30,12 +30,11 @@ from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
 from mistral_sched.calls.loading import Loader
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.process import exceptions, logs, messages
+from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
 from mistral_sched.scheduler import Scheduler, Session
-from mistral_sched.schedulers.base import BaseScheduler
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import JobTable
 
@@ -118,30 +117,28 @@ class _Server:
         if self._main_is_loaded or not where:
             return
         # An unguarded script would schedule its jobs again in each child, without end.
-        BaseScheduler._refusal = _UNGUARDED
+        Scheduler.refusal = _UNGUARDED
         try:
             if "name" in where:
                 names = runpy.run_module(where["name"], run_name="__mp_main__", alter_sys=True)
             else:
                 names = runpy.run_path(where["path"], run_name="__mp_main__")
         finally:
-            BaseScheduler._refusal = None
+            Scheduler.refusal = None
         module = types.ModuleType("__mp_main__")
         vars(module).update(names)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = module
         self._main_is_loaded = True
 
     @functools.cached_property
-    def scheduler(self) -> BaseScheduler:
+    def scheduler(self) -> Scheduler:
         """A client, made when a job first needs it: importing a store takes long."""
         settings = self._set_up.settings
         listeners = [self._headers, *self._listeners.listeners]
         connection = self._connect(settings.connection or "")
-        scheduler = scheduler_from_settings(
+        return scheduler_from_settings(
             connection, settings, self._session_provider, self._context, listeners
         )
-        assert isinstance(scheduler, BaseScheduler)
-        return scheduler
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="mistral_sched-engine", daemon=True).start()
@@ -205,7 +202,7 @@ class _Server:
         threads = threading.enumerate()
         self._family.begin_attempt()
         failure = self._load_main_for(capture.call) or self._invoker.invoke(capture.call, run)
-        attempt.exception = getattr(failure, "exception", None)
+        attempt.exception = raised = getattr(failure, "exception", None)
         if isinstance(failure, Raised):
             job._note_error(failure.exception)
         if isinstance(failure, Raised | GaveUp):  # an exception may not pickle
@@ -231,7 +228,7 @@ class _Server:
             left_open=bool(left_open),
             used_scheduler=job.used_scheduler,
             memory=_resident_memory() if settings.process_max_memory else 0,
-            exception=None if attempt.exception is None else exceptions.pack(attempt.exception),
+            exception=None if raised is None else messages.PackedException.of(raised),
             left_running=left_running,
         )
 
