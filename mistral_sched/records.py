@@ -239,6 +239,8 @@ class Schedule(NamedTuple):
     factory_name: str | None
     arguments: str | None
     serializers: str | None
+    context: str | None
+    """Only the name of the script, for a function in `__main__`. Never a request's context."""
     key: str | None
     options: str | None
     queue: str

@@ -104,6 +104,8 @@ class Store(abc.ABC):
     """If not, a `tx` is refused before it reaches the store."""
     max_edits: int
     """How many locks and edits, together, one decision can have."""
+    pause_between_batches: float = 0
+    """How long a run of large writes must leave the store free, for other writers to get in."""
     clock: StoreClock
     notifier: Notifier
     session_locks: Callable[[], SessionLocks] | None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from mistral_sched.records import Edit, Job
+from mistral_sched.records import FAILED, Edit, Job
 from mistral_sched.stores.base import Store, Transaction
+from mistral_sched.stores.queries import Filter
 
 
 def change_jobs(
@@ -29,3 +30,12 @@ def change_jobs(
         missed = {edit.job.id: edit.job.version for edit in edits if edit.job.id not in changed}
         jobs = [job for job in store.get(missed, tx) if wait or job.version != missed[job.id]]
     return made
+
+
+def purge_failed(store: Store, older_than: float, limit: int) -> int:
+    """Remove up to `limit` jobs that failed at least so long ago. Return how many."""
+    store.clock.sync(0)
+    jobs = store.find(
+        Filter(states=FAILED, failed_by=store.clock.latest() - older_than), limit
+    ).jobs
+    return len(store.change([Edit(job, None) for job in jobs])) if jobs else 0

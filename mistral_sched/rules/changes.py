@@ -1,0 +1,36 @@
+"""What a user's request does to a job. Each rule gives None for a job that it does not concern."""
+
+from __future__ import annotations
+
+from mistral_sched.records import FAILED, Edit, Finished, Job, State
+from mistral_sched.rules import states
+
+
+def cancel(job: Job, record: Finished | None) -> Edit | None:
+    """A waiting job is removed. A running one is marked, so that it stops and never starts again."""
+    if job.tick or job.state in FAILED:
+        return None
+    if job.running:
+        return None if job.cancelled else Edit(job, {"cancelled": True})
+    return Edit(job, None, record)
+
+
+def reschedule(job: Job, run_at: float) -> Edit | None:
+    """The job loses its owner, whose timer is now wrong, and any slot of its limit.
+
+    The new token makes every edit that was based on the old time miss.
+    """
+    if job.tick or job.state in FAILED or job.running or job.cancelled:
+        return None
+    state = states.past_key(job) if job.state in (State.READY, State.HELD_LIMIT) else job.state
+    return Edit(job, {"run_at": run_at, "state": state, "owner": None, "token": job.token + 1})
+
+
+def retry(job: Job, now: float) -> Edit | None:
+    """A failed job is due now, with a clean slate. Only `attempt` goes on counting."""
+    if job.tick or job.state not in FAILED:
+        return None
+    changes = {"state": states.past_merge(job), "run_at": now, "cancelled": False}
+    counts = dict.fromkeys(("crashes", "failures", "postponed"), 0)
+    traces = dict.fromkeys(("error", "failed_at", "progress", "tried_by"))
+    return Edit(job, {**changes, **counts, **traces})
