@@ -8,11 +8,14 @@ import importlib
 
 import pytest
 
-_SUITES = (
+_MODULES = (
     "changing",
+    "comparison",
+    "controls",
     "decisions",
     "failures",
     "groups",
+    "harness",
     "history",
     "interface",
     "keys",
@@ -23,18 +26,15 @@ _SUITES = (
     "retries",
     "scheduling",
 )
-_FIXTURES = {
-    "harness": ("client", "journal", "make", "scheduler", "scheduler_type"),
-    "controls": ("manual",),
-}
+_FIXTURES = ("bare_store", "client", "journal", "make", "manual", "scheduler", "scheduler_type")
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in (*_SUITES, *_FIXTURES)))
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _MODULES))
 
 __all__ = []
-for _name in (*_SUITES, *_FIXTURES):
+for _name in _MODULES:
     _contents = vars(importlib.import_module(f"{__name__}.{_name}"))
     assert "pytestmark" not in _contents, "a module's marks are not imported; mark each test"
-    for _export in _FIXTURES.get(_name) or [n for n in _contents if n.startswith("test_")]:
+    for _export in (n for n in _contents if n.startswith("test_") or n in _FIXTURES):
         assert _export not in __all__, f"{_export} would hide a test of the same name"
         globals()[_export] = _contents[_export]
         __all__.append(_export)

@@ -1,13 +1,12 @@
 """Fixtures and shorthands for the job controls, which only the default scheduler has."""
 
-from contextlib import closing
 from dataclasses import replace
 from datetime import datetime, timezone
 
 import pytest
 
-from mistral_sched.config.settings import load_settings
-from mistral_sched.stores import open_store
+from mistral_sched import current_job
+from mistral_sched.records import Edit
 from mistral_sched.testing import ManualScheduler
 
 from . import jobs
@@ -23,13 +22,6 @@ def manual(url, journal):
     """A scheduler on the store under test, whose clock moves only when told."""
     with ManualScheduler(url, now=START) as scheduler:
         yield scheduler
-
-
-def require(url, part):
-    """Skip the test on a store that lacks an optional part."""
-    with closing(open_store(url, load_settings())) as store:
-        if getattr(store, part) is None:
-            pytest.skip(f"this store has no {part}")
 
 
 def controlled(function, *, after=0, key="k", **controls):
@@ -48,6 +40,12 @@ def pass_time(manual, seconds):
 
 def due_in(manual, job):
     return (manual.get(job.id).run_at - manual.now).total_seconds()
+
+
+def edit_running_job(manual, changes):
+    """From inside a job, and as another process would, so that the job does not hear of it."""
+    [job] = manual.store.get([current_job().id])
+    assert manual.store.change([Edit(job, changes)])
 
 
 def waiting(scheduler):

@@ -3,7 +3,7 @@
 from mistral_sched import Retry, RetryAfter, current_job
 
 from . import jobs
-from .controls import controlled, default_only, due_in, noting, pass_time, require
+from .controls import controlled, default_only, due_in, edit_running_job, noting, pass_time
 from .harness import HOUR, run_to_failure, started
 
 
@@ -12,16 +12,13 @@ def postponing(seconds, times, **options):
 
 
 @default_only
-def test_a_job_may_postpone_itself_more_often_than_it_may_crash(url, make):
-    require(url, "history")
+def test_a_job_may_postpone_itself_more_often_than_it_may_crash(make):
     scheduler = started(make(max_deliveries=1))
     job = scheduler.schedule(postponing(0.01, times=4, keep=HOUR))
     assert scheduler.result(job.id, jobs.PATIENCE) == 5
 
 
-def test_retry_after_waits_that_long_and_uses_no_retry(url, manual, journal):
-    require(url, "history")
-
+def test_retry_after_waits_that_long_and_uses_no_retry(manual, journal):
     def postpone_then_fail():
         if current_job().attempt <= 2:
             raise RetryAfter(30)
@@ -35,8 +32,7 @@ def test_retry_after_waits_that_long_and_uses_no_retry(url, manual, journal):
     assert (journal.values, manual.get(job.id).state) == ([3, 4], "failed")
 
 
-def test_a_serial_job_that_is_postponed_keeps_its_place(url, manual, journal):
-    require(url, "history")
+def test_a_serial_job_that_is_postponed_keeps_its_place(manual, journal):
     manual.schedule_many([postponing(30, times=1, serial=True), noting("second", serial=True)])
     manual.run_due()
     manual.schedule(noting("third", serial=True))
@@ -44,11 +40,9 @@ def test_a_serial_job_that_is_postponed_keeps_its_place(url, manual, journal):
     assert journal.values == [1, 2, "second", "third"]
 
 
-def test_a_cancelled_job_is_not_postponed(url, manual, journal):
-    require(url, "history")
-
+def test_a_cancelled_job_is_not_postponed(manual, journal):
     def cancel_and_postpone():
-        manual.store.cancel(current_job().id, None)  # as from elsewhere: the job has not heard
+        edit_running_job(manual, {"cancelled": True})
         raise RetryAfter(HOUR)
 
     journal.action = cancel_and_postpone

@@ -6,12 +6,11 @@ from mistral_sched import InvalidJob, Limit, SchedulerJob
 from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
-from .controls import controlled, default_only, noting, pass_time, require, waiting
+from .controls import controlled, default_only, noting, pass_time, waiting
 from .harness import HOUR, failure_of, finish
 
 
-def test_a_group_needs_a_filter(url, manual):
-    require(url, "groups")
+def test_a_group_needs_a_filter(manual):
     for change in (manual.cancel_all, manual.retry_all):
         with pytest.raises(InvalidJob, match="a key, a queue or a function"):
             change()
@@ -27,8 +26,7 @@ def test_a_group_needs_a_filter(url, manual):
         ({"key": "a%"}, [1, 2, 3, 4]),
     ],
 )
-def test_cancel_all_takes_what_matches_every_filter(url, manual, filters, left):
-    require(url, "groups")
+def test_cancel_all_takes_what_matches_every_filter(manual, filters, left):
     manual.add_recurring("spared", noting(0, key="a", queue="mail"), every=HOUR)
     manual.schedule_many(
         [
@@ -42,8 +40,7 @@ def test_cancel_all_takes_what_matches_every_filter(url, manual, filters, left):
     assert (waiting(manual), len(manual.list_recurring())) == (left, 1)
 
 
-def test_cancel_all_spans_batches_and_leaves_records(url, manual):
-    require(url, "groups")
+def test_cancel_all_spans_batches_and_leaves_records(manual):
     plain = SchedulerJob(HOUR, func_name=jobs.note)
     *_, kept = manual.schedule_many([plain] * 1100 + [noting(1, after=HOUR, keep=HOUR)])
     assert manual.cancel_all(queue="default") == 1101
@@ -51,16 +48,14 @@ def test_cancel_all_spans_batches_and_leaves_records(url, manual):
     assert [(r.id, r.outcome, r.key) for r in manual.history()] == [(kept.id, "cancelled", "k")]
 
 
-def test_cancel_all_passes_on_the_turn_of_a_key(url, manual, journal):
-    require(url, "groups")
+def test_cancel_all_passes_on_the_turn_of_a_key(manual, journal):
     manual.schedule_many([controlled(jobs.echo, serial=True), noting("next", serial=True)])
     assert manual.cancel_all(func_name=jobs.echo) == 1
     assert (pass_time(manual, 0), journal.values) == (1, ["next"])
 
 
 @default_only
-def test_cancel_all_tells_running_jobs_to_stop_and_spares_failed_ones(url, scheduler, journal):
-    require(url, "groups")
+def test_cancel_all_tells_running_jobs_to_stop_and_spares_failed_ones(scheduler, journal):
     failed = failure_of(scheduler, scheduler.schedule(controlled(jobs.fail)))
     running, _ = scheduler.schedule_many([controlled(jobs.hold_until_told), noting(1, after=HOUR)])
     wait_until(lambda: running.id in journal.values)
@@ -70,8 +65,7 @@ def test_cancel_all_tells_running_jobs_to_stop_and_spares_failed_ones(url, sched
 
 
 @default_only
-def test_retry_all_runs_the_failed_jobs_that_match(url, scheduler, client, journal):
-    require(url, "groups")
+def test_retry_all_runs_the_failed_jobs_that_match(scheduler, client, journal):
     *chosen, other = scheduler.schedule_many(
         [
             controlled(jobs.fail),

@@ -19,7 +19,7 @@ from mistral_sched import (
 from mistral_sched.testing.waiting import wait_until
 
 from . import jobs
-from .controls import START, controlled, default_only, noting, pass_time, require
+from .controls import START, controlled, default_only, edit_running_job, noting, pass_time
 from .harness import HOUR, ids, run, started
 from .jobs import PATIENCE
 
@@ -29,8 +29,7 @@ def echoing(value, keep=HOUR, **options):
 
 
 @default_only
-def test_a_result_is_read_from_anywhere(url, make, client):
-    require(url, "history")
+def test_a_result_is_read_from_anywhere(make, client):
     value = {"name": "Zoë \U0001f600 '\\ \0", "rows": [1, 2.5, None]}
     job = client.schedule(echoing(value))
     with ThreadPoolExecutor() as threads:
@@ -46,8 +45,7 @@ def test_a_result_is_read_from_anywhere(url, make, client):
 
 
 @default_only
-def test_a_typed_call_and_its_result_keep_their_types(url, scheduler):
-    require(url, "history")
+def test_a_typed_call_and_its_result_keep_their_types(scheduler):
     order = uuid4()
     job = SchedulerJob.call(jobs.bill, order, Decimal("0.10"), Decimal("0.20")).options(keep=HOUR)
     stored = scheduler.schedule(job)
@@ -56,8 +54,7 @@ def test_a_typed_call_and_its_result_keep_their_types(url, scheduler):
 
 
 @default_only
-def test_result_says_why_there_is_none(url, scheduler):
-    require(url, "history")
+def test_result_says_why_there_is_none(scheduler):
     plain = run(scheduler, noting(1))
     failed, later = scheduler.schedule_many(
         [controlled(jobs.fail, keep=HOUR), echoing(1, after=HOUR)]
@@ -77,8 +74,7 @@ def test_result_says_why_there_is_none(url, scheduler):
 
 
 @default_only
-def test_a_job_that_is_told_to_stop_is_recorded_as_cancelled(url, scheduler, journal):
-    require(url, "history")
+def test_a_job_that_is_told_to_stop_is_recorded_as_cancelled(scheduler, journal):
     job = scheduler.schedule(controlled(jobs.hold_until_told, keep=HOUR))
     wait_until(lambda: journal.values)
     assert not scheduler.cancel(job.id)
@@ -87,8 +83,7 @@ def test_a_job_that_is_told_to_stop_is_recorded_as_cancelled(url, scheduler, jou
 
 
 @default_only
-def test_a_result_that_cannot_be_kept_does_not_repeat_its_job(url, make, client, journal):
-    require(url, "history")
+def test_a_result_that_cannot_be_kept_does_not_repeat_its_job(make, client, journal):
     stored = client.schedule_many(
         [controlled(jobs.return_a_lock, keep=HOUR, retry=Retry(delay=0)), echoing("x" * 2000)]
     )
@@ -102,8 +97,7 @@ def test_a_result_that_cannot_be_kept_does_not_repeat_its_job(url, make, client,
 
 
 @default_only
-def test_the_retention_of_the_process_that_ends_a_job_is_the_default(url, make, client):
-    require(url, "history")
+def test_the_retention_of_the_process_that_ends_a_job_is_the_default(make, client):
     kept, unkept = client.schedule_many([echoing(1, keep=None), echoing(2, keep=0)])
     engine = started(make(finished_job_retention=HOUR))
     assert client.result(kept.id, PATIENCE) == 1
@@ -115,14 +109,12 @@ def test_the_retention_of_the_process_that_ends_a_job_is_the_default(url, make, 
 
 
 @default_only
-def test_progress_reaches_the_store_while_the_job_runs(url, make, client):
-    require(url, "history")
+def test_progress_reaches_the_store_while_the_job_runs(make, client):
     job = started(make(captured_job_timeout=3)).schedule(controlled(jobs.report_progress))
     wait_until(lambda: client.get(job.id).progress == {"done": 1000})
 
 
-def test_history_is_filtered_exactly_and_comes_latest_first(url, manual):
-    require(url, "history")
+def test_history_is_filtered_exactly_and_comes_latest_first(manual):
     stored = []
     for job in (echoing(1, key="a"), echoing(2, key="A "), noting(3, key="a", keep=HOUR)):
         stored.append(manual.schedule(job))
@@ -138,25 +130,21 @@ def test_history_is_filtered_exactly_and_comes_latest_first(url, manual):
     assert manual.history(id=first)[0].finished_at == START + timedelta(seconds=1)
 
 
-def test_a_record_expires_and_is_pruned_in_batches(url, manual):
-    require(url, "history")
+def test_a_record_expires_and_is_purged_in_batches(manual):
     *brief, lasting = manual.schedule_many([echoing(1, keep=10)] * 3 + [echoing(2)])
     manual.run_due()
-    history = manual.store.history
     manual.advance(9)
-    assert (history.prune(2), manual.result(brief[0].id)) == (0, 1)
+    assert (manual.store.purge(2), manual.result(brief[0].id)) == (0, 1)
     manual.advance(2)
     assert ids(manual.history()) == [lasting.id]
-    assert [history.prune(2) for _ in range(3)] == [2, 1, 0]
+    assert [manual.store.purge(2) for _ in range(3)] == [2, 1, 0]
     assert manual.result(lasting.id) == 2
 
 
-def test_an_attempt_that_has_lost_its_job_leaves_no_record(url, manual, journal):
-    require(url, "history")
-
+def test_an_attempt_that_has_lost_its_job_leaves_no_record(manual, journal):
     def lose_the_job_once():
         if current_job().attempt == 1:
-            manual.store.redeliver(current_job()._run.capture, "stolen")
+            edit_running_job(manual, {"captured_at": None, "owner": None, "crashes": 1})
 
     journal.action = lose_the_job_once
     manual.schedule(controlled(jobs.act, keep=HOUR))
@@ -164,9 +152,7 @@ def test_an_attempt_that_has_lost_its_job_leaves_no_record(url, manual, journal)
     assert [record.attempt for record in manual.history()] == [2]
 
 
-def test_a_schedule_shows_how_its_last_run_ended(url, manual, journal):
-    require(url, "history")
-
+def test_a_schedule_shows_how_its_last_run_ended(manual, journal):
     def last_run():
         return manual.list_recurring()[0].last_run
 

@@ -1,180 +1,228 @@
-"""The store gives SQLite's answers, call for call, in a seeded random history."""
+"""What `Store` promises, method by method, with no scheduler above it."""
 
-import collections
-import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
 
 from mistral_sched.config.settings import load_settings
-from mistral_sched.controls import Controls
-from mistral_sched.records import Call, Claimant, Failure, NewJob, Node, Secret, Timer
+from mistral_sched.records import (
+    FAILED,
+    Call,
+    CopyReceipt,
+    Edit,
+    Finished,
+    Job,
+    LimitUsage,
+    LostNode,
+    Node,
+    PausedQueue,
+    Schedule,
+    Secret,
+    State,
+    Timer,
+)
 from mistral_sched.stores import open_store
-from mistral_sched.stores.survey import Search
+from mistral_sched.stores.base import Changes, Overdue, Unowned, Urgent
+from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.testing.manual import ManualClock
 
-QUEUES = ("default", "mail")
-KEYS = ("a", "a/b", "é %")
-FUNCTIONS = ("app.one", "app.two")
+from .harness import ids
+
+NOW = 1_800_000_000.0
+CALL = Call("app.work", None, '{"n":1}', None, None)
+ME, PEER = Node("me", "here"), Node("peer", "there")
 
 
-class History:
-    def __init__(self, urls, seed):
-        self.clock, self.random = ManualClock(1_800_000_000.0), random.Random(seed)
-        self.stores = [open_store(url, load_settings(), self.clock) for url in urls]
-        self.engines, self.ids, self.captures = [], [], []
-        self.answered = set()
-        self.register()
+@pytest.fixture
+def bare_store(url):
+    """The store under test, with two engines, on a clock that `clock.local.sleep` moves."""
+    with closing(open_store(url, load_settings(), ManualClock(NOW))) as store:
+        store.register(ME)
+        store.register(PEER)
+        yield store
 
-    def both(self, name, call):
-        expected, answer = map(call, self.stores)
-        assert answer == expected, name
-        if expected:
-            self.answered.add(name)
-        return expected
 
-    def pick(self, *choices):
-        return self.random.choice(choices)
+def new_job(id, after=0, **columns):
+    return Job(id, NOW + after, CALL, **columns)
 
-    def some(self, population):
-        return self.random.sample(population[-15:], min(len(population), 8))
 
-    def me(self):
-        return Claimant(self.pick(*self.engines[-2:]).id, self.pick(*QUEUES))
+def record(id, expires_after=60):
+    return Finished(id, "done", NOW, NOW + expires_after, "app.work", "default", 1, "here")
 
-    def new_job(self, controls):
-        self.ids.append(f"job-{len(self.ids):04}")
-        arguments = '{"text":"%s"}' % ("x" * self.pick(1, 1000))
-        call = Call(self.pick(*FUNCTIONS), None, arguments, None, self.pick(None, Secret("{}")))
-        run_at = self.clock.now + self.random.uniform(-5, 15)
-        return NewJob(self.ids[-1], run_at, controls.key, call, controls=controls)
 
-    def register(self):
-        self.engines.append(node := Node(f"engine-{len(self.engines):03}", "host", queues=QUEUES))
-        self.both("register", lambda store: store.registry.register(node))
+def every_job(store):
+    return store.find(Filter(tick=None), None, order="id", whole=True).jobs
 
-    def lose_engine(self):
-        node = self.pick(*self.engines[-2:])
-        self.pick(self.unregister, self.evict, self.stop)(node)
-        self.register()
-        self.register()
 
-    def unregister(self, node):
-        self.both("unregister", lambda store: store.registry.unregister(node.id))
+def test_a_job_is_stored_just_as_it_is(bare_store):
+    call = Call("send", "app.mailer", '{"to":"é"}', '{"to":"app.S"}', Secret('{"token":1}'))
+    job = Job("a", NOW + 0.000001, call, "k", '{"keep":5.0}', "mail", 7, True, "acme")
+    job.token, job.slot_token, job.attempt = 9, 8, 7
+    job.crashes, job.failures, job.postponed = 3, 2, 1
+    job.state, job.failed_at, job.error, job.tried_by = State.UNLOADABLE, NOW, "no", "me peer"
+    job.cancelled, job.lingers_on, job.progress = True, "peer", "[1]"
+    running = new_job("b", owner="me", captured_at=NOW, token=1, attempt=1)
+    tick = new_job("c", tick=True, schedule="nightly", schedule_id="c")
 
-    def evict(self, node):
-        """First as it was before its last heartbeat, which must fail."""
-        self.heartbeat(node)
-        for seen in (node, node._replace(heartbeat_at=self.clock.now)):
-            self.both("evict", lambda store: store.registry.evict(seen))  # noqa: B023
+    assert bare_store.insert([job, running, tick])
+    assert every_job(bare_store) == [job, running, tick]
+    assert bare_store.get(["a", "absent"], whole=True) == [job]
+    assert ids(bare_store.get(["c"])) == ["c"]
+    assert ids(bare_store.find(Filter(), None, order="id").jobs) == ["a", "b"]
 
-    def stop(self, node):
-        self.heartbeat(node._replace(stopping=True, report="{}"))
-        self.both("nodes", lambda store: store.registry.nodes())
 
-    def heartbeat(self, node=None):
-        node = node or self.engines[-1]
-        for store in self.stores:  # a roster may show things as they were before its own beat
-            store.registry.heartbeat(node, 3)
-        self.both("heartbeat", lambda store: _without_reports(store.registry.heartbeat(node, 3)))
+def test_if_key_unused_stores_nothing_while_the_key_is_in_use(bare_store):
+    bare_store.insert([new_job("a", key="k")])
+    assert not bare_store.insert([new_job("b", key="k")], if_key_unused=True)
+    stored = bare_store.insert([new_job("c", key="other")], if_key_unused=True)
+    assert ids(every_job(bare_store)) == (["a", "c"] if stored else ["a"])
 
-    def insert(self):
-        jobs = []
-        for _ in range(self.pick(1, 3)):
-            me, priority = self.me(), self.pick(0, 0, 7, 100)
-            controls = Controls(priority=priority, queue=me.queue, key=self.pick(None, *KEYS))
-            jobs.append(job := self.new_job(controls))
-            job.owner = self.pick(None, me.owner)
-        self.both("insert", lambda store: store.insert(jobs))
 
-    def settle(self):
-        how = [(self.pick("add", "add", "skip", "replace"), self.pick(*KEYS)) for _ in range(2)]
-        jobs = [
-            self.new_job(Controls(None, w, w == "add" or self.pick(True, False), key=k))
-            for w, k in how
+def test_a_capture_takes_only_the_owners_due_jobs_and_can_be_repeated(bare_store):
+    jobs = [new_job("due", 1, owner="me"), new_job("later", 3, owner="me")]
+    jobs += [new_job("peers", owner="peer"), new_job("held", key="k", state=State.HELD_KEY)]
+    bare_store.insert(jobs)
+    for _ in range(2):
+        [job] = bare_store.capture("me", ids(jobs), 2)
+        assert (job.id, job.token, job.attempt, job.running, job.call) == ("due", 1, 1, True, CALL)
+    assert ids(bare_store.capture("other", ids(jobs), 2, from_anyone=True)) == ["peers"]
+
+
+def test_a_lost_capture_can_be_neither_renewed_nor_ended(bare_store):
+    bare_store.insert([new_job("a", owner="me")])
+    [lost] = bare_store.capture("me", ["a"], 0)
+    bare_store.clock.local.sleep(10)
+    assert bare_store.renew([lost]) == {"a": False}
+    assert bare_store.take("peer", "default", Overdue(5, 5), 9) == []
+    bare_store.clock.local.sleep(10)
+    assert bare_store.take("peer", "default", Overdue(5, 5), 9) == [Timer(NOW, "a", crashes=1)]
+    [held] = bare_store.capture("peer", ["a"], 0)
+
+    assert bare_store.renew([lost]) == {}
+    assert bare_store.change([Edit(lost, None, record("a"), [new_job("b")])]) == set()
+    assert (ids(every_job(bare_store)), bare_store.history(Lookup(), 9)) == (["a"], [])
+    assert bare_store.change([Edit(held, None, record("a"), [new_job("b")])]) == {"a"}
+    assert (ids(every_job(bare_store)), bare_store.history(Lookup(), 9)) == (["b"], [record("a")])
+
+
+def test_once_a_job_is_cancelled_an_older_edit_may_only_remove_it(bare_store):
+    bare_store.insert([new_job("a", owner="me")])
+    [job] = bare_store.capture("me", ["a"], 0)
+    assert bare_store.change([Edit(job, {"cancelled": True})]) == {"a"}
+    assert bare_store.renew([job]) == {"a": True}
+    assert bare_store.change([Edit(job, {"captured_at": None})]) == set()
+    assert bare_store.change([Edit(job, None)]) == {"a"}
+
+
+def test_the_jobs_of_the_living_are_not_taken(bare_store):
+    bare_store.insert(
+        [
+            new_job("nobodys", -3),
+            new_job("peers", -2, owner="peer"),
+            new_job("urgent", -1, owner="dead", priority=5),
+            new_job("mail", queue="mail"),
+            new_job("held", limit_name="l", state=State.HELD_LIMIT),
         ]
-        if self.pick(True, True, False):
-            self.both("settle", lambda store: {*store.keys.settle(KEYS, jobs).skipped})
-        else:
-            self.both("insert", lambda store: store.insert(jobs))
+    )
+    due = Unowned(0, NOW)
+    assert bare_store.heartbeat(ME, 1).unowned_jobs
+    assert ids(bare_store.take("me", "default", Urgent(), 9)) == ["urgent"]
+    assert ids(bare_store.take("me", "default", due, 9)) == ["nobodys"]
+    assert not bare_store.heartbeat(ME, 1).unowned_jobs
 
-    def capture(self):
-        owner, ids, name = self.me().owner, self.some(self.ids), self.pick("capture", "claim")
-        self.captures += self.both(name, lambda s: sorted(getattr(s, name)(owner, ids, 1)))
+    assert bare_store.give_up("me", ["nobodys", "peers"]) == {"nobodys"}
+    assert bare_store.remove_node("peer")
+    assert ids(sorted(bare_store.take("me", "default", due, 9))) == ["nobodys", "peers"]
+    timers = bare_store.timers("me", "default", Timer(NOW - 3, "nobodys"), NOW, 9)
+    assert ids(timers) == ["peers", "urgent"]
 
-    def finish(self):
-        held = list({capture.id: capture for capture in self.some(self.captures)}.values())
-        self.both("still_held", lambda store: store.still_held(held))
-        self.both("renew", lambda store: store.renew(held[:3]))
-        self.both("complete", lambda store: store.complete(held[:1]))
-        started, retry_at = self.pick(True, False), self.pick(None, None, self.clock.now + 2)
-        self.both("release", lambda store: store.release(held[1:2], started=started))
-        for capture in held[2:4]:
-            failure = Failure("no good", started, self.pick(True, False), retry_at)
-            self.both("fail", lambda store: store.fail(capture, failure))  # noqa: B023
 
-    def take(self):
-        me, now, limit, skip = self.me(), self.clock.now, self.pick(2, 50), self.me().owner
-        name, arguments = self.pick(
-            ("adopt", (self.pick(-1e18, now), now + 5, limit)),
-            ("adopt_urgent", (limit,)),
-            ("revive", ([skip], 50)),
-            ("read_ahead", (Timer(self.pick(-1e18, now), ""), now + 5, limit)),
+def test_a_heartbeat_tells_of_held_jobs_and_pauses(bare_store):
+    later = new_job("a", 60, limit_name="l", state=State.HELD_UNTIL_DUE)
+    bare_store.insert([later, new_job("b", key="k", state=State.HELD_NEW)])
+    bare_store.decide([], lambda view: Changes(put=[PausedQueue("mail", "p")]))
+    roster = bare_store.heartbeat(ME, 1)
+    assert (roster.held, roster.paused) == ({State.HELD_NEW}, {"mail": "p"})
+    assert bare_store.heartbeat(ME, 61).held == {State.HELD_NEW, State.HELD_UNTIL_DUE}
+
+
+def test_an_evicted_node_is_not_brought_back_by_its_heartbeat(bare_store):
+    bare_store.clock.local.sleep(1)
+    bare_store.heartbeat(ME, 1)
+    assert [bare_store.remove_node("me", at) for at in (NOW, NOW + 1)] == [False, True]
+    assert ids(bare_store.heartbeat(ME, 1).nodes) == ids(bare_store.nodes()) == ["peer"]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("order", ["run_at", "failed_at", "id"])
+def test_short_pages_find_each_job_once(bare_store, order, reverse):
+    jobs = [
+        new_job(f"{n:02}", n % 4, key=f"k{n % 5}", state=FAILED[n % 2], failed_at=NOW - n % 3)
+        for n in range(30)
+    ]
+    bare_store.insert(jobs)
+    where, found, after = Filter(FAILED, text="K3"), [], None
+    while True:
+        page, after = bare_store.find(
+            where, 2, order=order, reverse=reverse, after=after, max_rows=4
         )
-        self.both(name, lambda store: getattr(store, name)(me, *arguments))
-
-    def steal(self):
-        for queue in QUEUES:  # a store is free to disown the jobs of the dead as it steals
-            heir = Claimant(self.engines[-1].id, queue)
-            self.both("adopt", lambda store: store.adopt(heir, 0, 1e18, 1000))  # noqa: B023
-        me, limit = self.me(), self.pick(2, 50)
-        self.both("steal", lambda store: store.steal(me, 3, 6, limit))
-
-    def edit(self):
-        ids, owner, run_at = self.some(self.ids), self.me().owner, self.clock.now + 4
-        self.both("owned", lambda store: store.owned(owner, ids))
-        self.both("give_up", lambda store: store.give_up(owner, ids[:3]))
-        self.both("cancel", lambda store: any(store.cancel(id, None) for id in ids[:1]))
-        self.both("reschedule", lambda s: any(s.reschedule(id, run_at, None) for id in ids[1:2]))
-        self.both("retry", lambda store: any(store.retry(id) for id in ids[2:4]))
-        self.both("purge", lambda store: store.purge(8, 50))
-
-    def ask(self):
-        state, key = self.pick(None, "waiting", "running", "failed"), self.pick(None, *KEYS)
-        search = Search(state, key, self.pick(None, *QUEUES), reverse=self.pick(True, False))
-        self.both("find", lambda store: store.find(search, 3))
-        filters = self.pick({}, {"key": key}) | self.pick({}, {"processing": state == "running"})
-        self.both("exists", lambda store: store.exists(filters, None))
-        self.both("neglected", lambda store: {*store.keys.neglected(50)})
-
-    def step(self):
-        self.clock.sleep(self.random.uniform(0.01, 0.5))
-        usual = (self.insert, self.settle, self.capture, self.finish, self.take, self.edit)
-        self.pick(*usual * 3, self.take, self.lose_engine, self.heartbeat, self.steal)()
-        if self.pick(True, False):
-            self.ask()
+        found += ids(page)
+        if after is None:
+            break
+    jobs.sort(key=lambda job: (getattr(job, order), job.id), reverse=reverse)
+    assert found == ids(filter(where.matches, jobs))
 
 
-def _without_reports(roster):
-    return roster._replace(nodes=[node._replace(report=None) for node in roster.nodes])
+def test_rows_are_put_replaced_deleted_and_purged(bare_store):
+    times = ("@daily", None, "UTC", True)
+    lasting = [
+        Schedule("é /", "id", *times, *CALL[:4], "k", None, "mail", 5, True, "l", True, "{}"),
+        PausedQueue("mail", "p"),
+        CopyReceipt("source", "a"),
+    ]
+    brief = [
+        LimitUsage("ID", "acme", 1.5, "[]", "{}", NOW + 5),
+        LostNode("n", "name", "engine", "a,b", NOW, NOW, NOW, "{}", NOW + 5),
+    ]
+    bare_store.decide([], lambda view: Changes(put=[*lasting, *brief, record("a", 5)]))
+    for row in (*lasting, *brief):
+        assert bare_store.read(type(row)) == bare_store.read(type(row), [row[0], "?"]) == [row]
+
+    bare_store.clock.local.sleep(6)
+    assert bare_store.history(Lookup(), 9) == []
+    bare_store.purge(9)
+    receipt = CopyReceipt("source", "b")
+    bare_store.decide([], lambda view: Changes(put=[receipt], delete=[lasting[1]]))
+    left = [row for kind in map(type, (*lasting, *brief)) for row in bare_store.read(kind)]
+    assert left == [lasting[0], receipt]
 
 
-def _census(store):
-    due_times = collections.defaultdict(list)
-    for tally in store.census(1000).tallies:
-        due_times[tally.queue, tally.stage] += [tally.first_run_at] * tally.jobs
-    return {group: (len(times), min(times)) for group, times in due_times.items()}
+def test_a_decision_is_made_whole_or_planned_again(bare_store):
+    bare_store.insert([stale := new_job("a")])
+    bare_store.change([Edit(stale, {"token": 1})])
+    plans = []
+
+    def plan(view):
+        plans.append(view.get(["a"])[0] if plans else stale)
+        return Changes([Edit(plans[-1], None)], [new_job(f"plan-{len(plans)}")])
+
+    bare_store.decide(["k"], plan)
+    assert ids(every_job(bare_store)) == ["plan-2"]
 
 
-def test_the_store_answers_as_sqlite_does(url, tmp_path):
-    history = History([f"sqlite:///{tmp_path}/reference.db", url], seed=1)
-    try:
-        for _ in range(200):
-            history.step()
-        history.both("find", lambda store: store.find(Search(), 1000))
-        history.both("census", _census)
-        last = history.both("dump", lambda store: store.archive.dump("", 1000))[-1]
-        copies = [last, last._replace(id="restored")]
-        history.both("restore", lambda store: store.archive.restore(copies))
-        history.both("dump", lambda store: store.archive.dump(last.id, 1000))
-    finally:
-        for store in history.stores:
-            store.close()
-    assert {"adopt", "claim", "fail", "steal", "neglected", "evict"} <= history.answered
+def test_decisions_with_a_lock_in_common_exclude_each_other(bare_store):
+    def add_one(view):
+        total = sum(int(row.last_job_id) for row in view.read(CopyReceipt, ["total"]))
+        return Changes(put=[CopyReceipt("total", str(total + 1))])
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda n: bare_store.decide([f"own-{n}", "common"], add_one), range(20)))
+    assert bare_store.read(CopyReceipt) == [CopyReceipt("total", "20")]
+
+
+def test_a_check_changes_nothing_and_a_closed_store_stays_usable(bare_store):
+    before = bare_store.check(writable=True)
+    bare_store.close()
+    assert bare_store.check().database == before.database
+    assert (every_job(bare_store), sorted(ids(bare_store.nodes()))) == ([], ["me", "peer"])
