@@ -85,11 +85,12 @@ def current(args: Namespace, target: Target) -> None:
 
 def copy(args: Namespace, target: Target) -> None:
     """Copy a stopped cluster's jobs and schedules to another store. It is safe to repeat."""
+    target.override(scheduler_type="default")  # either scheduler's jobs go in as ordinary ones
     settings = _settings_of_copy(args, target.settings)
     if (args.to, settings.schema) == (target.url(), target.settings.schema):
         raise CommandError("--to names the store that is being copied; give another")
     source, shown_at = target.store(), 0.0
-    source.registry.nodes()  # if it is unusable, create nothing
+    source.nodes()  # if it is unusable, create nothing
 
     def progress(count: int) -> None:
         nonlocal shown_at
@@ -97,7 +98,7 @@ def copy(args: Namespace, target: Target) -> None:
             shown_at = time.monotonic()
             print(f"Copied {count:,} so far...", file=sys.stderr)
 
-    store_class(args.to, settings).upgrade(args.to, settings)
+    store_class(args.to, settings).migrations(args.to, settings).upgrade()
     copied = copying.copy(source, open_store(args.to, settings), target.settings, progress)
     print_fields(
         {

@@ -1,22 +1,20 @@
-"""Copies a stopped cluster's jobs and schedules from one store to another."""
+"""Copies all that a stopped cluster has stored to another store."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import LIMITED
 from mistral_sched.errors import InvalidJob, SchedulerError
-from mistral_sched.records import SCHEDULE_PREFIX, JobRecord, Note, new_ids
-from mistral_sched.stores import last_runs, pauses
-from mistral_sched.stores.base import Store
-from mistral_sched.stores.history import Lookup
-from mistral_sched.stores.survey import Position
+from mistral_sched.records import CopyReceipt, Finished, Job, LimitUsage, PausedQueue, Schedule
+from mistral_sched.stores.base import Changes, Store
+from mistral_sched.stores.queries import Filter, Lookup, Position
 
 _BATCH = 100  # each job may take megabytes
-_RECEIPT = "copied/"
-"""Begins the name of a note in the target. It holds the last job id that a source has delivered."""
+
+T = TypeVar("T", Job, Finished)
 
 
 class Copied(NamedTuple):
@@ -24,7 +22,7 @@ class Copied(NamedTuple):
     schedules: int
     added: int
     """The rest were in the target already."""
-    finished: int = 0
+    finished: int
 
 
 def copy(
@@ -32,121 +30,136 @@ def copy(
 ) -> Copied:
     """Add to the target what it lacks, then read both and see that it has all of the source."""
     _refuse_if_running(source, target, settings)
-    _gather_legacy_jobs(source, settings)
-    read = added = 0
-    name = _RECEIPT + "".join(first.id for first in source.archive.dump("", 1))
-    receipt = target.admission.note(name) if target.admission else None
-    last = copied_to = receipt.value if receipt else ""
+    schedules = source.read(Schedule)
+    added = sum(_copy_schedule(source, target, schedule) for schedule in schedules)
+    for kind in (PausedQueue, LimitUsage):
+        there = {row[0] for row in target.read(kind)}
+        for row in (row for row in source.read(kind) if row[0] not in there):
+            _write(target, Changes(put=[row]))
+
+    # A source is known by its first job, whatever address it is reached by.
+    name = "".join(job.id for job in source.find(Filter(), 1, order="id").jobs)
+    copied_to = "".join(receipt.last_job_id for receipt in target.read(CopyReceipt, [name]))
+    jobs, last = 0, copied_to
     for batch in _batches(source):
         _refuse_if_finished(target, batch)
         # A job that an earlier copy delivered, and that the target now lacks, has run there.
-        if new := [record for record in batch if record.id > copied_to]:
-            added += _restore(target, new)
-        last = max([last, *(job.id for job in batch if not job.id.startswith(SCHEDULE_PREFIX))])
-        read += len(batch)
-        progress(read)
-    for pause in pauses.stored(source):
-        target._require_admission().swap(None, pause)
-    if target.admission:
-        for last_run in last_runs.stored(source):
-            target.admission.swap(None, last_run)
-    jobs, schedules = _verify(source, target)
-    if target.admission and last != copied_to:
-        target.admission.swap(receipt, Note(name, new_ids(1)[0], pauses.NEVER, last))
-    finished = _copy_history(source, target, lambda count: progress(read + count))
+        present = {job.id for job in target.get([job.id for job in batch])}
+        new = [job for job in batch if job.id > copied_to and job.id not in present]
+        _add(target.insert, new)
+        jobs, added, last = jobs + len(batch), added + len(new), max(last, batch[-1].id)
+        progress(len(schedules) + jobs)
+    _verify(source, target)
+    if last != copied_to:
+        _write(target, Changes(put=[CopyReceipt(name, last)]))
+
+    finished = _copy_history(source, target, lambda count: progress(len(schedules) + jobs + count))
     _refuse_if_running(source, target, settings)
-    return Copied(jobs, schedules, added, finished)
+    return Copied(jobs, len(schedules), added, finished)
 
 
 def _refuse_if_running(source: Store, target: Store, settings: Settings) -> None:
     for side, store in (("source", source), ("target", target)):
         store.clock.sync(0)
         since = store.clock.earliest() - settings.engine_timeout
-        if live := [node for node in store.registry.nodes() if node.heartbeat_at > since]:
+        if live := [node for node in store.nodes() if node.heartbeat_at > since]:
             raise SchedulerError(
                 f"the {side} has a live {live[0].role} on {live[0].name}; stop every engine and "
                 f"worker. One that was killed counts for {settings.engine_timeout:g} s more"
             )
-
-
-def _gather_legacy_jobs(source: Store, settings: Settings) -> None:
-    """Either scheduler takes its jobs back from the other's table, so the source stays usable."""
-    if source.legacy is None:
-        return
-    if source.legacy.hung(0, 1):
+    if any(job.owner is None for job in source.find(Filter(running=True), None).jobs):
         raise SchedulerError(
             "the source has legacy jobs in `processing`; stop every engine, then run "
             "`mistral-sched legacy release --older-than 0`"
         )
-    nobody = new_ids(1)[0]
-    while source.legacy.hand_over(nobody, settings.batch_size):
-        pass
 
 
-def _batches(store: Store) -> Iterator[list[JobRecord]]:
-    after = ""
-    while batch := store.archive.dump(after, _BATCH):
-        yield batch
-        after = batch[-1].id
-
-
-def _refuse_if_finished(target: Store, batch: list[JobRecord]) -> None:
-    if not ((history := target.history) and history.find(Lookup(), 1)):
-        return
-    for job in batch:
-        if history.find(Lookup(job.id), 1):
+def _refuse_if_finished(target: Store, batch: list[Job]) -> None:
+    for job in batch if target.history(Lookup(), 1) else ():
+        if target.history(Lookup(job.id), 1):
             raise SchedulerError(
                 f"job {job.id} has ended in the target since an earlier copy, and would run "
                 "again; go on with the target alone, or copy to an empty store"
             )
 
 
-def _restore(target: Store, batch: list[JobRecord]) -> int:
+def _copy_schedule(source: Store, target: Store, schedule: Schedule) -> bool:
+    if target.read(Schedule, [schedule.name]):
+        return False
     try:
-        if any(record.queue.startswith(LIMITED) for record in batch):
-            target._require_admission()
-        return target.archive.restore(batch)
+        _write(target, Changes(inserts=_get(source, [schedule.id]), put=[schedule]))
     except InvalidJob as error:
-        if len(batch) > 1:  # to name the one at fault
-            return sum(_restore(target, [record]) for record in batch)
-        raise InvalidJob(f"the target cannot hold job {batch[0].id}: {error}") from None
+        raise InvalidJob(f"the target cannot hold the schedule {schedule.name}: {error}") from None
+    return True
 
 
 def _copy_history(source: Store, target: Store, progress: Callable[[int], None]) -> int:
-    count, lookup = 0, Lookup()
-    while source.history and (batch := source.history.find(lookup, _BATCH)):
-        history = target._require_history()
-        if history.restore(batch) < len(batch):  # the rest must be there from an earlier copy
-            now = target.clock.latest()
-            for record in (record for record in batch if record.expires_at > now):
-                if history.find(Lookup(record.id), 1) != [record]:
-                    raise SchedulerError(
-                        f"the record of job {record.id} is missing or different in the target; "
-                        "stop the users of both stores, and copy to an empty one"
-                    )
+    count, lookup, had_records = 0, Lookup(), bool(target.history(Lookup(), 1))
+    while batch := source.history(lookup, min(_BATCH, target.max_edits)):
+        unfinished, new = {job.id for job in target.get([record.id for record in batch])}, []
+        for record in batch:
+            twins = target.history(Lookup(record.id), 1) if had_records else []
+            if record.id in unfinished or twins not in ([], [record]):
+                raise SchedulerError(
+                    f"the record of job {record.id} is missing or different in the target; "
+                    "stop the users of both stores, and copy to an empty one"
+                )
+            if not twins and record.expires_at > target.clock.latest():
+                new.append(record)
+        _add(lambda records: _write(target, Changes(put=[*records])), new)
         count += len(batch)
         progress(count)
         lookup = Lookup(before=Position(batch[-1].finished_at, batch[-1].id))
     return count
 
 
-def _verify(source: Store, target: Store) -> tuple[int, int]:
-    copies = (record for batch in _batches(target) for record in batch)
-    twin = next(copies, None)
-    total = schedules = wrong = 0
-    example = ""
+def _verify(source: Store, target: Store) -> None:
+    schedules, twins = source.read(Schedule), target.read(Schedule)
+    total = len(schedules)
+    wrong = [
+        schedule.name
+        for schedule in schedules
+        if schedule not in twins or _get(source, [schedule.id]) != _get(target, [schedule.id])
+    ]
     for batch in _batches(source):
-        for record in batch:
-            while twin is not None and twin.id < record.id:
-                twin = next(copies, None)
-            total += 1
-            schedules += record.id.startswith(SCHEDULE_PREFIX)
-            if twin != record:
-                wrong, example = wrong + 1, example or record.id
+        copies = {job.id: job for job in _get(target, [job.id for job in batch])}
+        wrong += [job.id for job in batch if copies.get(job.id) != job]
+        total += len(batch)
     if wrong:
         raise SchedulerError(
-            f"of the source's {total} jobs and schedules, {wrong} are missing or different in the "
-            f"target, among them {example}. One of the stores has been in use since the copy "
+            f"of the source's {total} jobs and schedules, {len(wrong)} are missing or different in "
+            f"the target, among them {wrong[0]}. One of the stores has been in use since the copy "
             "began; stop its users, and copy to an empty store"
         )
-    return total - schedules, schedules
+
+
+def _batches(store: Store) -> Iterator[list[Job]]:
+    after: Position | None = Position("", "")
+    while after:
+        jobs, after = store.find(Filter(), _BATCH, order="id", after=after, whole=True)
+        if jobs:
+            yield [*map(_without_owner, jobs)]
+
+
+def _get(store: Store, ids: list[str]) -> list[Job]:
+    return [*map(_without_owner, store.get(ids, whole=True))]
+
+
+def _without_owner(job: Job) -> Job:
+    """A job that was running has lost its engine, which counts as a crash."""
+    return dataclasses.replace(job, owner=None, captured_at=None, crashes=job.crashes + job.running)
+
+
+def _add(write: Callable[[Sequence[T]], object], batch: Sequence[T]) -> None:
+    try:
+        if batch:
+            write(batch)
+    except InvalidJob as error:
+        if len(batch) == 1:
+            raise InvalidJob(f"the target cannot hold job {batch[0].id}: {error}") from None
+        for one in batch:  # each may fit by itself, and one that does not must be named
+            _add(write, [one])
+
+
+def _write(store: Store, changes: Changes) -> None:
+    store.decide((), lambda view: changes)

@@ -13,9 +13,11 @@ from mistral_sched import (
     current_job,
 )
 from mistral_sched.cli import main
-from mistral_sched.stores.sql.archive import SqlArchive
+from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.sql.store import SqlStore
 from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine
+from tests.support.servers import connect
 
 ran = []
 
@@ -111,6 +113,29 @@ def test_pauses_and_limited_jobs_hold_in_the_copy(source, empty_url, copy):
 
 
 @pytest.mark.any_store
+def test_a_used_allowance_stays_used_in_the_copy(source, empty_url, copy):
+    limit = Limit("acme", rate=1, per=60)
+    with ManualScheduler(source) as before:
+        before.schedule_many(job(n, 0, limit=limit) for n in (1, 2))
+        assert before.run_due() == 1
+        now = before.now
+
+    assert copy(source, empty_url)[0] == 0
+
+    with ManualScheduler(empty_url, now=now) as after:
+        for seconds, runs in ((59, 0), (2, 1)):
+            after.advance(seconds)
+            assert after.run_due() == runs
+
+
+def test_a_legacy_job_in_processing_is_refused(source, tmp_path, copy):
+    create_scheduler(source, scheduler_type="legacy").schedule(job("hung", 0))
+    with connect(source) as sql:
+        sql.exec_driver_sql("UPDATE delayed_calls SET processing = 1")
+    assert "legacy jobs in `processing`" in copy(source, f"sqlite:///{tmp_path}/target.db")[1]
+
+
+@pytest.mark.any_store
 def test_records_and_last_runs_come_along(source, empty_url, tmp_path, copy):
     back = f"sqlite:///{tmp_path}/back.db"
     with ManualScheduler(source, allowed_modules="json") as before:
@@ -147,16 +172,16 @@ def test_a_job_that_ran_in_the_target_and_left_no_record_does_not_come_back(sour
 
 
 def test_a_copy_that_was_cut_short_is_finished_by_another(source, tmp_path, copy, monkeypatch):
-    target, restore = f"sqlite:///{tmp_path}/target.db", SqlArchive.restore
+    target, insert = f"sqlite:///{tmp_path}/target.db", SqlStore.insert
     create_scheduler(source).schedule_many(map(job, range(250)))
 
-    def once(archive, records):
-        if archive.dump("", 1):
-            raise StoreUnavailable("the line went dead")
-        return restore(archive, records)
+    def once(store, jobs):
+        if store.exists(Filter()):
+            raise StoreUnavailable("the connection was lost")
+        return insert(store, jobs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SqlArchive, "restore", once)
+        patch.setattr(SqlStore, "insert", once)
         assert copy(source, target)[0] == 1
     assert "jobs: 250 schedules: 0 added: 150 there already: 100" in copy(source, target)[1]
     assert "added: 0 there already: 250" in copy(source, target)[1]
