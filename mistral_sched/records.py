@@ -20,6 +20,8 @@ UNREAD = ""
 """Stands for arguments that were left in the store. See `Store.get` and `Store.capture`."""
 LARGE_CALL = 16_384
 """Bytes of arguments and context. It bounds the memory that a prefetched job takes."""
+LOST_JOBS = 20
+"""The most jobs that a `LostNode` names."""
 
 
 class Secret(str):

@@ -13,16 +13,14 @@ from mistral_sched.cli.output import CommandError, hide_passwords, print_json, p
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.config.options import IN_ENGINE
-from mistral_sched.config.settings import Settings
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import Drivers
 from mistral_sched.executors.base import Driver
-from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
-from mistral_sched.job import RecurringJob
+from mistral_sched.records import Schedule
 from mistral_sched.recurrence import is_ambiguous
 
 _MAX_SKEW = 2.0
@@ -76,29 +74,25 @@ def _examine(target: Target, node: str | None) -> Iterator[tuple[str, Verdict]]:
     except (SchedulerError, CommandError) as error:
         yield "options", ("failed", str(error))
         return
-    doubts = [*target.misspelt(), *_doubts(settings)]
+    doubts = target.misspelt()
+    if settings.engine_timeout <= 2 * settings.heartbeat_interval:
+        doubts.append(
+            "one lost heartbeat gets an engine evicted; raise engine_timeout to three times "
+            "heartbeat_interval"
+        )
     yield from (("options", ("warning", doubt)) for doubt in doubts)
     if not doubts:
         yield "options", ("ok", f"{settings.scheduler_type} scheduler")
     yield from _examine_store(target, node)
 
 
-def _doubts(settings: Settings) -> Iterator[str]:
-    if settings.engine_timeout <= 2 * settings.heartbeat_interval:
-        yield (
-            "one lost heartbeat gets an engine evicted; raise engine_timeout to three times "
-            "heartbeat_interval"
-        )
-
-
 def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verdict]]:
     began = time.monotonic()
     try:
         with contextlib.closing(target.store()) as store:
-            view = Inspector(store, target.store_settings).view()
+            view = ClusterView(store, target.store_settings)
             answered_in = time.monotonic() - began
-            store.check_writable()
-            schedules, warnings = store.schedules.all(), store.warnings()
+            diagnosis, schedules = store.check(writable=True), store.read(Schedule)
     except SchemaError as error:
         yield "connection", ("ok", "the store answers")
         yield "schema", ("failed", str(error))
@@ -107,9 +101,9 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
     else:
         yield "connection", ("ok", f"the store answered in {duration(answered_in)}")
         yield "schema", ("ok", "up to date")
-        if version := store._version_note():
-            yield "version", ("ok", version)
-        yield from (("store", ("warning", warning)) for warning in warnings)
+        if diagnosis.version:
+            yield "version", ("ok", diagnosis.version)
+        yield from (("store", ("warning", warning)) for warning in diagnosis.warnings)
         yield "clock", _clock(view)
         yield from (executors := _executors(view))
         if all(result != "failed" for _, (result, _) in executors):
@@ -137,8 +131,8 @@ def _engine_troubles(target: Target, view: ClusterView) -> list[Verdict]:
     return found
 
 
-def _ambiguous(schedules: Iterable[RecurringJob]) -> Iterator[Verdict]:
-    for schedule in schedules:
+def _ambiguous(schedules: Iterable[Schedule]) -> Iterator[Verdict]:
+    for schedule in sorted(schedules):
         if schedule.cron and is_ambiguous(schedule.cron):
             text = (
                 f"the cron of {schedule.name}, {schedule.cron!r}, has six fields, and the first is "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from mistral_sched.cli.output import (
     CommandError,
@@ -18,13 +18,11 @@ from mistral_sched.cli.output import (
 from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
 from mistral_sched.cli.submit import add_time_flags
 from mistral_sched.cli.target import Target
-from mistral_sched.inspection.jobs import cursor, finished, function, summary, to_cursor
-from mistral_sched.inspection.limits import describe_limit
+from mistral_sched.inspection.inspector import selecting
+from mistral_sched.inspection.jobs import cursor, to_cursor
 from mistral_sched.inspection.words import counted
-from mistral_sched.job import State, StoredJob
+from mistral_sched.job import Limit, State, StoredJob
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.stores.history import Selection
-from mistral_sched.stores.survey import Position, Search
 
 _FINISHED = "finished"
 
@@ -69,44 +67,25 @@ def register(commands: Commands) -> None:
 
 def list_jobs(args: Namespace, target: Target) -> None:
     """List jobs in due order, or with --state finished the records of jobs, latest first."""
-    after = (_list_finished if args.state == _FINISHED else _list_stored)(args, target)
-    if after and not args.json:
-        complain(f"for the next page, add --after={to_cursor(after)}")
-
-
-def _list_stored(args: Namespace, target: Target) -> Position | None:
-    if args.recurring:
-        raise CommandError("the runs of a schedule need --state finished")
-    inspector = target.inspector()
-    jobs, after = inspector.search(_search(args)._replace(state=args.state), args.limit)
-    if args.json:
-        now = inspector.now()
-        print_json({"jobs": [summary(job, now) for job in jobs], "next": to_cursor(after)})
-    else:
-        print_jobs(jobs)
-    return after
-
-
-def _list_finished(args: Namespace, target: Target) -> Position | None:
-    if args.reverse:
-        raise CommandError("finished jobs are always listed latest first; leave out --reverse")
-    inspector = target.inspector()
-    jobs, after = inspector.search_finished(_search(args), args.limit, recurring=args.recurring)
-    if args.json:
-        print_json({"jobs": list(map(finished, jobs)), "next": to_cursor(after)})
-    else:
-        print_table(
-            ("ID", "STATE", "FINISHED_AT", "ATTEMPT", "QUEUE", "FUNCTION", "KEY"),
-            [
-                (j.id, j.outcome, j.finished_at, j.attempt, j.queue, j.func_name, j.key)
-                for j in jobs
-            ],
+    where = selecting(args.key, args.queue, args.function, args.search)
+    if args.state == _FINISHED:
+        if args.reverse:
+            raise CommandError("finished jobs are always listed latest first; leave out --reverse")
+        jobs, after = target.inspector().search_finished(
+            where, args.limit, after=args.after, recurring=args.recurring
         )
-    return after
-
-
-def _search(args: Namespace) -> Search:
-    return Search(None, args.key, args.queue, args.search, args.after, args.reverse, args.function)
+    else:
+        if args.recurring:
+            raise CommandError("the runs of a schedule need --state finished")
+        jobs, after = target.inspector().search(
+            where, args.state, args.limit, after=args.after, reverse=args.reverse
+        )
+    if args.json:
+        print_json({"jobs": jobs, "next": to_cursor(after)})
+        return
+    print_jobs(jobs, "finished_at" if args.state == _FINISHED else "run_at")
+    if after:
+        complain(f"for the next page, add --after={to_cursor(after)}")
 
 
 def show(args: Namespace, target: Target) -> None:
@@ -127,7 +106,7 @@ def show(args: Namespace, target: Target) -> None:
         "(corrupt)" if arguments is None else json.dumps(arguments, ensure_ascii=False)
     )
     job["pod"] = job["pod"] and job["pod"].describe()
-    job["limit"] = job["limit"] and describe_limit(job["limit"])
+    job["limit"] = job["limit"] and _describe_limit(job["limit"])
     print_fields(
         {"id": job.pop("id"), "state": job.pop("state"), "why": job.pop("reason").text, **job}
     )
@@ -160,30 +139,28 @@ def cancel(args: Namespace, target: Target) -> None:
 
 def retry_all(args: Namespace, target: Target) -> None:
     """Run again the failed jobs that match every filter."""
-    selection = _selection(args)
+    filters = _filters(args)
     if args.dry_run:
-        print(f"Would retry {_jobs(target.inspector().count(selection, failed=True))}.")
+        found = target.inspector().count(selecting(**filters), failed=True)
+        print(f"Would retry {counted(found, 'job')}.")
     else:
-        print(f"Retried {_jobs(target.scheduler().retry_all(**selection._asdict()))}.")
+        print(f"Retried {counted(target.scheduler().retry_all(**filters), 'job')}.")
 
 
 def cancel_all(args: Namespace, target: Target) -> None:
     """Remove the waiting jobs that match every filter, and tell the running ones to stop."""
-    selection = _selection(args)
+    filters = _filters(args)
     if args.dry_run:
-        print(f"Would cancel or stop {_jobs(target.inspector().count(selection, failed=False))}.")
+        found = target.inspector().count(selecting(**filters), failed=False)
+        print(f"Would cancel or stop {counted(found, 'job')}.")
     else:
-        print(f"Cancelled {_jobs(target.scheduler().cancel_all(**selection._asdict()))}.")
+        print(f"Cancelled {counted(target.scheduler().cancel_all(**filters), 'job')}.")
 
 
-def _selection(args: Namespace) -> Selection:
-    if (selection := Selection(args.key, args.queue, args.function)) == Selection():
+def _filters(args: Namespace) -> dict[str, Any]:
+    if args.key is args.queue is args.function is None:
         raise CommandError("that would change every job; add --key, --queue or --function")
-    return selection
-
-
-def _jobs(number: int) -> str:
-    return counted(number, "job")
+    return {"key": args.key, "queue": args.queue, "func_name": args.function}
 
 
 def reschedule(args: Namespace, target: Target) -> None:
@@ -207,11 +184,16 @@ def add_limit(parser: Parser) -> None:
     )
 
 
-def print_jobs(jobs: Sequence[StoredJob]) -> None:
-    print_table(
-        ("ID", "STATE", "RUN_AT", "ATTEMPT", "QUEUE", "FUNCTION", "KEY"),
-        [(j.id, j.state, j.run_at, j.attempt, j.queue, function(j), j.key) for j in jobs],
-    )
+def print_jobs(jobs: Sequence[dict[str, Any]], time: str = "run_at") -> None:
+    fields = ("id", "state", time, "attempt", "queue", "function", "key")
+    print_table([*map(str.upper, fields)], [[job[name] for name in fields] for job in jobs])
+
+
+def _describe_limit(limit: Limit) -> str:
+    parts = [f"{limit.concurrent:,} at once"] if limit.concurrent else []
+    if limit.rate:
+        parts.append(f"{limit.rate:,} in any {limit.per:.15g} s")
+    return f"{limit.name} ({', '.join(parts)})"
 
 
 def _get(scheduler: Scheduler, job_id: str) -> StoredJob:

@@ -13,7 +13,7 @@ from mistral_sched.cli.target import Target
 from mistral_sched.inspection.members import Lateness, Member, Pod, serving
 from mistral_sched.inspection.overview import STAGES, Overview, Queue
 from mistral_sched.inspection.words import duration
-from mistral_sched.stores.survey import Stage
+from mistral_sched.stores.queries import Stage
 
 _MAX_PODS = 20
 

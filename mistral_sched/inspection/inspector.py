@@ -5,29 +5,25 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob
-from mistral_sched.inspection.jobs import details, finished
-from mistral_sched.inspection.members import read_members
-from mistral_sched.inspection.overview import Overview, assemble
+from mistral_sched.inspection.jobs import details, finished, stage, summary
+from mistral_sched.inspection.overview import Overview, read_overview
 from mistral_sched.inspection.reasons import ClusterView
-from mistral_sched.job import FinishedJob
-from mistral_sched.records import Finished
-from mistral_sched.stores import lost_nodes, pauses
+from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, State
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.history import Lookup, Selection, describe
+from mistral_sched.stores.queries import Filter, Lookup, Order, Position
 from mistral_sched.stores.spellings import contains
-from mistral_sched.stores.survey import Page, Position, Search
 
-COUNT_EFFORT = 100_000
-SEARCH_EFFORT = 20_000
+MAX_SEARCHED = 20_000
 _RECORDS_AT_ONCE = 500
+_HELD = (State.HELD_NEW, State.HELD_KEY, State.HELD_LIMIT)
 
-T = TypeVar("T")
-Question = TypeVar("Question", Search, Lookup, Selection)
+Listing = tuple[list[dict[str, Any]], Position | None]
+"""Jobs as they are shown, and the place from which to go on."""
 
 
 class Inspector:
@@ -40,31 +36,19 @@ class Inspector:
         return self._store.clock.earliest()
 
     def view(self) -> ClusterView:
-        nodes = self._store.registry.nodes()
-        now = self.now()
-        lost = lost_nodes.recent(self._store, now)
-        everyone = read_members(nodes, lost, now, self._settings.engine_timeout)
-        members, gone = everyone[: len(nodes)], tuple(everyone[len(nodes) :])
-        return ClusterView(self._store, self._settings, now, members, self._paused(), gone)
-
-    def _paused(self) -> frozenset[str]:
-        if self._settings.scheduler_type == "legacy":  # its engines obey no pause
-            return frozenset()
-        return frozenset(pauses.among(pauses.stored(self._store), pauses.QUEUE))
+        return ClusterView(self._store, self._settings)
 
     def overview(self) -> Overview:
-        census = self._store.census(COUNT_EFFORT)
-        return assemble(self.view(), census)
+        return read_overview(self.view())
 
     def job(self, job_id: str) -> dict[str, Any] | None:
         """All that may be shown of a job, and why it is not done; or else its record."""
-        job = self._store.get(storable(job_id))
+        job = self._get(storable(job_id))
         if job is None:
-            history = self._store.history
-            records = history.find(Lookup(storable(job_id)), 1) if history else []
-            return finished(describe(records[0])) if records else None
+            records = self._store.history(Lookup(storable(job_id)), 1)
+            return finished(records[0]) if records else None
         view = self.view()
-        owner = view.owner_of(job)
+        owner = view.member(job.owner)
         return {
             **details(job, view.now),
             "owner_label": owner and owner.label,
@@ -72,56 +56,109 @@ class Inspector:
             "reason": view.explain(job),
         }
 
-    def count(self, selection: Selection, *, failed: bool) -> int:
+    def count(self, where: Filter, *, failed: bool) -> int:
         """How many jobs `retry_all` would find, or else `cancel_all`, running ones included."""
-        if self._store.groups is None or selection == Selection():
-            raise InvalidJob("counting needs a filter, and a SQL store or etcd")
-        return self._store.groups.count(_storable(selection), failed=failed)
+        if where == Filter():
+            raise InvalidJob("counting needs a filter")
+        where = where._replace(states=FAILED if failed else NOT_FAILED)
+        return sum(tally.jobs for tally in self._store.count(where).tallies)
 
-    def search(self, search: Search, limit: int, patience: float = math.inf) -> Page:
+    def search(
+        self,
+        where: Filter,
+        state: str | None,
+        limit: int,
+        *,
+        after: Position | None = None,
+        order: Order = "run_at",
+        reverse: bool = False,
+        patience: float = math.inf,
+    ) -> Listing:
         """Fill a page in short steps, for at most about `patience` seconds.
 
-        Text that is a job's id finds that job, whatever else is asked.
+        `state` is "waiting" or a stage. Text that is a job's id finds it, whatever else is asked.
         """
-        search = _storable(search)
-        if search.text and (named := self._store.get(search.text)):
-            return Page([named], None)
+        now = self.now()
+        if where.text and (named := self._get(where.text)):
+            return [summary(named, now)], None
+        where = where._replace(**self._conditions(state, now))
 
-        def step(after: Position | None, wanted: int) -> Page:
-            jobs, after = self._store.find(search._replace(after=after), wanted, SEARCH_EFFORT)
-            now = self.now()
-            return Page([job for job in jobs if search.admits(job, now)], after)
+        def step(after: Position | None, wanted: int) -> Listing:
+            jobs, after = self._store.find(
+                where,
+                wanted,
+                order=order,
+                reverse=reverse,
+                after=after,
+                max_rows=MAX_SEARCHED,
+                whole=True,
+            )
+            if state == "blocked":
+                jobs = [job for job in jobs if stage(job, now) == state]
+            return [summary(job, now) for job in jobs], after
 
-        return Page(*_fill_page(step, search.after, limit, patience))
+        return _fill_page(step, after, limit, patience)
 
     def search_finished(
-        self, search: Search, limit: int, patience: float = math.inf, recurring: str | None = None
-    ) -> tuple[list[FinishedJob], Position | None]:
+        self,
+        where: Filter,
+        limit: int,
+        *,
+        after: Position | None = None,
+        recurring: str | None = None,
+        patience: float = math.inf,
+    ) -> Listing:
         """As `search`, among the records, latest first. The text may be part of a result."""
-        search, history = _storable(search), self._store._require_history()
-        if search.text and (named := history.find(Lookup(search.text), 1)):
-            return [describe(named[0])], None
-        lookup = _storable(Lookup(None, search.key, search.func_name, recurring))
+        if where.text and (named := self._store.history(Lookup(where.text), 1)):
+            return [finished(named[0])], None
+        lookup = Lookup(None, where.key, where.func_name, recurring and storable(recurring))
 
-        def step(after: Position | None, wanted: int) -> tuple[list[Finished], Position | None]:
-            size = 1 + max(wanted, _RECORDS_AT_ONCE if search.text or search.queue else 0)
-            records = history.find(lookup._replace(before=after), size)
-            found = [record for record in records if _matches(search, record)]
+        def step(after: Position | None, wanted: int) -> Listing:
+            size = 1 + max(wanted, _RECORDS_AT_ONCE if where.text or where.queues else 0)
+            records = self._store.history(lookup._replace(before=after), size)
+            found = [record for record in records if _matches(where, record)]
             if len(found) > wanted:
-                return found[:wanted], _position(found[wanted - 1])
-            return found, _position(records[-1]) if len(records) == size else None
+                return [*map(finished, found[:wanted])], _position(found[wanted - 1])
+            return [*map(finished, found)], _position(records[-1]) if len(records) == size else None
 
-        records, after = _fill_page(step, search.after, limit, patience)
-        return list(map(describe, records)), after
+        return _fill_page(step, after, limit, patience)
+
+    def _get(self, job_id: str) -> Job | None:
+        return next((job for job in self._store.get([job_id], whole=True) if not job.tick), None)
+
+    def _conditions(self, state: str | None, now: float) -> dict[str, Any]:
+        """The fields of a filter that select the jobs in a state."""
+        if state == "blocked":
+            # A limited job is blocked once it is due. There may be very many that are not yet.
+            any_due = self._store.exists(Filter((State.HELD_UNTIL_DUE,), due_by=now))
+            return {"states": (*_HELD, State.HELD_UNTIL_DUE) if any_due else _HELD}
+        timed = (State.READY, State.HELD_UNTIL_DUE)
+        conditions: dict[str | None, dict[str, Any]] = {
+            None: {},
+            "waiting": {"states": NOT_FAILED, "running": False},
+            "scheduled": {"states": timed, "running": False, "due_after": now},
+            "due": {"states": (State.READY,), "running": False, "due_by": now},
+            "running": {"states": (State.READY,), "running": True},
+            "failed": {"states": FAILED},
+        }
+        return conditions[state]
+
+
+def selecting(
+    key: str | None, queue: str | None, func_name: str | None, text: str | None = None
+) -> Filter:
+    """The filter that a user asks for, in text that any store can take."""
+    key, queue, func_name, text = (v and storable(v) for v in (key, queue, func_name, text))
+    return Filter(queues=() if queue is None else (queue,), key=key, func_name=func_name, text=text)
 
 
 def _fill_page(
-    step: Callable[[Position | None, int], tuple[list[T], Position | None]],
+    step: Callable[[Position | None, int], Listing],
     after: Position | None,
     limit: int,
     patience: float,
-) -> tuple[list[T], Position | None]:
-    found: list[T] = []
+) -> Listing:
+    found: list[dict[str, Any]] = []
     give_up_at = time.monotonic() + patience
     while True:
         more, after = step(after, limit - len(found))
@@ -130,18 +167,11 @@ def _fill_page(
             return found, after
 
 
-def _matches(search: Search, record: Finished) -> bool:
+def _matches(where: Filter, record: Finished) -> bool:
     plain = (record.func_name, record.key, record.recurring, record.error)
-    in_queue = search.queue in (None, record.queue)
-    return in_queue and contains(search.text or "", plain, (record.result,))
+    in_queue = not where.queues or record.queue in where.queues
+    return in_queue and contains(where.text or "", plain, (record.result,))
 
 
 def _position(record: Finished) -> Position:
     return Position(record.finished_at, record.id)
-
-
-def _storable(question: Question) -> Question:
-    texts: dict[str, Any] = {
-        name: storable(text) for name, text in question._asdict().items() if isinstance(text, str)
-    }
-    return question._replace(**texts)

@@ -8,53 +8,56 @@ from typing import Any
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.tracebacks import headline
-from mistral_sched.inspection.members import label
-from mistral_sched.job import FinishedJob, StoredJob
-from mistral_sched.stores.survey import Position, stage_of
+from mistral_sched.inspection.words import label
+from mistral_sched.records import Finished, Job
+from mistral_sched.stores.queries import Position, Stage, stage_of
+from mistral_sched.views import finished_job, stored_job
 
 _HEADLINE = 300
 
 
-def function(job: StoredJob) -> str:
-    factory = job.target_factory_func_name
-    return f"{factory}().{job.func_name}" if factory else job.func_name
+def stage(job: Job, now: float) -> Stage:
+    return stage_of(job.state, running=job.running, due=job.run_at <= now)
 
 
-def summary(job: StoredJob, now: float) -> dict[str, Any]:
+def summary(job: Job, now: float) -> dict[str, Any]:
     """All but the parts that may be large. Of the error, only the exception's own line."""
+    shown, (func_name, factory, *_) = stored_job(job), job.call
     return {
         "id": job.id,
-        "state": job.state,
-        "stage": stage_of(job, now),
+        "state": shown.state,
+        "stage": stage(job, now),
         "cancelled": job.cancelled,
-        "function": function(job),
+        "function": f"{factory}().{func_name}" if factory else func_name,
         "key": job.key,
-        "run_at": job.run_at,
+        "run_at": shown.run_at,
         "queue": job.queue,
         "priority": job.priority,
         "serial": job.serial,
-        "blocked": job.blocked,
-        "limit": job.limit,
+        "blocked": shown.blocked,
+        "limit": shown.limit,
         "attempt": job.attempt,
         "failures": job.failures,
-        "owner": job.owner,
-        "captured_at": job.captured_at,
-        "failed_at": job.failed_at,
-        "progress": job.progress,
-        "error": job.error and headline(job.error)[:_HEADLINE],
+        "owner": shown.owner,
+        "captured_at": shown.captured_at,
+        "failed_at": shown.failed_at,
+        "progress": shown.progress,
+        "error": shown.error and headline(shown.error)[:_HEADLINE],
     }
 
 
-def details(job: StoredJob, now: float) -> dict[str, Any]:
+def details(job: Job, now: float) -> dict[str, Any]:
     """`arguments` is None if they are corrupt: the rest of such a job is still worth seeing."""
+    shown = stored_job(job)
     try:
-        arguments = job.func_args
+        arguments = shown.func_args
     except (ValueError, TypeError, RecursionError):
         arguments = None
-    return {**summary(job, now), "arguments": arguments, "error": job.error}
+    return {**summary(job, now), "arguments": arguments, "error": shown.error}
 
 
-def finished(job: FinishedJob) -> dict[str, Any]:
+def finished(record: Finished) -> dict[str, Any]:
+    job = finished_job(record)
     fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
     return {
         "id": job.id,
@@ -66,7 +69,7 @@ def finished(job: FinishedJob) -> dict[str, Any]:
 
 
 def to_cursor(place: Position | None) -> str | None:
-    return None if place is None else f"{place.run_at!r}_{place.id}"
+    return None if place is None else f"{place.value!r}_{place.id}"
 
 
 def cursor(text: str) -> Position:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 
-from mistral_sched.controls import Quota, limit_in, queue_of, seconds
-from mistral_sched.job import Limit
-from mistral_sched.stores.base import Store
-from mistral_sched.stores.limits import Limits, heads
+from mistral_sched.records import Job, LimitUsage, State
+from mistral_sched.rules.limits import Usage, quota_of, usage_id
+from mistral_sched.stores.base import Changes, Store, View
+from mistral_sched.stores.queries import Filter
 
-# There may be a limit for each customer, and each costs a few reads.
+# There may be a limit for each customer.
 MAX_READ, MAX_LISTED = 100, 20
 
 
@@ -40,31 +39,55 @@ class LimitBacklog:
 
     queue: str
     waited: float
-    """For how many seconds the oldest has been due. `limit` has that job's numbers."""
+    """For how many seconds the first has been due. `limit` has that job's numbers."""
     limit: LimitUse
 
 
-def read_use(store: Store, limit: Limit, now: float) -> LimitUse:
-    quota = Quota(limit.name, limit.concurrent, limit.rate, seconds("per", limit.per))
-    usage = Limits(store).usage(quota)
-    started = usage.started(quota.per, now)
-    return LimitUse(*quota, len(usage.running), started, full=not usage.room(quota, now))
+def read_uses(store: Store, jobs: list[Job], now: float) -> dict[str, LimitUse]:
+    """The use of each job's limit, by the job's id. A job with corrupt options is left out."""
+    names, uses = {job.limit_name or "" for job in jobs}, {}
+
+    def look(view: View) -> Changes:
+        rows = {row.id: row for row in view.read(LimitUsage, [*map(usage_id, names)])}
+        slots = view.slots(names)
+        for job in jobs:
+            if (name := job.limit_name) and (quota := quota_of(job)):
+                usage = Usage(name, rows.get(usage_id(name)), now, now)
+                usage.slots = sum(count for (of, _), count in slots.items() if of == name)
+                started, full = usage.started(quota.per), not usage.room(quota)
+                uses[job.id] = LimitUse(name, *quota, usage.slots, started, full)
+        return Changes()
+
+    if jobs:
+        store.decide((), look)
+    return uses
 
 
-def read_backlogs(store: Store, now: float) -> tuple[list[LimitBacklog], bool]:
+def read_backlogs(store: Store, queues: list[str], now: float) -> tuple[list[LimitBacklog], bool]:
     """The longest waits first, and whether there may be more."""
-    lines = list(itertools.islice(heads(store), MAX_READ + 1)) if store.admission else []
-    due = sorted((head for head in lines if head.run_at <= now), key=lambda head: head.run_at)
+    held, names, after = Filter((State.HELD_LIMIT,), (*queues,)), set[str](), None
+    while len(names) < MAX_READ:
+        some, after = store.find(held, MAX_READ - len(names), order="limit_name", after=after)
+        names |= {job.limit_name or "" for job in some}
+        if after is None:
+            break
+    # While no engine runs, due jobs stay in this state.
+    waiting, more = store.find(Filter((State.HELD_UNTIL_DUE,), due_by=now), MAX_READ)
+
+    def look(view: View) -> Changes:
+        waiting.extend(view.first("limit_name", names, held, 1))
+        return Changes()
+
+    if names:
+        store.decide((), look)
+    first: dict[tuple[str | None, str], Job] = {}
+    for job in sorted(waiting, key=lambda job: job.run_at):
+        first.setdefault((job.limit_name, job.queue), job)
+    listed = [*first.values()][:MAX_LISTED]
+    uses = read_uses(store, listed, now)
     backlogs = [
-        LimitBacklog(queue_of(head.line), round(now - head.run_at, 3), read_use(store, limit, now))
-        for head in due[:MAX_LISTED]
-        if (limit := limit_in(head.controls))
+        LimitBacklog(job.queue, round(now - job.run_at, 3), uses[job.id])
+        for job in listed
+        if job.id in uses
     ]
-    return backlogs, len(lines) > MAX_READ or len(due) > MAX_LISTED
-
-
-def describe_limit(limit: Limit) -> str:
-    parts = [f"{limit.concurrent:,} at once"] if limit.concurrent else []
-    if limit.rate:
-        parts.append(f"{limit.rate:,} in any {seconds('per', limit.per):.15g} s")
-    return f"{limit.name} ({', '.join(parts)})"
+    return backlogs, bool(after or more) or len(first) > MAX_LISTED

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
-from mistral_sched.inspection.words import counted, duration
-from mistral_sched.records import Node
-from mistral_sched.stores.lost_nodes import MAX_JOBS, LostNode
-
-_ID_DIGITS = 6
+from mistral_sched.inspection.words import counted, duration, label
+from mistral_sched.records import LOST_JOBS, LostNode, Node
+from mistral_sched.stores.base import Store
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class Member:
     stalled: tuple[str, ...] = ()
     """The queues in which every worker is held by a job that has timed out."""
     executors: dict[str, str] = field(default_factory=dict)
-    """By queue. An earlier version does not report them."""
+    """By queue."""
     pods: tuple[Pod, ...] = ()
     """Up to 100 for each queue, those in trouble first."""
     troubles: tuple[str, ...] = ()
@@ -65,51 +61,47 @@ class Member:
     """The jobs that a lost node was running: the function of each, by id."""
 
 
-def read_members(
-    nodes: Sequence[Node], lost: Sequence[LostNode], now: float, timeout: float
-) -> list[Member]:
-    """The registered nodes by role and name, and then the lost ones."""
+def read_members(store: Store, now: float, timeout: float) -> tuple[list[Member], list[Member]]:
+    """The registered nodes by role and name, and the lost ones, the latest first."""
+    nodes = sorted(store.nodes(), key=lambda node: (node.role, node.name, node.id))
+    lost = sorted(store.read(LostNode), key=lambda row: -row.lost_at)
     members = [read_member(node, now, timeout) for node in nodes]
-    members.sort(key=lambda member: (member.role, member.name, member.id))
-    members += [
-        replace(read_member(each.node, now, timeout), state="lost", moved=each.jobs)
-        for each in lost
-    ]
+    members += [_lost_member(row, now) for row in lost if row.expires_at > now]
     names = collections.Counter(member.name for member in members)
-    return [replace(m, label=label(m.name, m.id)) if names[m.name] > 1 else m for m in members]
-
-
-def label(name: str, node_id: str | None) -> str:
-    """A name that no other node has."""
-    return f"{name}#{node_id[-_ID_DIGITS:]}" if node_id else name
+    members = [replace(m, label=label(m.name, m.id)) if names[m.name] > 1 else m for m in members]
+    return members[: len(nodes)], members[len(nodes) :]
 
 
 def read_member(node: Node, now: float, timeout: float) -> Member:
     age = max(now - node.heartbeat_at, 0)
-    report: object = None
-    with contextlib.suppress(ValueError):  # the node may run another version
-        report = json.loads(node.report or "{}")
-    recent = report if age <= timeout else None
-    median, worst = (_number(recent, "lateness", name) for name in ("median", "max"))
+    report = json.loads(node.report or "{}")
+    recent = report if age <= timeout else {}
     return Member(
         id=node.id,
         name=node.name,
         label=node.name,
         role=node.role,
         state="silent" if age > timeout else "stopping" if node.stopping else "live",
-        queues=tuple(node.queues),
+        queues=node.queues,
         uptime=round(max(now - node.started_at, 0), 3),
         heartbeat_age=round(age, 3),
-        running=_number(recent, "running"),
-        done=_number(report, "done"),
-        failed=_number(report, "failed"),
-        rate=_number(recent, "rate"),
-        lateness=None if median is None or worst is None else Lateness(median, worst),
-        stalled=tuple(q for n, q in enumerate(node.queues) if n in _list(recent, "stalled")),
-        pods=tuple(Pod(*r) for r in _list(recent, "pods") if isinstance(r, list) and len(r) == 4),
-        troubles=tuple(map(str, _list(recent, "troubles"))),
-        executors=dict(zip(node.queues, map(str, _list(report, "executors")), strict=False)),
+        running=recent.get("running"),
+        done=report.get("done"),
+        failed=report.get("failed"),
+        rate=recent.get("rate"),
+        lateness=Lateness(**late) if (late := recent.get("lateness")) else None,
+        stalled=tuple(node.queues[place] for place in recent.get("stalled", ())),
+        pods=tuple(Pod(*fields) for fields in recent.get("pods", ())),
+        troubles=tuple(recent.get("troubles", ())),
+        executors=dict(zip(node.queues, report.get("executors", ()), strict=False)),
     )
+
+
+def _lost_member(row: LostNode, now: float) -> Member:
+    node = Node(row.id, row.name, row.heartbeat_at, role=row.role, started_at=row.started_at)
+    member = read_member(node, now, timeout=0)
+    queues = tuple(row.queues.split(","))
+    return replace(member, state="lost", queues=queues, moved=json.loads(row.jobs))
 
 
 def serving(members: list[Member], queue: str, role: str = "engine") -> list[Member]:
@@ -127,18 +119,7 @@ def describe_loss(member: Member) -> str:
     text = f"The {member.role} {member.label} was lost {duration(member.heartbeat_age)} ago."
     if not member.moved:
         return text
-    jobs = ("at least " if len(member.moved) == MAX_JOBS else "") + counted(
-        len(member.moved), "job"
-    )
+    jobs = counted(len(member.moved), "job")
+    if len(member.moved) == LOST_JOBS:
+        jobs = f"at least {jobs}"
     return f"{text} It was running {jobs}, which it left to the others."
-
-
-def _list(report: object, name: str) -> list[object]:
-    items = report.get(name) if isinstance(report, dict) else None
-    return items if isinstance(items, list) else []
-
-
-def _number(value: Any, *path: str) -> float | None:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return max(value, 0) if isinstance(value, int | float) and abs(value) < 1e18 else None

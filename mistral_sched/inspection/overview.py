@@ -19,11 +19,13 @@ from mistral_sched.inspection.members import (
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
-from mistral_sched.stores.recurring import listed
-from mistral_sched.stores.survey import Census, Position, Search, Stage, Tally
+from mistral_sched.records import State
+from mistral_sched.stores.queries import Filter, JobCounts, Position, Stage, Tally
+from mistral_sched.views import recurring_jobs
 
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+MAX_COUNTED = 100_000
 _NEARBY = 1000
 _MAX_LOSSES = 3  # told as problems
 _MAX_LOST = 50
@@ -60,29 +62,29 @@ class Overview:
     limits: list[LimitBacklog]
     limits_capped: bool
     """Jobs may wait for more limits than are listed."""
-    lost: tuple[Member, ...]
+    lost: list[Member]
     """Up to 50 nodes that were evicted in the last hour, the latest first."""
 
 
-def assemble(view: ClusterView, census: Census) -> Overview:
-    members = view.members
-    names = {t.queue for t in census.tallies} | {name for m in members for name in m.queues}
-    queues = [_queue(name, view, census) for name in sorted(names | view.paused)]
+def read_overview(view: ClusterView) -> Overview:
+    members, counts = view.members, view.store.count(Filter(), MAX_COUNTED)
+    names = {t.queue for t in counts.tallies} | {name for m in members for name in m.queues}
+    queues = [_queue(name, view, counts) for name in sorted(names | view.paused)]
     late = [member.lateness for member in members if member.lateness]
-    recurring = listed(view.store)
-    limits, limits_capped = read_backlogs(view.store, view.now)
-    jobs = _by_stage(census.tallies)
-    if "running" in census.capped:  # they may all lie past a backlog that nobody serves
+    recurring = recurring_jobs(view.store)
+    limits, limits_capped = read_backlogs(view.store, [q.name for q in queues], view.now)
+    jobs = _by_stage(counts.tallies)
+    if "running" in counts.capped:  # they may all lie past a backlog that nobody serves
         jobs["running"] = max(jobs["running"], int(sum(m.running or 0 for m in members)))
     return Overview(
-        now=datetime.fromtimestamp(census.now, timezone.utc),
+        now=datetime.fromtimestamp(counts.now, timezone.utc),
         scheduler_type=view.settings.scheduler_type,
         problems=list(_problems(view, queues, recurring)),
         jobs=jobs,
-        capped=[stage for stage in STAGES if stage in census.capped],
+        capped=[stage for stage in STAGES if stage in counts.capped],
         rate=round(sum(member.rate or 0 for member in members), 2),
         lateness=Lateness(max(x.median for x in late), max(x.max for x in late)) if late else None,
-        oldest_overdue=_oldest_overdue(view, census),
+        oldest_overdue=_oldest_overdue(view, counts),
         queues=queues,
         nodes=members,
         recurring=recurring,
@@ -96,26 +98,26 @@ def _by_stage(tallies: list[Tally]) -> dict[Stage, int]:
     return {stage: sum(t.jobs for t in tallies if t.stage == stage) for stage in STAGES}
 
 
-def _queue(name: str, view: ClusterView, census: Census) -> Queue:
-    tallies = [tally for tally in census.tallies if tally.queue == name]
-    waits = [round(census.now - t.first_run_at, 3) for t in tallies if t.stage == "due"]
+def _queue(name: str, view: ClusterView, counts: JobCounts) -> Queue:
+    tallies = [tally for tally in counts.tallies if tally.queue == name]
+    waits = [round(counts.now - t.first_run_at, 3) for t in tallies if t.stage == "due"]
     engines, workers = (len(serving(view.members, name, role)) for role in ("engine", "worker"))
     paused = name in view.paused
     overdue = None if paused else max(waits, default=None)
     return Queue(name, engines, workers, _by_stage(tallies), overdue, paused, view.executors(name))
 
 
-def _oldest_overdue(view: ClusterView, census: Census) -> dict[str, Any] | None:
-    due = [t for t in census.tallies if t.stage == "due" and t.queue not in view.paused]
+def _oldest_overdue(view: ClusterView, counts: JobCounts) -> dict[str, Any] | None:
+    due = [t for t in counts.tallies if t.stage == "due" and t.queue not in view.paused]
     if not due:
         return None
     first = min(due, key=lambda tally: tally.first_run_at)
-    search = Search("waiting", queue=first.queue, after=Position(first.first_run_at, ""))
-    for job in view.store.find(search, 5, _NEARBY).jobs:  # it may have started since
-        if not (job.blocked or job.limit) and (overdue := census.now - job.run_at.timestamp()) >= 0:
-            shown = summary(job, census.now)
-            return {**shown, "overdue": round(overdue, 3), "reason": view.explain(job)}
-    return None
+    where = Filter((State.READY,), (first.queue,), running=False, due_by=counts.now)
+    after = Position(first.first_run_at, "")
+    for job in view.store.find(where, 1, after=after, max_rows=_NEARBY, whole=True).jobs:
+        overdue = round(counts.now - job.run_at, 3)
+        return {**summary(job, counts.now), "overdue": overdue, "reason": view.explain(job)}
+    return None  # it has started since it was counted
 
 
 def _problems(

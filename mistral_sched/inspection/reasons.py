@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mistral_sched.attempts import lingering
 from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
-from mistral_sched.inspection.limits import read_use
-from mistral_sched.inspection.members import Member, Pod, describe_stall, serving
+from mistral_sched.inspection.limits import read_uses
+from mistral_sched.inspection.members import Member, Pod, describe_stall, read_members, serving
 from mistral_sched.inspection.words import duration
-from mistral_sched.job import DEFAULT_QUEUE, Limit, StoredJob
+from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.records import FAILED, Job, PausedQueue, State
+from mistral_sched.rules.keys import PAST_KEY
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.survey import Search
-
-_KEY_MATES = 20
+from mistral_sched.stores.queries import Filter
 
 
 @dataclass(frozen=True)
@@ -24,45 +23,28 @@ class Reason:
     text: str
 
 
-@dataclass(frozen=True)
 class ClusterView:
-    """The cluster at one moment."""
+    """The cluster's nodes and pauses, as they are when this is made."""
 
-    store: Store
-    settings: Settings
-    now: float
-    members: list[Member]
-    paused: frozenset[str] = frozenset()
-    """The queues that are paused."""
-    lost: tuple[Member, ...] = ()
-    """The nodes that were evicted in the last hour, the latest first."""
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.settings = settings
+        store.clock.sync(0)
+        self.now = store.clock.earliest()
+        self.members, self.lost = read_members(store, self.now, settings.engine_timeout)
+        obeys_pauses = settings.scheduler_type != "legacy"
+        self.paused = {queue.name for queue in store.read(PausedQueue) if obeys_pauses}
 
-    def owner_of(self, job: StoredJob) -> Member | None:
-        return next((member for member in self.members if member.id == job.owner), None)
+    def member(self, node_id: str | None) -> Member | None:
+        return next((member for member in self.members if member.id == node_id), None)
 
-    def explain(self, job: StoredJob) -> Reason:
-        reason = self._explain(job)
-        if job.cancelled and job.state != "failed":
+    def explain(self, job: Job) -> Reason:
+        if job.state in FAILED:
+            return Reason("failed", "It has failed, and is kept to be inspected or retried.")
+        reason = self._running(job) if job.running else self._waiting(job)
+        if job.cancelled:
             return Reason(reason.code, f"{reason.text} It is told to stop, and will not run again.")
         return reason
-
-    def _explain(self, job: StoredJob) -> Reason:
-        owner = self.owner_of(job)
-        if job.state == "failed":
-            return Reason("failed", "It has failed, and is kept to be inspected or retried.")
-        if job.state == "running":
-            return self._running(job, owner)
-        held_up = self._lingering(job) or self._paused(job.queue) or self.unserved(job.queue)
-        if (wait := job.run_at.timestamp() - self.now) > 0:
-            subject = f"Attempt {job.attempt + 1}" if job.failures else "It"
-            text = f"{subject} is due in {duration(wait)}."
-            return Reason("not_due", f"{text} {held_up.text}" if held_up else text)
-        if job.blocked and job.queue not in self.paused:
-            return self._blocked(job)
-        if held_up:
-            return held_up
-        due = self._due(job, owner)
-        return self._limited(job.limit, due) if job.limit else due
 
     def unserved(self, queue: str) -> Reason | None:
         if not (self._legacy_serves(queue) or serving(self.members, queue)):
@@ -77,15 +59,25 @@ class ClusterView:
         reported = {member.executors.get(queue) for member in serving(self.members, queue)}
         return sorted(filter(None, reported)) or [self.settings.executor_of(queue)]
 
-    def pod_of(self, job: StoredJob) -> Pod | None:
+    def pod_of(self, job: Job) -> Pod | None:
         """As of its engine's last heartbeat. Once a pod has claimed a job, it is the owner."""
-        if job.state == "failed":
+        if job.state in FAILED:
             return None
+        owner = self.member(job.owner)
+        if job.running and owner and "kubernetes" in self.executors(job.queue):
+            return Pod(job.id, owner.name, "Running", None)
         pods = [pod for member in self.members for pod in member.pods if pod.job == job.id]
-        for owner in self.members if job.state == "running" else ():
-            if owner.id == job.owner and "kubernetes" in self.executors(job.queue):
-                return Pod(job.id, owner.name, "Running", None)
         return pods[-1] if pods else None
+
+    def _waiting(self, job: Job) -> Reason:
+        held_up = self._lingering(job) or self._paused(job.queue) or self.unserved(job.queue)
+        if (wait := job.run_at - self.now) > 0:
+            subject = f"Attempt {job.attempt + 1}" if job.failures else "It"
+            text = f"{subject} is due in {duration(wait)}."
+            return Reason("not_due", f"{text} {held_up.text}" if held_up else text)
+        if job.state not in PAST_KEY and job.queue not in self.paused:
+            return self._held_for_key(job)
+        return held_up or (self._due(job) if job.state is State.READY else self._limited(job))
 
     def _paused(self, queue: str) -> Reason | None:
         if queue not in self.paused:
@@ -93,15 +85,16 @@ class ClusterView:
         remedy = f"`mistral-sched queues resume {queue}`"
         return Reason("paused", f"The queue {queue} is paused, until {remedy}.")
 
-    def _lingering(self, job: StoredJob) -> Reason | None:
-        note = lingering.note_of(self.store, job.id) if job.attempt else None
-        if host := next((m for m in self.members if note and m.id == note.value), None):
+    def _lingering(self, job: Job) -> Reason | None:
+        if host := self.member(job.lingers_on):
             text = f"It waits for its last call, which has timed out on {host.label}, to return."
             return Reason("timed_out", text)
         return None
 
-    def _limited(self, limit: Limit, otherwise: Reason) -> Reason:
-        use = read_use(self.store, limit, self.now)
+    def _limited(self, job: Job) -> Reason:
+        otherwise = self._due(job)
+        if (use := read_uses(self.store, [job], self.now).get(job.id)) is None:
+            return otherwise
         if use.full:
             return Reason("limit", f"It waits for the limit {use.name}: {use.describe()}.")
         room = f"The limit {use.name} has room ({use.describe()}), and its older jobs go first."
@@ -111,12 +104,13 @@ class ClusterView:
         """Legacy engines do not register, so one can only be assumed."""
         return self.settings.scheduler_type == "legacy" and queue == DEFAULT_QUEUE
 
-    def _running(self, job: StoredJob, owner: Member | None) -> Reason:
+    def _running(self, job: Job) -> Reason:
+        owner = self.member(job.owner)
         if job.owner is not None and (owner is None or owner.state == "silent"):
             unserved = self.unserved(job.queue)
             outlook = unserved.text if unserved else "It will start again elsewhere."
             return Reason("owner_dead", _fate(owner) + ("" if job.cancelled else f" {outlook}"))
-        stale = self.now - job.captured_at.timestamp() if job.captured_at else 0
+        stale = self.now - (job.captured_at or self.now)
         if stale > self.settings.captured_job_timeout:
             outlook = "A peer may steal it." if owner else "See `mistral-sched legacy release`."
             return Reason(
@@ -124,17 +118,18 @@ class ClusterView:
             )
         return Reason("running", f"It is running on {owner.label if owner else 'a legacy engine'}.")
 
-    def _blocked(self, job: StoredJob) -> Reason:
-        for state in ("running", "waiting"):
-            for mate in self.store.find(Search(state, job.key), _KEY_MATES, 1000).jobs:
-                if job.serial and mate.serial and not mate.blocked:
-                    text = f"Its key is busy: job {mate.id} is {mate.state}, and goes first."
-                    return Reason("key_busy", text)
+    def _held_for_key(self, job: Job) -> Reason:
+        has_turn = Filter(PAST_KEY, key=job.key, serial=True)
+        for first in self.store.find(has_turn, 1).jobs if job.serial else ():
+            state = "running" if first.running else "waiting"
+            text = f"Its key is busy: job {first.id} is {state}, and goes first."
+            return Reason("key_busy", text)
         return self.unserved(job.queue) or Reason(
             "key_busy", "It waits for its turn among the jobs with its key."
         )
 
-    def _due(self, job: StoredJob, owner: Member | None) -> Reason:
+    def _due(self, job: Job) -> Reason:
+        owner = self.member(job.owner)
         if self._legacy_serves(job.queue):
             return Reason("unowned", "It is due, and waits for a legacy engine's poll.")
         if pod := self.pod_of(job):

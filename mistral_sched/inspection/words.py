@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+_ID_DIGITS = 6
 
 
 def duration(seconds: float) -> str:
@@ -20,6 +21,11 @@ def duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def label(name: str, node_id: str | None) -> str:
+    """A name that no other node has."""
+    return f"{name}#{node_id[-_ID_DIGITS:]}" if node_id else name
 
 
 def to_json(value: object, indent: int | None = None) -> str:

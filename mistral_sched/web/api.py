@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
-from mistral_sched.inspection.inspector import Inspector
-from mistral_sched.inspection.jobs import cursor, finished, summary, to_cursor
+from mistral_sched.inspection.inspector import Inspector, selecting
+from mistral_sched.inspection.jobs import cursor, to_cursor
+from mistral_sched.inspection.overview import STAGES
 from mistral_sched.inspection.words import counted
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.stores.history import Selection
-from mistral_sched.stores.survey import Search
+from mistral_sched.stores.queries import Position
 from mistral_sched.web.activity import Activity
 from mistral_sched.web.guard import Refusal
 
@@ -23,16 +23,7 @@ NO_SUCH_JOB = "There is no such job. A job that has finished is removed, unless 
 PAGE_SIZE = 20
 _PATIENCE = 0.5
 _MAX_TEXT, _MAX_LINE = 100_000, 200
-_LISTS = {
-    None: Search(),
-    "waiting": Search("waiting"),
-    "scheduled": Search("waiting", stage="scheduled"),
-    "due": Search("waiting", stage="due"),
-    "blocked": Search("waiting", stage="blocked"),
-    "running": Search("running"),
-    "failed": Search("failed", reverse=True, by_failure=True),
-    "finished": Search(),
-}
+_STATES = ("waiting", *STAGES, "finished")
 
 
 class Api:
@@ -61,14 +52,19 @@ class Api:
         return {**reading, "now": self._clock.earliest(), "actions": self._allow_actions}
 
     def jobs(self, query: Query) -> object:
-        search = _search_in(query)
-        if query.get("state") == "finished":
-            records, after = self._inspector.search_finished(search, PAGE_SIZE, _PATIENCE)
-            jobs = list(map(finished, records))
+        where = selecting(**_filters(query), text=query.get("text"))
+        state, after = query.get("state"), _after(query)
+        if state not in (None, *_STATES):
+            raise Refusal(HTTPStatus.BAD_REQUEST, f"state must be one of {', '.join(_STATES)}.")
+        if state == "finished":
+            jobs, after = self._inspector.search_finished(
+                where, PAGE_SIZE, after=after, patience=_PATIENCE
+            )
         else:
-            stored, after = self._inspector.search(search, PAGE_SIZE, _PATIENCE)
-            now = self._clock.earliest()
-            jobs = [summary(job, now) for job in stored]
+            order: Any = {"order": "failed_at", "reverse": True} if state == "failed" else {}
+            jobs, after = self._inspector.search(
+                where, state, PAGE_SIZE, after=after, patience=_PATIENCE, **order
+            )
         for job in jobs:
             value = job.pop("result", job.get("progress"))
             job["preview"] = None if value is None else _to_text(value)[:_MAX_LINE]
@@ -90,7 +86,7 @@ class Api:
     def count(self, query: Query) -> object:
         """How many jobs retry-all would change, with state=failed, or else cancel-all."""
         failed = query.get("state") == "failed"
-        return {"count": self._inspector.count(_selection_in(query), failed=failed)}
+        return {"count": self._inspector.count(selecting(**_filters(query)), failed=failed)}
 
     def _act(self, action: Callable[[Query], str], query: Query) -> object:
         if not self._allow_actions:
@@ -118,11 +114,11 @@ class Api:
         return "The job has started. It is told to stop, and will not run again."
 
     def retry_all(self, query: Query) -> str:
-        count = self._scheduler.retry_all(**_selection_in(query)._asdict())
+        count = self._scheduler.retry_all(**_filters(query))
         return f"Retried {counted(count, 'job')}."
 
     def cancel_all(self, query: Query) -> str:
-        count = self._scheduler.cancel_all(**_selection_in(query)._asdict())
+        count = self._scheduler.cancel_all(**_filters(query))
         return f"Cancelled {counted(count, 'job')}. Any that were running are told to stop."
 
     def pause(self, query: Query) -> str:
@@ -149,8 +145,9 @@ class Api:
         return job.id
 
 
-def _selection_in(query: Query) -> Selection:
-    return Selection(query.get("key"), query.get("queue"), query.get("function"))
+def _filters(query: Query) -> dict[str, Any]:
+    get = query.get
+    return {"key": get("key"), "queue": get("queue"), "func_name": get("function")}
 
 
 def _require_schedule(exists: bool) -> None:
@@ -158,15 +155,11 @@ def _require_schedule(exists: bool) -> None:
         raise Refusal(HTTPStatus.NOT_FOUND, "There is no such schedule.")
 
 
-def _search_in(query: Query) -> Search:
-    if (search := _LISTS.get(query.get("state"))) is None:
-        states = ", ".join(filter(None, _LISTS))
-        raise Refusal(HTTPStatus.BAD_REQUEST, f"state must be one of {states}.")
+def _after(query: Query) -> Position | None:
     try:
-        after = cursor(query["after"]) if "after" in query else None
+        return cursor(query["after"]) if "after" in query else None
     except ValueError:
         raise Refusal(HTTPStatus.BAD_REQUEST, "after must be a page's `next`.") from None
-    return search._replace(text=query.get("text"), after=after, **_selection_in(query)._asdict())
 
 
 def _to_text(value: Any, indent: int | None = None) -> str:

@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 from mistral_sched import ConfigError, SchedulerJob, create_scheduler
 from mistral_sched.stores.sql.dialects import postgresql
-from mistral_sched.stores.sql.schema import jobs
+from mistral_sched.stores.sql.schema import schedules
 from tests.support.plain_jobs import job
 from tests.support.servers import connect
 from tests.support.waiting import wait_until
@@ -80,8 +80,7 @@ def test_a_stored_schedule_of_six_fields_gets_a_warning(cli, url):
     scheduler.stop()
     assert troubles(cli, "--connection", url) == {}
     with connect(url) as database:  # as an earlier release stored it
-        six = sa.func.replace(jobs.c.controls, "30 6 * * *", "30 6 * * * *")
-        database.execute(jobs.update().values(controls=six))
+        database.execute(schedules.update().values(cron="30 6 * * * *"))
     assert troubles(cli, "--connection", url)["schedules"].startswith("warning: the cron of report")
 
 

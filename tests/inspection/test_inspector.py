@@ -8,11 +8,12 @@ from mistral_sched import Limit, Retry, SchedulerJob
 from mistral_sched.config.settings import load_settings
 from mistral_sched.inspection import inspector as inspector_module
 from mistral_sched.inspection import limits as limits_module
+from mistral_sched.inspection import overview as overview_module
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import read_member
 from mistral_sched.inspection.words import duration, to_json
-from mistral_sched.records import Node
-from mistral_sched.stores.survey import Search
+from mistral_sched.records import Node, Schedule
+from mistral_sched.stores.queries import Filter
 from tests.support import plain_jobs as jobs
 from tests.support.manual import manual_client
 from tests.support.plain_jobs import job
@@ -65,7 +66,7 @@ def test_a_job_with_an_engine_to_send_it_and_no_worker(client, start_engine):
     inspector = Inspector(client.store, load_settings(executor="amqp"))
     stored = client.schedule(job())
     assert inspector.job(stored.id)["reason"].code == "no_worker"
-    client.store.registry.register(Node("id", "pod", role="worker"))
+    client.store.register(Node("id", "pod", role="worker"))
     assert inspector.overview().problems == []
 
 
@@ -210,7 +211,7 @@ def test_the_overview_names_the_oldest_overdue_job(client, clock, start_engine, 
 def test_running_jobs_are_counted_behind_a_backlog(
     client, clock, start_engine, inspector, monkeypatch
 ):
-    monkeypatch.setattr(inspector_module, "COUNT_EFFORT", 3)
+    monkeypatch.setattr(overview_module, "MAX_COUNTED", 3)
     client.schedule_many([job(queue="unserved")] * 5)
     clock.sleep(1)
     engine = start_engine()
@@ -220,21 +221,48 @@ def test_running_jobs_are_counted_behind_a_backlog(
 
 
 def test_a_search_goes_on_until_its_patience_ends(client, inspector, monkeypatch):
-    monkeypatch.setattr(inspector_module, "SEARCH_EFFORT", 3)
+    monkeypatch.setattr(inspector_module, "MAX_SEARCHED", 3)
     stored = client.schedule_many(job(n, key=f"key-{n}") for n in range(20))
-    hasty = inspector.search(Search(text="key-19"), 5, patience=0)
-    assert hasty.jobs == []
-    assert [j.id for j in inspector.search(Search(text="key-19", after=hasty.next), 5).jobs] == [
-        stored[19].id
-    ]
-    assert [j.key for j in inspector.search(Search(text=stored[7].id), 5).jobs] == ["key-7"]
+    hasty, after = inspector.search(Filter(text="key-19"), None, 5, patience=0)
+    assert hasty == []
+    [found], _ = inspector.search(Filter(text="key-19"), None, 5, after=after)
+    assert found["id"] == stored[19].id
+    [named], _ = inspector.search(Filter(text=stored[7].id), None, 5)
+    assert named["key"] == "key-7"
 
 
-@pytest.mark.parametrize(
-    "report", [None, "", "{", "[]", '{"rate": "fast", "lateness": 3}', '{"rate": NaN}']
-)
-def test_a_report_from_another_version_is_passed_over(report):
-    member = read_member(Node("id", "name", report=report), now=1, timeout=15)
+@pytest.mark.any_store
+def test_each_stage_lists_the_jobs_that_it_counts(client, clock, fail_a_job, inspector):
+    fail_a_job(key="failed")
+    limit = Limit("api", concurrent=1)
+    client.schedule_many([job(1, key="due"), job(60, key="later")])
+    client.schedule_many([job(2, key="limited", limit=limit), job(61, key="unasked", limit=limit)])
+    client.schedule_many(job(after, key="serial", serial=True) for after in (62, 63))
+    client.add_recurring("tick", job(key="tick"), every=1)
+    clock.sleep(5)
+
+    counts = inspector.overview().jobs
+    listed = {s: [j["key"] for j in inspector.search(Filter(), s, 9)[0]] for s in counts}
+
+    assert listed == {
+        "scheduled": ["later", "unasked", "serial"],
+        "due": ["due"],
+        "blocked": ["limited", "serial"],
+        "running": [],
+        "failed": ["failed"],
+    }
+    assert counts == {stage: len(keys) for stage, keys in listed.items()}
+
+
+def test_a_tick_is_not_shown_as_a_job(client, inspector):
+    client.add_recurring("tick", job(), every=1)
+    [schedule] = client.store.read(Schedule)
+    assert inspector.job(schedule.id) is None
+    assert inspector.search(Filter(text=schedule.id), None, 5) == ([], None)
+
+
+def test_a_node_that_has_yet_to_report_is_shown():
+    member = read_member(Node("id", "name"), now=1, timeout=15)
     assert (member.state, member.rate, member.lateness) == ("live", None, None)
     assert json.loads(to_json(member))["name"] == "name"
 

@@ -5,6 +5,8 @@ import json
 import pytest
 
 from mistral_sched import Limit, SchedulerJob
+from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.records import LostNode
 from tests.support.plain_jobs import job
 from tests.support.waiting import wait_until
 
@@ -144,7 +146,9 @@ def test_a_lost_engine_stays_for_an_hour_and_is_told_from_its_namesake(
     page.see("#job-body", f"vm#{heir.membership.node_id[-6:]}")
     clock.sleep(3600)
     heir.stay_alive()
-    assert client.store.admission.notes("lost/", 1e17, 1) == []
+    assert Inspector(client.store, client.settings).overview().lost == []
+    client.store.purge(1)
+    assert client.store.read(LostNode) == []
 
 
 def test_results_and_progress_are_shown_as_text(page, client, start_engine):
