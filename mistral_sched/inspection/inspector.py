@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.config.settings import Settings
@@ -15,8 +15,9 @@ from mistral_sched.inspection.overview import Overview, read_overview
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, State
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.queries import Filter, Lookup, Order, Position
+from mistral_sched.stores.queries import Filter, Lookup, Order, Position, Stage
 from mistral_sched.stores.spellings import contains
+from mistral_sched.views import IN_STATE
 
 MAX_SEARCHED = 20_000
 _RECORDS_AT_ONCE = 500
@@ -66,7 +67,7 @@ class Inspector:
     def search(
         self,
         where: Filter,
-        state: str | None,
+        state: Stage | Literal["waiting"] | None,
         limit: int,
         *,
         after: Position | None = None,
@@ -76,12 +77,14 @@ class Inspector:
     ) -> Listing:
         """Fill a page in short steps, for at most about `patience` seconds.
 
-        `state` is "waiting" or a stage. Text that is a job's id finds it, whatever else is asked.
+        Text that is a job's id finds that job, whatever else is asked.
         """
         now = self.now()
         if where.text and (named := self._get(where.text)):
             return [summary(named, now)], None
-        where = where._replace(**self._conditions(state, now))
+        where = self._in_state(state, now)._replace(
+            key=where.key, queues=where.queues, func_name=where.func_name, text=where.text
+        )
 
         def step(after: Position | None, wanted: int) -> Listing:
             jobs, after = self._store.find(
@@ -126,22 +129,16 @@ class Inspector:
     def _get(self, job_id: str) -> Job | None:
         return next((job for job in self._store.get([job_id], whole=True) if not job.tick), None)
 
-    def _conditions(self, state: str | None, now: float) -> dict[str, Any]:
-        """The fields of a filter that select the jobs in a state."""
+    def _in_state(self, state: Stage | Literal["waiting"] | None, now: float) -> Filter:
+        if state == "scheduled":
+            return Filter((State.READY, State.HELD_UNTIL_DUE), running=False, due_after=now)
+        if state == "due":
+            return Filter((State.READY,), running=False, due_by=now)
         if state == "blocked":
             # A limited job is blocked once it is due. There may be very many that are not yet.
             any_due = self._store.exists(Filter((State.HELD_UNTIL_DUE,), due_by=now))
-            return {"states": (*_HELD, State.HELD_UNTIL_DUE) if any_due else _HELD}
-        timed = (State.READY, State.HELD_UNTIL_DUE)
-        conditions: dict[str | None, dict[str, Any]] = {
-            None: {},
-            "waiting": {"states": NOT_FAILED, "running": False},
-            "scheduled": {"states": timed, "running": False, "due_after": now},
-            "due": {"states": (State.READY,), "running": False, "due_by": now},
-            "running": {"states": (State.READY,), "running": True},
-            "failed": {"states": FAILED},
-        }
-        return conditions[state]
+            return Filter((*_HELD, State.HELD_UNTIL_DUE) if any_due else _HELD)
+        return IN_STATE[state]
 
 
 def selecting(

@@ -53,7 +53,8 @@ class Api:
 
     def jobs(self, query: Query) -> object:
         where = selecting(**_filters(query), text=query.get("text"))
-        state, after = query.get("state"), _after(query)
+        state: Any = query.get("state")
+        after = _after(query)
         if state not in (None, *_STATES):
             raise Refusal(HTTPStatus.BAD_REQUEST, f"state must be one of {', '.join(_STATES)}.")
         if state == "finished":

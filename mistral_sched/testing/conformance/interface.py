@@ -177,7 +177,7 @@ def test_short_pages_find_each_job_once(bare_store, order, reverse):
 def test_rows_are_put_replaced_deleted_and_purged(bare_store):
     times = ("@daily", None, "UTC", True)
     lasting = [
-        Schedule("é /", "id", *times, *CALL[:4], "k", None, "mail", 5, True, "l", True, "{}"),
+        Schedule("é /", "id", *times, *CALL, "k", None, "mail", 5, True, "l", True, "{}"),
         PausedQueue("mail", "p"),
         CopyReceipt("source", "a"),
     ]
