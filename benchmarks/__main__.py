@@ -6,17 +6,20 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import report
+from benchmarks import release, report
 from benchmarks.checks import BenchmarkError
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, OURS, RELEASED
 from benchmarks.databases import Databases
 from benchmarks.scenarios import RATE, SCENARIOS, Figures
 from benchmarks.trial import Trial
 from tests.support.servers import ServerMissingError
+
+_ENTRIES = CONTENDERS | RELEASED
 
 
 class Benchmark:
@@ -38,11 +41,11 @@ class Benchmark:
             self.results[scenario][name].append(figures)
             summary = report.one_line(figures)
         took = time.monotonic() - began
-        print(f"{progress} {scenario:14} {name:16} {took:4.0f} s  {summary}", file=sys.stderr)
+        print(f"{progress} {scenario:14} {name:22} {took:4.0f} s  {summary}", file=sys.stderr)
 
     def _options(self, scenario: str, name: str) -> dict[str, Any]:
         """The trials that choose among variants do not count: the best of three would flatter."""
-        variants = CONTENDERS[name].variants
+        variants = _ENTRIES[name].variants
         if len(variants) == 1 or self._quick or not SCENARIOS[scenario].tuned:
             return variants[0]
         if (scenario, name) not in self._best:
@@ -52,12 +55,20 @@ class Benchmark:
         return self._best[scenario, name]
 
     def _trial(self, scenario: str, name: str, options: dict[str, Any]) -> Figures:
-        entry = CONTENDERS[name]
+        entry = _ENTRIES[name]
         with (
             self._databases.fresh(entry.store) as db,
             Trial(entry, options, db, self._quick) as trial,
         ):
             return SCENARIOS[scenario].run(trial) | {report.OPTIONS: options}
+
+
+def _chosen(contenders: Sequence[str], args: argparse.Namespace) -> list[str]:
+    wanted = args.contender or (OURS if args.beside_release else CONTENDERS)
+    names = [name for name in contenders if name in wanted]
+    if not args.beside_release:
+        return names
+    return [each for name in names for each in (name, name + release.SUFFIX) if each in _ENTRIES]
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], int]:
@@ -67,7 +78,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], int]:
         for number in range(rounds):
             for key in args.scenario or SCENARIOS:
                 scenario = SCENARIOS[key]
-                names = [n for n in scenario.contenders if n in (args.contender or CONTENDERS)]
+                names = _chosen(scenario.contenders, args)
                 if names and (scenario.repeated or not number):
                     benchmark.results.setdefault(key, {name: [] for name in names})
                     order = names[::-1] if number % 2 else names
@@ -92,6 +103,11 @@ def main() -> int:
         help="a PostgreSQL or MariaDB server on which to create throwaway databases "
         "(default: start one from the installed binaries)",
     )
+    parser.add_argument(
+        "--beside-release",
+        action="store_true",
+        help=f"{release.HELP}, and leave out the peers unless --contender names them",
+    )
     parser.add_argument("--rounds", type=int, help="default: 3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="tiny loads, to see that it all works")
     parser.add_argument(
@@ -114,7 +130,7 @@ def main() -> int:
     stored.write_text(json.dumps(document))
     markdown = report.markdown(document)
     (args.output / "results.md").write_text(markdown)
-    from benchmarks import charts  # here, because each contender's process imports this module
+    from benchmarks import charts  # here, because matplotlib is slow to import
 
     charts.draw(document["results"], args.output)
     print(f"{markdown}\nJSON, Markdown and charts are in {args.output}")

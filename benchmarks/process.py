@@ -5,25 +5,31 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pkgutil
+import sys
 import time
 import traceback
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks import job
+from benchmarks import contenders, job, release
 from benchmarks.checks import BenchmarkError
+from benchmarks.contenders import Entry
 from benchmarks.contenders.base import Load, Plan
 
 PATIENCE = 180
 
 
 class Process:
-    def __init__(self, path: str, url: str, options: dict[str, Any]) -> None:
+    def __init__(self, entry: Entry, url: str, options: dict[str, Any]) -> None:
+        site = release.site() if entry.released else None
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, path, url, options))
+        self._process = context.Process(
+            target=_serve, args=(theirs, site, entry.path, url, options)
+        )
         self._process.start()
         theirs.close()
 
@@ -88,7 +94,19 @@ class _Host:
         return due, [start for start in job.starts if start[0] >= first]
 
 
-def _serve(pipe: Connection, path: str, url: str, options: dict[str, Any]) -> None:
+def _use_release(site: Path) -> None:
+    """Its own contenders are used too, because they reach into it to fill tables and time polls."""
+    if "mistral_sched" in sys.modules:
+        raise BenchmarkError("this checkout was imported before the release")
+    sys.path.insert(0, str(site))
+    contenders.__path__.insert(0, str(site / "benchmarks" / "contenders"))
+
+
+def _serve(
+    pipe: Connection, site: Path | None, path: str, url: str, options: dict[str, Any]
+) -> None:
+    if site:
+        _use_release(site)
     host = None
     while True:
         try:

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks import release
 from benchmarks.scenarios import LATENESS, RATE, SCENARIOS, Figures
 
 OPTIONS = "options"
@@ -90,6 +92,10 @@ def _table(results: dict[str, Rounds]) -> str:
         ]
         label = ", ".join([name, *chosen])
         lines.append([label, *(row.get(column, "") for column in columns)])
+        if name.endswith(release.SUFFIX) and (ours := name.removesuffix(release.SUFFIX)) in results:
+            row = _over_release(results[ours], results[name])
+            label = f"{ours}, over {release.VERSION}"
+            lines.append([label, *(row.get(column, "") for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -121,6 +127,22 @@ def _ratios(rounds: Rounds, results: dict[str, Rounds]) -> dict[str, str]:
     if RATE in rounds[0] and "floor" in results:
         cells["of the floor"] = f"{_number(100 * ratio(rounds, results['floor']))}%"
     return cells
+
+
+def _over_release(ours: Rounds, theirs: Rounds) -> dict[str, str]:
+    """Each figure as a multiple of the release's, taken within a round."""
+    ratios = defaultdict(list)
+    for new, old in zip(map(_numbers, ours), map(_numbers, theirs), strict=False):
+        for name in new:
+            if old.get(name):
+                ratios[name].append(new[name] / old[name])
+    return {name: f"{_number(statistics.median(values))}x" for name, values in ratios.items()}
+
+
+def _numbers(figures: Figures) -> dict[str, float]:
+    if LATENESS in figures:
+        return {"median, ms": statistics.median(figures[LATENESS])}
+    return {name: value for name, value in figures.items() if isinstance(value, int | float)}
 
 
 def _spread(values: Sequence[Any]) -> str:

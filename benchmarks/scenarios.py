@@ -135,7 +135,7 @@ def engines(trial: Trial, count: int) -> Figures:
 
 
 # DBOS has no call for many jobs, and its lateness and idle cost are whatever polling it is given.
-_OCCASIONAL = ("dbos", "release", "default-async", "default-history")
+_OCCASIONAL = ("dbos", "default-async", "default-history")
 _ALL = tuple(name for name in CONTENDERS if name not in _OCCASIONAL)
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _ON_SERVERS = ("default", "default-mariadb")
@@ -149,7 +149,7 @@ def _beside(peers: tuple[str, ...], title: str, load: Load) -> Scenario:
 
 
 SCENARIOS = {
-    "burst": Scenario("Stored jobs fall due together", burst, (*_ALL, "release"), tuned=True),
+    "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
     "burst-history": Scenario(
         "Stored jobs fall due together, with and without a record of each",
         burst,

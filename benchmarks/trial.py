@@ -46,9 +46,7 @@ class Trial(contextlib.ExitStack):
 
     def start(self, engines: int = 1, warm_up: bool = True, **options: Any) -> list[Process]:
         """Start engines, and run a few jobs on each so that its connections are open."""
-        new = [
-            Process(self.entry.path, self.db.url, self.options | options) for _ in range(engines)
-        ]
+        new = [Process(self.entry, self.db.url, self.options | options) for _ in range(engines)]
         for engine in new:
             self.callback(engine.kill)
         if not self.engines:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import worker_job
+from benchmarks import release, worker_job
 from benchmarks.checks import BenchmarkError, check_exactly_once
 from benchmarks.databases import Database, Databases
 from benchmarks.worker_celery import make_app
@@ -195,6 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.workers", description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a smoke test; the figures are poor")
     parser.add_argument("--store", choices=("postgresql", "mysql"), default="postgresql")
+    parser.add_argument("--beside-release", action="store_true", help=release.HELP)
     args = parser.parse_args()
     scale = 0.1 if args.quick else 1
 
@@ -214,6 +215,8 @@ def main() -> None:
         for pool, concurrency in (("prefork", 2), ("solo", 1)):
             rate = celery_rate(broker.url, pool, concurrency, int(5000 * scale))
             _show(f"No-op tasks on plain Celery, {pool}, 1 a call", f"{rate:,.0f} tasks/s")
+    if args.beside_release:
+        release.run("benchmarks.workers", f"--store={args.store}", *["--quick"] * args.quick)
 
 
 if __name__ == "__main__":

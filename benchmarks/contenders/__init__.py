@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+from benchmarks import release
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,12 @@ class Entry:
     """Its options. Where there is a choice, a throughput scenario keeps the best."""
     share: float = 1.0
     """How much of the burst it is given: a slow contender would take minutes over all of it."""
+    released: bool = False
+    """It is the last release, and not this checkout."""
 
 
 _OURS = "benchmarks.contenders.ours:Ours"
+_OURS_ASYNC = "benchmarks.contenders.ours_async:OursAsync"
 _MISTRAL = "benchmarks.contenders.mistral:Mistral"
 _LEGACY = ({"scheduler_type": "legacy"},)
 _HISTORY = ({"finished_job_retention": 86400},)
@@ -34,7 +39,6 @@ CONTENDERS = {
             "pgqueuer",
             variants=tuple({"batch_size": size} for size in (10, 100, 1000)),
         ),
-        Entry("release", "benchmarks.contenders.release:Ours", "scheduled_jobs"),
         Entry("floor", "benchmarks.contenders.floor:Floor", "floor"),
         Entry("legacy", _OURS, "delayed_calls", variants=_LEGACY),
         Entry(
@@ -62,9 +66,15 @@ CONTENDERS = {
         Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006),
         Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
         Entry("default-history", _OURS, "scheduled_jobs", variants=_HISTORY),
-        Entry("default-async", "benchmarks.contenders.ours_async:OursAsync", "scheduled_jobs"),
+        Entry("default-async", _OURS_ASYNC, "scheduled_jobs"),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),
         Entry("default-sqlite", _OURS, "scheduled_jobs", "sqlite"),
         Entry("default-etcd", _OURS, "job", "etcd", share=0.2),
     )
+}
+
+OURS = [name for name, entry in CONTENDERS.items() if entry.path in (_OURS, _OURS_ASYNC)]
+RELEASED = {
+    name + release.SUFFIX: replace(CONTENDERS[name], name=name + release.SUFFIX, released=True)
+    for name in OURS
 }

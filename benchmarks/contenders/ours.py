@@ -11,10 +11,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-import mistral_sched
 from benchmarks.contenders.base import Arguments, Load, Threaded
 from benchmarks.job import work
-from mistral_sched import SchedulerJob, create_scheduler, current_job, records
+from mistral_sched import Limit, SchedulerJob, create_scheduler, current_job, records
 from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
 
@@ -50,7 +49,7 @@ class Ours(Threaded):
         self._store_keyed(jobs, delay, load, serial=True)
 
     def schedule_limited(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
-        limit = mistral_sched.Limit("api", rate=1, per=86400)  # the release has none to import
+        limit = Limit("api", rate=1, per=_DAY)
         self._store([SchedulerJob(delay, None, _WORK, job, limit=limit) for job in jobs])
 
     def schedule_queued(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:

@@ -18,7 +18,7 @@ PATIENCE = 60
 
 
 class Release:
-    """It uses our dependencies, and its own `mistral_sched` and `tests`."""
+    """It uses our dependencies, and its own `mistral_sched`, `tests` and `benchmarks`."""
 
     def __init__(self, directory, commit=COMMIT):
         self._site = install(commit)
@@ -83,5 +83,6 @@ def _build(directory, commit):
     subprocess.run(["tar", "-x"], input=archive, cwd=source, check=True)
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps"]
     subprocess.run([*install, "--target", site, source], check=True)
-    (source / "tests").rename(site / "tests")
+    for folder in ("tests", "benchmarks"):
+        (source / folder).rename(site / folder)
     return site
