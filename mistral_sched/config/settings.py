@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import re
 import reprlib
 import socket
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from oslo_config import cfg, types
 
 from mistral_sched.config import options
-from mistral_sched.config.cores import usable_cores
 from mistral_sched.config.spelling import nearest
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import DEFAULT_QUEUE
@@ -30,61 +31,13 @@ _OPTIONS = {opt.dest: (opt, group) for group, opts in options.OPTIONS.items() fo
 
 
 @dataclass(frozen=True)
-class Settings:
-    """One field for each option in `config`, and a few derived. Durations are in seconds."""
+class Settings(options.OptionValues):
+    """The value of each option, checked against the others. See `load_settings`."""
 
-    scheduler_type: Literal["default", "legacy"]
-    transport_url: str | None = field(repr=False)
-    connection: str | None = field(repr=False)
-    backend_url: str | None = field(repr=False)
-    fixed_delay: float
-    random_delay: float
-    batch_size: int
-    in_memory_workers: int
-    queues: tuple[str, ...]
-    captured_job_timeout: float
-    pickup_job_after: float
-    heartbeat_interval: float
-    engine_timeout: float
-    session_locks: bool
-    coordinator: str | None
-    max_in_memory_jobs: int
-    max_deliveries: int
-    max_job_size: int
-    failed_job_retention: float | None
-    allowed_modules: tuple[str, ...]
-    listener_classes: tuple[str, ...]
-    context_class: str | None
-    node_name: str
-    legacy_table: str
-    store_timeout: float
-    executor: str
-    role: Literal["engine", "worker"]
-    celery_app: str | None
-    broker_prefix: str
-    broker_timeout: float
-    quorum_queues: bool
-    resend_after: float
-    send_deadline: float
-    connection_parameters: str | None = field(default=None, repr=False)
-    """For the record: `connection` has them already."""
     in_mistral: bool = False
     """Whether the jobs and the config file are OpenStack Mistral's."""
-    schema: str | None = None
-    broker_wake_ups: bool = False
     broker_tls: tuple[tuple[str, str], ...] = ()
     """What `[oslo_messaging_rabbit]` says of TLS, as names and values."""
-    queue_executors: tuple[str, ...] = ()
-    in_memory_tasks: int = 1000
-    kill_grace: float = 5
-    process_max_jobs: int | None = None
-    process_max_memory: int | None = None
-    finished_job_retention: float = 0
-    pod_template: str | None = None
-    namespace: str | None = None
-    kubeconfig: str | None = None
-    start_timeout: float = 300
-    keep_failed_pods: bool = False
     processes: int | None = None
     """Stands in for the default of `in_memory_workers`, where that would leave cores idle."""
 
@@ -217,6 +170,33 @@ def _default_node_name() -> str:
     if index := os.environ.get("CF_INSTANCE_INDEX"):
         name = f"{name}/{index}"
     return "".join(filter(str.isprintable, name))[-255:]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """In a container, this process may have few of the machine's cores."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_quotas(root)])
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The CPU quota of this process's cgroup and of each one above it, rounded up."""
+    try:
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for controllers, path in (line.split(":", 2)[1:] for line in groups):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A container may have its own group at the top of the mount, whatever the path says.
+        group = Path(path.lstrip("/"))
+        for directory in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # with no quota, cpu.max says "max"
+                text = " ".join((mount / directory / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 class _HostConf:

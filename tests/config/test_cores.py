@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from mistral_sched.config.cores import usable_cores
-from mistral_sched.config.settings import load_settings
+from mistral_sched.config.settings import load_settings, usable_cores
 
 V1 = {"cpu/cpu.cfs_quota_us": "150000\n", "cpu/cpu.cfs_period_us": "100000\n"}
 

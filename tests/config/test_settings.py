@@ -36,7 +36,7 @@ def register_like_a_host(conf):
     )
 
 
-def test_every_option_has_a_field_and_help():
+def test_every_setting_is_an_option_with_help_or_is_derived():
     opts = [opt for _, opts in config.list_opts() for opt in opts]
     fields = [
         field.name
