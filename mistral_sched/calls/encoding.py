@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -18,15 +19,12 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
 from mistral_sched.records import Call, Secret
 from mistral_sched.typed import by_pydantic
-from mistral_sched.typed.values import MAX_DEPTH, SURROGATE_PAIR
+from mistral_sched.typed.values import MAX_DEPTH, SURROGATE_PAIR, to_text
 
 MAX_KEY_LENGTH = 250
 _MAX_RUN_AT = 7258118400.0  # the year 2200
 _MAX_INT = 10**4000  # a little further on, Python refuses to print or parse an int
 _NUMBER = (int, float)
-
-# ASCII output keeps NUL and unpaired surrogates away from the database.
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class _NotJson(Exception):
@@ -46,6 +44,8 @@ class Encoder:
         self._loader = loader
         self._max_size = max_size
         self._context = context
+        self._in_this_program: dict[str, Secret] = {}
+        """For each function of `__main__`, the stored context of a job that has no other."""
 
     def save_context(self, headers: Mapping[str, str]) -> Secret | None:
         saved = None
@@ -60,7 +60,7 @@ class Encoder:
             _measure(saved, self._max_size, MAX_DEPTH)
         except _NotJson as reason:
             raise InvalidJob(f"the request context {reason}") from None
-        return Secret(_to_json(envelope.wrap(saved, headers)))
+        return envelope.dump(saved, headers)
 
     def encode(self, job: SchedulerJob, context: Secret | None) -> Call:
         if not isinstance(job, SchedulerJob):
@@ -74,16 +74,17 @@ class Encoder:
                     "target_factory_func_name", job.target_factory_func_name
                 )
                 func_name = check_method_name(job.func_name)
-            arguments, serializers = _as_dict("func_args", job.func_args), None
+            arguments, serializers = job.func_args, None
+            if type(arguments) is not dict and type(arguments) is not typed.Arguments:
+                arguments = _as_dict("func_args", arguments)
             if job.func_arg_serializers is not None:
                 serializers = self._serializer_paths(job.func_arg_serializers, arguments)
                 arguments = self._serialize(arguments, serializers)
         except Unloadable as reason:
             raise InvalidJob(_misplaced_function(job) or str(reason)) from None
 
-        text = self._arguments_json(arguments)
-        if type(job.func_args) is typed.Arguments and job.typed:
-            text = _with_notes(text, job.func_args.notes)
+        notes = job.func_args.notes if type(job.func_args) is typed.Arguments else None
+        text = self._arguments_json(arguments, notes if job.typed else None)
         size = len(text) + len(context or "")
         if size > self._max_size:
             raise InvalidJob(
@@ -91,9 +92,10 @@ class Encoder:
                 f"{self._max_size}; store the data elsewhere and pass a reference"
             )
         if serializers or path.startswith(MAIN_PREFIXES):
-            context = _with_program(context, [path, *(serializers or {}).values()])
+            known = None if context or serializers else self._in_this_program.get(path)
+            context = known or self._with_program(context, [path, *(serializers or {}).values()])
         return Call(
-            func_name, factory_name, text, _to_json(serializers) if serializers else None, context
+            func_name, factory_name, text, to_text(serializers) if serializers else None, context
         )
 
     def name_of(self, function: object) -> str:
@@ -129,7 +131,10 @@ class Encoder:
                 ) from error
         return serialized
 
-    def _arguments_json(self, arguments: dict[str, Any]) -> str:
+    def _arguments_json(self, arguments: dict[str, Any], notes: str | None) -> str:
+        if type(arguments) is typed.Arguments and notes:
+            with contextlib.suppress(_NotJson):  # the walk below finds which argument is at fault
+                return _typed_json(arguments, notes, self._max_size)
         budget = self._max_size
         for name, value in arguments.items():
             if type(name) is not str:
@@ -138,7 +143,16 @@ class Encoder:
                 budget = _measure(value, budget, MAX_DEPTH)
             except _NotJson as reason:
                 raise InvalidJob(f"argument {reprlib.repr(name)} {reason}") from None
-        return _to_json(arguments)
+        return to_text(arguments) if notes is None else _typed_json(arguments, notes, sys.maxsize)
+
+    def _with_program(self, context: Secret | None, paths: list[str]) -> Secret | None:
+        """Record whose `__main__` is meant. A client may also name a function of its engine's."""
+        if not any(path.startswith(MAIN_PREFIXES) and is_own(path) for path in paths):
+            return context
+        marked = envelope.with_header(context, PROGRAM_HEADER, program_name())
+        if context is None and len(paths) == 1:
+            self._in_this_program[paths[0]] = marked
+        return marked
 
 
 class Encoded(NamedTuple):
@@ -160,15 +174,14 @@ def encode_value(
     try:
         if result_of is not None:
             value, note = typed.result_to_stored(result_of, value)
-        try:
-            _measure(value, max_size, MAX_DEPTH)
-        except _NotPlain:
-            value = by_pydantic.to_json_values(value)
-            _measure(value, max_size, MAX_DEPTH)
-        if result_of is None:
-            text = _to_json(value)
+            text = _typed_json({typed.VALUE: value}, note, max_size)
         else:
-            text = _with_notes(_to_json({typed.VALUE: value}), note)
+            try:
+                _measure(value, max_size, MAX_DEPTH)
+            except _NotPlain:
+                value = by_pydantic.to_json_values(value)
+                _measure(value, max_size, MAX_DEPTH)
+            text = to_text(value)
         if len(text) <= max_size:
             return Encoded(text)
     except _TooLarge:
@@ -178,8 +191,15 @@ def encode_value(
     return Encoded(None, f"is larger than {max_size:,} bytes")
 
 
-def _with_notes(json_object: str, notes: str) -> str:
-    return f'{json_object[:-1]}{"," * (json_object != "{}")}"{typed.NOTES}":{notes}}}'
+def _typed_json(values: dict[str, Any], notes: str, max_size: int) -> str:
+    """`Writer` has walked these values, so they are walked again only if their text is suspect."""
+    try:
+        text = to_text(values)
+    except (TypeError, ValueError, RecursionError):
+        text = ""
+    if not text or len(text) > max_size or "\\ud" in text:
+        _measure(dict(values), max_size, MAX_DEPTH + 1)
+    return f'{text[:-1]}{"," * bool(values)}"{typed.NOTES}":{notes}}}'
 
 
 def _misplaced_function(job: SchedulerJob) -> str | None:
@@ -195,13 +215,6 @@ def _misplaced_function(job: SchedulerJob) -> str | None:
             "func_name must be a method's name"
         )
     return f"the job has no function: {remedy}"
-
-
-def _with_program(context: Secret | None, paths: Iterable[str]) -> Secret | None:
-    """Record whose `__main__` is meant. A client may also name a function of its engine's."""
-    if not any(path.startswith(MAIN_PREFIXES) and is_own(path) for path in paths):
-        return context
-    return envelope.with_header(context, PROGRAM_HEADER, program_name())
 
 
 def due_time(job: SchedulerJob, earliest: float, latest: float) -> float:
@@ -245,8 +258,6 @@ def storable(text: str) -> str:
 
 
 def _as_dict(field: str, mapping: object) -> dict[str, Any]:
-    if type(mapping) is dict:
-        return mapping
     if mapping is None:
         return {}
     if not isinstance(mapping, Mapping):

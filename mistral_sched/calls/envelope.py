@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mistral_sched.records import Secret
+from mistral_sched.typed.values import to_text
 
 _HEADERS, _CONTEXT = "mistral_sched.headers", "mistral_sched.context"
 SCHEDULE_HEADER = "mistral_sched.schedule"
@@ -16,16 +17,17 @@ REQUESTED_HEADER = "mistral_sched.requested"
 _OPENING = f'{{"{_HEADERS}"'
 
 
-def wrap(saved: Any, headers: Mapping[str, str]) -> Any:
+def dump(saved: Any, headers: Mapping[str, str]) -> Secret:
     """A dict keeps its shape, so that Mistral's own schedulers can read it after a rollback."""
-    if not headers and not _is_envelope(saved):
-        return saved
-    plain_dict = type(saved) is dict and _HEADERS not in saved and _CONTEXT not in saved
-    return {_HEADERS: headers, **(saved if plain_dict else {_CONTEXT: saved})}
+    is_dict = type(saved) is dict
+    if not headers and not (is_dict and _HEADERS in saved):
+        return Secret(to_text(saved))
+    keeps_shape = is_dict and _HEADERS not in saved and _CONTEXT not in saved
+    return Secret(to_text({_HEADERS: headers, **(saved if keeps_shape else {_CONTEXT: saved})}))
 
 
 def context_in(stored: Any) -> Any:
-    if not _is_envelope(stored):
+    if type(stored) is not dict or _HEADERS not in stored:
         return stored
     return stored.get(_CONTEXT, {name: stored[name] for name in stored if name != _HEADERS})
 
@@ -39,14 +41,6 @@ def headers_in(text: str | None) -> dict[str, str]:
 
 def with_header(text: str | None, name: str, value: str) -> Secret:
     return dump(context_in(json.loads(text or "null")), headers_in(text) | {name: value})
-
-
-def dump(saved: Any, headers: Mapping[str, str]) -> Secret:
-    return Secret(json.dumps(wrap(saved, headers), separators=(",", ":")))
-
-
-def _is_envelope(value: Any) -> bool:
-    return type(value) is dict and _HEADERS in value
 
 
 def schedule_in(text: str | None) -> str | None:

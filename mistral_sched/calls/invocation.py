@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from mistral_sched import awaiting, typed
 from mistral_sched.calls import contexts, envelope
 from mistral_sched.calls.encoding import storable
-from mistral_sched.calls.loading import Loader, Unloadable, check_method_name, check_program
+from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER
 from mistral_sched.controls import Controls
 from mistral_sched.errors import GiveUp, InvalidJob, RetryAfter
@@ -29,6 +29,7 @@ _PLAIN_VALUES = (bool, int, float, str)
 _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
+_NO_CONTEXT = contextlib.nullcontext()
 _decoder = json.JSONDecoder()
 
 
@@ -121,11 +122,10 @@ class Invoker:
     ) -> Failure | None:
         """Make the call. Whatever goes wrong is returned, never raised."""
         try:
-            if self.context is None and call.context is None:
-                _finish(self._load_and_call(call, subject), subject, loop)
-            else:
-                with self._restored(call, self.context):
-                    _finish(self._load_and_call(call, subject), subject, loop)
+            is_bare = self.context is None and call.context is None
+            with _NO_CONTEXT if is_bare else self._restored(call, self.context):
+                if (result := self._load_and_call(call, subject)) is not None:
+                    _finish(result, subject, loop)
         except self.fatal:
             raise
         except BaseException as error:  # a job's SystemExit must not end its worker
@@ -148,7 +148,7 @@ class Invoker:
     def _restored(
         self, call: Call, hook: JobContext | None
     ) -> contextlib.AbstractContextManager[object]:
-        saved = envelope.context_in(_parse("context", call.context))
+        saved = envelope.context_in(_parse("context", call.context, any_type=True))
         if saved == contexts.ERASED:
             raise _Corrupt(
                 "its request context was erased when it failed, and it must not run without one; "
@@ -161,10 +161,10 @@ class Invoker:
                 "it was scheduled with a request context, which this process cannot restore; "
                 "set context_class, or pass context= to create_scheduler"
             )
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     def _load_and_call(self, call: Call, subject: Subject) -> Any:
-        arguments = _parse_object("arguments", call.arguments)
+        arguments = _parse("arguments", call.arguments)
         try:
             if call.factory_name is None:
                 function = self._load(call.func_name, call)
@@ -189,7 +189,8 @@ class Invoker:
 
     def _load(self, path: str, call: Call) -> Callable[..., Any]:
         if path.startswith(MAIN_PREFIXES):
-            check_program(path, envelope.headers_in(call.context).get(PROGRAM_HEADER))
+            program = envelope.headers_in(call.context).get(PROGRAM_HEADER)
+            self._loader.check_program(path, None if program is None else str(program))
         if path == call.func_name:
             return self._loader.load_function(path)
         return self._loader.load(path)
@@ -199,7 +200,7 @@ class Invoker:
         return self._loader.method_of(self._load(factory_name, call)(), name, factory_name)
 
     def _deserialize(self, arguments: dict[str, Any], call: Call) -> None:
-        for name, path in _parse_object("serializers", call.serializers).items():
+        for name, path in _parse("serializers", call.serializers).items():
             if name not in arguments or not isinstance(path, str):
                 raise _Corrupt("the stored job is corrupt: a serializer matches no argument")
             deserialize = self._loader.deserializer_of(self._load(path, call)(), path)
@@ -231,8 +232,6 @@ def _failure(error: BaseException) -> Failure:
 
 
 def _finish(result: object, subject: Subject, loop: asyncio.AbstractEventLoop | None) -> None:
-    if result is None:
-        return
     if inspect.isawaitable(result):
         import asyncio  # slow to import, and few jobs need it
 
@@ -292,22 +291,16 @@ def _refuse_unstarted_coroutines(collection: Any) -> None:
         raise TypeError("the job returned coroutines that nothing awaits; use asyncio.gather")
 
 
-def _parse(field: str, text: str | None) -> Any:
+def _parse(field: str, text: str | None, *, any_type: bool = False) -> Any:
+    """Unless `any_type` is set, the field must be an object, and null counts as an empty one."""
     try:
-        if text is None:
-            return None
-        if text[:1] == "{":  # as we write it, with no blanks around it to search for
-            value, end = _decoder.raw_decode(text)
-            if end == len(text):
-                return value
-        return _decoder.decode(text)
+        # We write no blanks around it, and `decode` is slow to search for them.
+        value, end = _decoder.raw_decode(text) if text and text[0] == "{" else (None, 0)
+        if text is not None and not 0 < end == len(text):
+            value = _decoder.decode(text)
     except (ValueError, TypeError, RecursionError):
         raise _Corrupt(f"the stored job is corrupt: its {field} field is not JSON") from None
-
-
-def _parse_object(field: str, text: str | None) -> dict[str, Any]:
-    value = _parse(field, text)
-    if type(value) is dict:
+    if any_type or type(value) is dict:
         return value
     if value is None:
         return {}

@@ -42,6 +42,9 @@ class Loader:
         if not set(MAIN_NAMES).isdisjoint(allowed_modules):
             self._prefixes += MAIN_PREFIXES
         self._found: dict[tuple[int, int], str] = {}
+        self._functions: dict[str, tuple[dict[str, Any], str, Callable[..., Any]]] = {}
+        """Each module-level function that was allowed, after its module's globals and its name."""
+        self.check_program = functools.lru_cache(1024)(_check_program)
         self.check_path = functools.lru_cache(1024)(self._check_path)
         self._allows_module = functools.lru_cache(1024)(self._judge_module)
         # Modules are cached rather than functions, so that patching a function takes effect.
@@ -71,7 +74,14 @@ class Loader:
 
     def load_function(self, path: str) -> Callable[..., Any]:
         """As `load`, for what is given a job's arguments. A class hands them to `__init__`."""
+        if known := self._functions.get(path):
+            names, name, function = known
+            if names.get(name) is function:  # nobody has patched it since
+                return function  # type: ignore[no-any-return]
         target = self.load(path)
+        module, attributes = self._split(path)
+        if type(target) is FunctionType and type(module) is ModuleType and len(attributes) == 1:
+            self._functions[path] = vars(module), attributes[0], target
         if isinstance(target, type):
             for name in ("__new__", "__init__"):
                 owner = next(base for base in target.__mro__ if name in vars(base))
@@ -230,7 +240,7 @@ def _held_by(target: object) -> list[object]:
     return [each for each in held if callable(each)]
 
 
-def check_program(path: str, program: object) -> None:
+def _check_program(path: str, program: str | None) -> None:
     """Refuse a path in `__main__` that `program`, or an unknown one, meant for another script."""
     here = program_name()
     if not (is_own(path) if program is None else program == here):

@@ -10,7 +10,8 @@ value and say which classes it may have. They convert nothing, except JSON that 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import marshal
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from mistral_sched.errors import InvalidJob
@@ -20,11 +21,13 @@ from mistral_sched.typed.classes import Classes
 from mistral_sched.typed.hints import Hint
 from mistral_sched.typed.layouts import ANY
 from mistral_sched.typed.signatures import RESULT, Binding, Function, Signature, signature_of
-from mistral_sched.typed.values import Reader, Writer, to_text
+from mistral_sched.typed.values import Read, Reader, Writer, to_text
 
 NOTES = "(*)"
 VALUE = "="
 """The key of a result, beside its note. Neither key is a word that a search would match."""
+
+_MAX_SHARED_NOTES = 4096
 
 
 class Arguments(dict[str, Any]):
@@ -48,11 +51,12 @@ def to_stored(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def _write(signature: Signature, binding: Binding, values: Sequence[Any], count: int) -> Arguments:
-    stored, types, writer = Arguments(), {}, Writer(signature.classes, strict=True)
+    stored, notes, types, writer = Arguments(), f'{{"args":{count}}}', {}, None
     for name, hint, value in zip(binding.names, binding.hints, values, strict=True):
         if type(value) in hint.plain:
             stored[name] = value
             continue
+        writer = writer or Writer(signature.classes, strict=True)
         try:
             stored[name], note = writer.write(value, hint)
             hint.check(value, writer.odd)
@@ -60,11 +64,10 @@ def _write(signature: Signature, binding: Binding, values: Sequence[Any], count:
             raise _unfit(signature, name, error) from None
         if note:
             types[name] = note
-    if types or writer.odd or binding.order:
-        notes = {"order": binding.order, "types": types, "odd": sorted(writer.odd)}
-        stored.notes = to_text({"args": count} | {key: notes[key] for key in notes if notes[key]})
-    else:
-        stored.notes = f'{{"args":{count}}}'
+    if writer or binding.order:
+        more = {"order": binding.order, "types": types, "odd": writer and sorted(writer.odd)}
+        notes = to_text({"args": count} | {key: more[key] for key in more if more[key]})
+    stored.notes = notes
     return stored
 
 
@@ -73,21 +76,40 @@ def from_stored(func: Function, stored: dict[str, Any]) -> Callable[[], object]:
     signature = signature_of(func)
     if (notes := stored.pop(NOTES, None)) is None:
         return _from_plain_json(func, signature, stored)
+    frozen = marshal.dumps(notes, 2)  # hashable, and in this version alike for equal values
+    plan = _shared_plan if len(frozen) <= _MAX_SHARED_NOTES else _plan
+    positional, reads = plan(signature, tuple(stored), frozen)
+    for name, plain, read in reads:
+        if type(stored[name]) not in plain:
+            try:
+                stored[name] = read(stored[name])
+            except Exception as error:
+                raise _unfit(signature, name, error) from None
+    args = list(map(stored.pop, positional))
+    return functools.partial(func, *args, **stored)
+
+
+def _plan(
+    signature: Signature, names: tuple[str, ...], frozen_notes: bytes
+) -> tuple[tuple[str, ...], list[tuple[str, Collection[type], Read]]]:
+    """The arguments to pass by position; and for each argument, what needs reading, and how."""
+    notes, reads = marshal.loads(frozen_notes), []
     try:
-        binding, count = signature.rebind(tuple(stored), notes["args"], notes.get("order", 0))
+        binding, count = signature.rebind(names, notes["args"], notes.get("order", 0))
         types = dict(notes.get("types", ()))
     except (TypeError, LookupError):
         raise InvalidJob("the notes on its arguments are corrupt") from None
     reader = Reader(signature.classes, notes.get("odd", ()), strict=True)
-    for name, hint in zip(stored, binding.hints, strict=True):
-        if name in types or type(stored[name]) not in hint.plain:
-            try:
-                stored[name] = reader.read(stored[name], types.get(name), hint)
-                reader.check(stored[name], hint)
-            except Exception as error:
-                raise _unfit(signature, name, error) from None
-    args = [stored.pop(name) for name in tuple(stored)[:count]]
-    return functools.partial(func, *args, **stored)
+    for name, hint in zip(names, binding.hints, strict=True):
+        plain: Collection[type] = () if name in types else hint.plain
+        try:
+            reads.append((name, plain, reader.checked(types.get(name), hint)))
+        except Exception as error:
+            raise _unfit(signature, name, error) from None
+    return names[:count], reads
+
+
+_shared_plan = functools.lru_cache(1024)(_plan)
 
 
 def _from_plain_json(
@@ -149,7 +171,7 @@ def result_from_stored(func: Function | None, stored: Any) -> Any:
     try:
         if _has_notes(stored):
             note, *odd = stored[NOTES]
-            return Reader(classes, odd, strict=False).read(stored[VALUE], note, hint)
+            return Reader(classes, odd, strict=False).of(note, hint)(stored[VALUE])
         if stored is not None and sum(_reads(cls, stored) for cls in hint.classes) > 1:
             raise Unfit("it was stored without its class, and fits more than one")
         return None if stored is None else _by_annotation(hint, stored)

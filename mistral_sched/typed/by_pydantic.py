@@ -6,6 +6,7 @@ It is imported only when one of those is met.
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import dataclasses
 import json
 from collections import deque
@@ -34,6 +35,10 @@ class Unfit(Exception):
     def __str__(self) -> str:
         where = f"at {'.'.join(map(str, self.path[:20]))}, " if self.path else ""
         return f"{where}{self.args[0]}"
+
+
+def is_model(cls: type) -> bool:
+    return hasattr(cls, "__pydantic_fields_set__")
 
 
 def check_of(annotation: Any) -> Callable[[object], None]:
@@ -123,8 +128,6 @@ def state_of(value: Any) -> object:
         return kind, frozenset(map(state_of, value))
     if kind is dict or kind is list or kind is tuple or isinstance(value, Iterator):
         return kind, *map(state_of, value.items() if kind is dict else value)
-    import copyreg
-
     reduce = copyreg.dispatch_table.get(kind)
     return kind, state_of(reduce(value) if reduce else value.__reduce_ex__(4))
 
@@ -140,7 +143,7 @@ def _refuse_unwritable(value: object) -> None:
             pending += part.values()
         elif isinstance(part, list | tuple | Set | deque):
             pending += part
-        elif hasattr(type(part), "__pydantic_fields_set__") or dataclasses.is_dataclass(type(part)):
+        elif is_model(type(part)) or dataclasses.is_dataclass(type(part)):
             fields = getattr(part, "__dataclass_fields__", None)
             pending += [getattr(part, name, None) for name in fields] if fields else [dict(part)]  # type: ignore[call-overload]
         if len(pending) > MAX_PARTS:

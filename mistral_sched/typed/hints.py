@@ -22,7 +22,7 @@ Check = Callable[[Any, set[str]], None]
 """Raises `Unfit`. Adds to the set what is odd but legal, such as a TypedDict's spare key."""
 
 _NONE = type(None)
-ALWAYS_JSON = frozenset({str, int, bool, _NONE})
+ALWAYS_JSON: frozenset[type] = frozenset({str, int, bool, _NONE})
 _NUMBERS: dict[type, tuple[type, ...]] = {float: (int, float), complex: (int, float, complex)}
 _COLLECTION_MODULES = ("builtins", "collections", "collections.abc")
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
@@ -172,7 +172,7 @@ def is_named(cls: type) -> bool:
     """Whether its values are stored with its name: an enum, model, dataclass or named tuple."""
     return (
         issubclass(cls, enum.Enum)
-        or hasattr(cls, "__pydantic_fields_set__")
+        or by_pydantic.is_model(cls)
         or dataclasses.is_dataclass(cls)
         or (issubclass(cls, tuple) and hasattr(cls, "_field_defaults"))
     )

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import MemberDescriptorType
 from typing import Annotated, Any, NamedTuple
 
-from mistral_sched.typed.by_pydantic import Unfit
+from mistral_sched.typed.by_pydantic import Unfit, is_model
 from mistral_sched.typed.hints import Hint, annotations_of, names_around
 
 ANY = Hint(Any, {})
@@ -113,6 +113,7 @@ class _ModelLayout(Layout):
         self._private = self.cls.__private_attributes__
         fields = self._of_pydantic(self.cls.model_fields)
         self._public = list(fields)
+        self._is_root = self.cls.__pydantic_root_model__
         for name, private in self._private.items():
             fields[name] = Field(ANY, None, _private_default(private))
         return fields
@@ -131,14 +132,19 @@ class _ModelLayout(Layout):
 
     def build(self, state: dict[str, Any], extras: dict[str, Any], unset: Collection[str]) -> Any:
         value, put = object.__new__(self.cls), object.__setattr__
-        private = {name: state.pop(name) for name in self._private if name in state}
-        self._fill(value, state)
-        is_root = self.cls.__pydantic_root_model__  # its class has these two as None
-        if self._private or not is_root:
-            put(value, "__pydantic_private__", private if self._private else None)
-        if not is_root:
+        private = None
+        if self._private:
+            private = {name: state.pop(name) for name in self._private if name in state}
+        if self._slots:
+            self._fill(value, state)
+        else:
+            put(value, "__dict__", state)
+        if self._private or not self._is_root:  # a RootModel's class has these two as None
+            put(value, "__pydantic_private__", private)
+        if not self._is_root:
             put(value, "__pydantic_extra__", extras if self.keeps_extras else None)
-        put(value, "__pydantic_fields_set__", {*self._public, *extras}.difference(unset))
+        given = {*self._public, *extras}
+        put(value, "__pydantic_fields_set__", given.difference(unset) if unset else given)
         return value
 
 
@@ -164,7 +170,7 @@ class _TupleLayout(Layout):
 
 @functools.lru_cache(4096)
 def layout_of(cls: Any) -> Layout:
-    if hasattr(cls, "__pydantic_fields_set__"):
+    if is_model(cls):
         return _ModelLayout(cls)
     return Layout(cls) if dataclasses.is_dataclass(cls) else _TupleLayout(cls)
 

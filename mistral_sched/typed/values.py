@@ -17,11 +17,13 @@ notes, followed by a list with the index of each item's.
 from __future__ import annotations
 
 import enum
+import functools
 import json
 import math
+import operator
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from mistral_sched.typed import by_pydantic, scalars, subclasses
@@ -34,13 +36,19 @@ from mistral_sched.typed.scalars import Written
 MAX_DEPTH = 100
 SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
+_PART = 100
+"""So many characters count as one of MAX_PARTS, which thus bounds the size of the text."""
 _NO_NOTES = (None,)
 _SEQUENCES = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, Counter, defaultdict)}
 _FACTORIES = {cls.__name__: cls for cls in (bool, int, float, str, list, set, dict, deque, Counter)}
 _UNDECLARED = Field(ANY, None)
 
-to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+Read = Callable[[Any], Any]
+"""Makes a value again from its JSON values."""
+
+# ASCII output keeps NUL and unpaired surrogates away from the database.
+to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
 class _PastLimit(Unfit):
@@ -66,12 +74,14 @@ class Writer:
 
     def write(self, value: Any, hint: Hint, depth: int = MAX_DEPTH) -> Written:
         kind = type(value)
+        if kind is str and len(value) > _PART:
+            self._spend(len(value) // _PART, 1)
         if kind in ALWAYS_JSON or (kind is float and math.isfinite(value)):
             return value, None
         if write_scalar := scalars.WRITERS.get(kind):
             written = write_scalar(value)
-            if len(written[0]) > 100:
-                self._spend(len(written[0]) // 100, 1)
+            if len(written[0]) > _PART:
+                self._spend(len(written[0]) // _PART, 1)
             return written
         if _SEQUENCES.get(kind.__name__) is kind:
             return self._sequence(value, hint, depth - 1)
@@ -117,9 +127,10 @@ class Writer:
             return f"<{full_name(cls)}>"  # a namesake must not pass for it
 
     def _each(self, items: Collection[Any], hint: Hint, depth: int) -> Written:
-        self._spend(len(items), depth)
         if ALWAYS_JSON.issuperset(map(type, items)):
+            self._spend(len(items) + sum(map(operator.length_hint, items)) // _PART, depth)
             return list(items), _NO_NOTES
+        self._spend(len(items), depth)
         written = [self.write(item, hint, depth) for item in items]
         if isinstance(items, set | frozenset):
             written.sort(key=repr)
@@ -166,7 +177,7 @@ class Writer:
             hint, key, _ = fields.get(name, _UNDECLARED)
             key = name if name in extras else key
             data, note = item, None
-            if type(item) not in hint.plain:
+            if type(item) not in hint.plain or (type(item) is str and len(item) > _PART):
                 data, note = self._field(layout, name, item, hint, depth)
             if key is None:
                 hidden[name] = data, note
@@ -196,93 +207,120 @@ class Writer:
 
 
 class Reader:
-    """`odd` and `strict` are the writer's."""
+    """Turns a note into a function that reads values, so that jobs with the same notes share it.
 
-    __slots__ = ("_classes", "_odd", "_strict")
+    `odd` and `strict` are the writer's.
+    """
 
     def __init__(self, classes: Classes, odd: Collection[str], *, strict: bool) -> None:
         self._classes = classes
         self._odd = odd
         self._strict = strict
 
-    def read(self, data: Any, note: Any, hint: Hint) -> Any:
+    def of(self, note: Any, hint: Hint) -> Read:
         if note is None:
-            return data
+            return _as_it_is
         kind, *details = (note,) if type(note) is str else note
-        if read_scalar := scalars.READERS.get(kind):
-            return read_scalar(data, *details)
+        if read := scalars.READERS.get(kind):
+            return (lambda data: read(data, *details)) if details else read
         if kind == "fields":
-            return self._fields(data, self._classes.find(details[0], hint), *details[1:])
+            return self._fields(layout_of(self._classes.find(details[0], hint)), *details[1:])
         if kind == "enum":
-            return _member(self._classes.find(details[0], hint), details[1], data)
+            return functools.partial(_member, self._classes.find(details[0], hint), details[1])
         if kind == "subclass":
-            name, note, hidden = details
-            attributes, their_note = json.loads(hidden) if hidden else ({}, None)
-            plain = self.read(data, note, hint)
-            return subclasses.build(name, plain, self.read(attributes, their_note, ANY))
+            name, read_plain, hidden = details[0], self.of(details[1], hint), details[2]
+            return lambda data: subclasses.build(name, read_plain(data), self._attributes(hidden))
         if kind == "pydantic":
-            return by_pydantic.read_as(hint.for_pydantic, data, *details)
+            return lambda data: by_pydantic.read_as(hint.for_pydantic, data, *details)
         if kind in _SEQUENCES:
-            return _SEQUENCES[kind](self._each(data, details[0], hint), *details[1:])
-        notes, key_notes, keys_are_json, *factory = details
-        keys = self._each(map(json.loads, data) if keys_are_json else data, key_notes, hint)
-        mapping = _MAPPINGS[kind](*map(_FACTORIES.get, factory))
-        for key, item in zip(keys, self._each(data.values(), notes, hint), strict=True):
-            mapping[key] = item
-        return mapping
+            cls: Any = _SEQUENCES[kind]
+            read_items, maxlen = self._each(details[0], hint), tuple(details[1:])
+            return lambda data: cls(read_items(data), *maxlen)
+        return self._mapping(_MAPPINGS[kind], hint, *details)
 
-    def check(self, value: Any, hint: Hint) -> None:
-        if self._strict and type(value) not in hint.sure:
-            odd: set[str] = set()
-            hint.check(value, odd)
-            for oddity in odd:
-                self._allow(oddity)
+    def checked(self, note: Any, hint: Hint, *place: str, check: bool = True) -> Read:
+        """As `of`, for an argument or a field. An error names its `place`."""
+        try:
+            read, check = self.of(note, hint), check and self._strict
+        except Unfit as unfit:
+            raise unfit.within(*place) from None
+
+        def read_and_check(data: Any) -> Any:
+            try:
+                value = read(data)
+                if check and type(value) not in hint.sure:
+                    odd: set[str] = set()
+                    hint.check(value, odd)
+                    for oddity in odd:
+                        self._allow(oddity)
+            except Unfit as unfit:
+                raise unfit.within(*place) from None
+            return value
+
+        return read_and_check
 
     def _allow(self, oddity: str) -> None:
         if oddity not in self._odd:
             raise Unfit(oddity)
 
-    def _each(self, items: Iterable[Any], notes: Sequence[Any], hint: Hint) -> list[Any]:
+    def _attributes(self, hidden: str) -> Any:
+        data, note = json.loads(hidden) if hidden else ({}, None)
+        return self.of(note, ANY)(data)
+
+    def _each(self, notes: Sequence[Any], hint: Hint) -> Callable[[Iterable[Any]], Iterable[Any]]:
         if len(notes) == 1:
-            note = notes[0]
-            return [self.read(item, note, hint) for item in items] if note else list(items)
-        pairs = zip(items, notes[-1], strict=True)
-        return [self.read(item, notes[index], hint) for item, index in pairs]
+            return functools.partial(map, self.of(notes[0], hint)) if notes[0] else _as_it_is
+        reads, indexes = [self.of(note, hint) for note in notes[:-1]], notes[-1]
+        return lambda items: [reads[i](item) for item, i in zip(items, indexes, strict=True)]
 
-    def _fields(
-        self, shown: dict[str, Any], cls: type, noted: list[Any], unset: list[str], hidden: str
-    ) -> Any:
-        layout, notes = layout_of(cls), dict(noted)
-        state: dict[str, Any] = {}
-        extras: dict[str, Any] = {}
-        for key, data in shown.items():
-            name = layout.names.get(key, key)
-            if (field := layout.fields.get(name)) is None:
-                if not layout.keeps_extras:
-                    raise Unfit(_spare(layout, name))
-                extras[name] = self._field(layout, name, data, notes.get(key))
-            elif type(data) in field.hint.plain and key not in notes:
-                state[name] = data
-            else:
-                state[name] = self._field(layout, name, data, notes.get(key))
-        for name, (data, note) in json.loads(hidden).items() if hidden else ():
-            state[name] = self._field(layout, name, data, note)
-        if tuple(state) != layout.order:
-            unset = [*unset, *layout.fields.keys() - state.keys()]
-            state = self._completed(layout, state)
-        return layout.build(state, extras, unset)
+    def _mapping(
+        self, cls: Any, hint: Hint, notes: Any, key_notes: Any, keys_are_json: bool, *factory: str
+    ) -> Read:
+        read_keys, read_items = self._each(key_notes, hint), self._each(notes, hint)
 
-    def _field(self, layout: Layout, name: str, data: Any, note: Any) -> Any:
+        def read(data: dict[str, Any]) -> Any:
+            keys = read_keys(map(json.loads, data) if keys_are_json else data)
+            mapping = cls(*map(_FACTORIES.get, factory))
+            for key, item in zip(keys, read_items(data.values()), strict=True):
+                mapping[key] = item
+            return mapping
+
+        return read
+
+    def _fields(self, layout: Layout, noted: list[Any], unset: list[str], hidden: str) -> Read:
+        notes = dict(noted)
+        known: dict[str, tuple[str, Collection[type], Read]] = {}
+        """By key: the field's name, the types that need no reading, and how to read others."""
+
+        def read(shown: dict[str, Any]) -> Any:
+            state: dict[str, Any] = {}
+            extras: dict[str, Any] = {}
+            for key, data in shown.items():
+                if key not in known:
+                    name, note = layout.names.get(key, key), notes.get(key)
+                    if name not in layout.fields:
+                        if not layout.keeps_extras:
+                            raise Unfit(_spare(layout, name))
+                        extras[name] = self._field(layout, name, note)(data)
+                        continue
+                    no_reading = () if note else layout.fields[name].hint.plain
+                    known[key] = name, no_reading, self._field(layout, name, note)
+                name, plain, read_field = known[key]
+                state[name] = data if type(data) in plain else read_field(data)
+            for name, (data, note) in json.loads(hidden).items() if hidden else ():
+                state[name] = self._field(layout, name, note)(data)
+            if tuple(state) == layout.order:
+                return layout.build(state, extras, unset)
+            added = layout.fields.keys() - state.keys()
+            return layout.build(self._completed(layout, state), extras, [*unset, *added])
+
+        return read
+
+    def _field(self, layout: Layout, name: str, note: Any) -> Read:
         if name not in layout.fields:
             self._allow(_spare(layout, name))
         hint = layout.fields.get(name, _UNDECLARED).hint
-        try:
-            value = self.read(data, note, hint)
-            if not (self._odd and _mistyped(layout, name) in self._odd):
-                self.check(value, hint)
-        except Unfit as unfit:
-            raise unfit.within(name) from None
-        return value
+        return self.checked(note, hint, name, check=_mistyped(layout, name) not in self._odd)
 
     def _completed(self, layout: Layout, stored: dict[str, Any]) -> dict[str, Any]:
         """In the class's order, with the defaults of any fields that a deploy has added."""
@@ -295,6 +333,10 @@ class Reader:
             else:
                 self._allow(_absent(layout, name))
         return state | stored
+
+
+def _as_it_is(data: Any) -> Any:
+    return data
 
 
 def _by_pydantic(value: object, hint: Hint) -> Written:

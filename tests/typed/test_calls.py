@@ -199,3 +199,12 @@ def test_mypy_objects_to_a_wrong_call(tmp_path):
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     errors = [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line]
     assert errors == ["4", "5", "6"], done.stdout + done.stderr
+
+
+def take_texts(texts: list[str]) -> None:
+    pass
+
+
+def test_one_text_repeated_is_refused_before_it_is_written_out():
+    with pytest.raises(InvalidJob, match="store it elsewhere"):
+        SchedulerJob.call(take_texts, ["x" * 10**6] * 10**5)
