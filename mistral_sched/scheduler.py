@@ -59,9 +59,7 @@ from mistral_sched.job import (
 from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.pauses import check_queue, wait_until_known
 from mistral_sched.records import JobRecord, NewJob, new_ids
-from mistral_sched.recurrence import Recurrence, is_ambiguous
-from mistral_sched.recurrence.cron import FIVE_FIELDS, respell
-from mistral_sched.recurrence.zones import zone_name
+from mistral_sched.recurrence import FIVE_FIELDS, Recurrence, is_ambiguous, respell, zone_name
 from mistral_sched.results import Results, pause_for, raise_if_cancelled
 from mistral_sched.stores import last_runs, missed_runs, pauses, recurring
 from mistral_sched.stores.base import NO_SESSIONS, Admission, Filters, Store

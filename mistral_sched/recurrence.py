@@ -1,4 +1,4 @@
-"""Cron expressions: how they may be spelled, and the instants that they match.
+"""When a recurring job ticks: intervals, cron expressions, and the names of time zones.
 
 cronsim matches wall-clock times. Turning those into instants is done here, because it steps over
 some of them where the clocks change by half an hour, or at midnight.
@@ -6,15 +6,20 @@ some of them where the clocks change by half an hour, or at midnight.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import reprlib
 from datetime import datetime, timedelta, timezone, tzinfo
+from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
 from mistral_sched.errors import InvalidJob
 
+MISSED_AFTER = 60.0
+"""A tick is missed once it is this late, or once the next is due."""
 FIVE_FIELDS = "Give minute, hour, day of month, month and day of week, as in '30 2 * * mon-fri'"
 
 _MAX_LENGTH = 1000
@@ -27,24 +32,43 @@ _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
 }
 _SYNONYMS = {"@midnight": "@daily", "@annually": "@yearly"}
-_MONTHS = (
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-)
-_DAYS = ("sunday", "monday", "tuesday", "wednesday", "thursday", "friday", "saturday")
+_MONTHS = "january february march april may june july august september october november december"
+_DAYS = "sunday monday tuesday wednesday thursday friday saturday"
 _MINUTE, _HOUR, _DAY, _MONTH, _WEEKDAY = range(5)
 _BOUNDS = ((0, 59), (0, 23), (1, 31), (1, 12), (0, 7))
-_NAMES = {_MONTH: _MONTHS, _WEEKDAY: _DAYS}
+_NAMES = {_MONTH: _MONTHS.split(), _WEEKDAY: _DAYS.split()}
+_OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
+_ETC_HOURS = range(-12, 15)
+_REMEDY = "give an IANA name, such as Europe/Oslo, or its ZoneInfo"
+
+
+class Recurrence(NamedTuple):
+    name: str
+    cron: str | None
+    every: float | None
+    timezone: str
+    catch_up: bool
+
+    def same_times(self, other: Recurrence) -> bool:
+        if self.every is not None:  # a stored interval may have a zone, which has no effect
+            return self.every == other.every
+        return (self.cron, self.timezone) == (other.cron, other.timezone)
+
+    def next_after(self, now: float, last: float) -> float:
+        """The first tick after `now`. Intervals count from the tick at `last`, and so never drift.
+
+        Raises:
+            InvalidJob: The expression or the zone is bad, or unknown to this host.
+        """
+        zone = load_zone(self.timezone)
+        if self.every is not None:
+            return last + (max(now - last, 0) // self.every + 1) * self.every
+        return next_match(self.cron or "", zone, max(now, last))
+
+
+def is_ambiguous(cron: str) -> bool:
+    """Whether `cron` has six fields. Programs disagree on which is the extra one."""
+    return len(cron.split()) == 6
 
 
 def respell(cron: object) -> str:
@@ -150,3 +174,60 @@ def _first_instant_from(wall: datetime, zone: tzinfo) -> float:
 
 def _invalid(cron: object, reason: str) -> InvalidJob:
     return InvalidJob(f"cron {reprlib.repr(cron)} is invalid: {reason}. {FIVE_FIELDS}")
+
+
+def load_zone(name: str) -> tzinfo:
+    try:
+        if offset := _OFFSET.fullmatch(name):
+            size = timedelta(hours=int(offset[2]), minutes=int(offset[3]))
+            return timezone(-size if offset[1] == "-" else size)
+        return ZoneInfo(str.__str__(name))
+    except (KeyError, ValueError, TypeError, OSError):
+        raise _unknown(name) from None
+
+
+def zone_name(zone: object) -> str:
+    """The name under which every engine finds `zone`."""
+    name = _name_in(zone) if isinstance(zone, tzinfo) else zone
+    if not isinstance(name, str):
+        raise _unknown(zone)
+    with contextlib.suppress(InvalidJob):
+        loaded = load_zone(name)
+        return name if isinstance(loaded, ZoneInfo) else _offset_name(loaded)
+    wanted = name.strip().replace(" ", "_").lower()
+    for known in available_timezones():
+        if known.lower() == wanted:
+            return known
+    raise _unknown(zone)
+
+
+def _name_in(zone: tzinfo) -> str:
+    for attribute in ("key", "zone", "_filename"):  # of zoneinfo, pytz and dateutil
+        if isinstance(name := getattr(zone, attribute, None), str):
+            return name.rpartition("zoneinfo/")[2]
+    return _offset_name(zone)
+
+
+def _offset_name(zone: tzinfo) -> str:
+    try:
+        offset, label = zone.utcoffset(None), zone.tzname(None)
+    except (NotImplementedError, AttributeError, TypeError):
+        offset = label = None
+    if offset is None or offset % timedelta(minutes=1):
+        raise _unknown(zone)
+    if label and not label.startswith("UTC"):  # as from datetime.now().astimezone()
+        raise InvalidJob(
+            f"timezone {reprlib.repr(label)} is a fixed offset, which would not follow daylight "
+            f"saving; {_REMEDY}"
+        )
+    if not offset:
+        return "UTC"
+    hours, minutes = divmod(abs(offset) // timedelta(minutes=1), 60)
+    east = offset > timedelta(0)
+    if not minutes and (hours if east else -hours) in _ETC_HOURS:
+        return f"Etc/GMT{'-' if east else '+'}{hours}"  # these names have the opposite sign
+    return f"{'+' if east else '-'}{hours:02}:{minutes:02}"
+
+
+def _unknown(zone: object) -> InvalidJob:
+    return InvalidJob(f"timezone {reprlib.repr(zone)} is unknown; {_REMEDY}")

@@ -9,8 +9,7 @@ from cronsim import CronSim
 from dateutil import tz
 
 from mistral_sched import InvalidJob, SchedulerJob
-from mistral_sched.recurrence.cron import next_match, respell
-from mistral_sched.recurrence.zones import load_zone, zone_name
+from mistral_sched.recurrence import load_zone, next_match, respell, zone_name
 from mistral_sched.testing import ManualScheduler
 
 JOB = SchedulerJob(func_name="os.getpid")
