@@ -109,7 +109,7 @@ def skew_clock(_served: object, seconds: float) -> None:
 
 def _remove_fencing() -> None:
     """Make `complete(session)` trust whoever calls it, as a scheduler with no tokens must."""
-    from mistral_sched.attempts.current import CurrentJob
+    from mistral_sched.engine.current import CurrentJob
 
     fenced = CurrentJob._remove_in
     CurrentJob._remove_in = lambda *args: fenced(*args) or True

@@ -1,7 +1,7 @@
 """A durable job scheduler to embed in Python services."""
 
 from mistral_sched.api import create_scheduler
-from mistral_sched.attempts.current import CurrentJob, current_job
+from mistral_sched.engine.current import CurrentJob, current_job
 from mistral_sched.errors import (
     CaptureLost,
     ConfigError,

@@ -5,16 +5,20 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.batches import batched
 from mistral_sched.controls import LIMITED, line_of
-from mistral_sched.engine.base import Engine
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.keeping import Keeping
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import StoredJob
 from mistral_sched.records import Finished
 from mistral_sched.stores.base import Session
 from mistral_sched.stores.history import Groups, Removed, SelectedJob, Selection
+
+if TYPE_CHECKING:
+    from mistral_sched.scheduler import Scheduler
 
 _BATCH = 1000
 """Each is a short transaction, so that no engine waits long for its locks."""
@@ -22,9 +26,16 @@ _CLOCK_AGE = 5.0
 
 
 class Changes:
-    def __init__(self, runtime: Runtime, tell_to_stop: Callable[[], None]) -> None:
-        self._runtime = runtime
-        self._store = runtime.store
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        left_unowned: Callable[[Collection[str]], None],
+        tell_to_stop: Callable[[], None],
+    ) -> None:
+        self._store = scheduler.store
+        self._results = scheduler.results
+        self._keeping = Keeping(scheduler.store, scheduler.settings)
+        self._left_unowned = left_unowned
         self._tell_to_stop = tell_to_stop
 
     def cancel(self, job_id: str, session: Session | None, engine: Engine | None) -> bool:
@@ -81,28 +92,26 @@ class Changes:
         """Best effort: the next heartbeat tries again."""
         for some in batched([key for key in keys if key is not None], _BATCH):
             with contextlib.suppress(SchedulerError):
-                self._runtime.left_unowned(self._store.keys.settle(some).queues)
+                self._left_unowned(self._store.keys.settle(some).queues)
 
     def _cancel(self, groups: Groups, ids: Sequence[str], session: Session | None) -> set[str]:
         self._store.clock.sync(_CLOCK_AGE)
         records = []
 
         def record_of(job: Removed) -> Finished | None:
-            records.append(record := self._runtime.keeping.record_of_removed(job))
+            records.append(record := self._keeping.record_of_removed(job))
             return record
 
         removed = groups.cancel(ids, session, record_of)
         if any(records):
-            self._then(session, self._runtime.note_ended)
+            self._then(session, self._results.note_ended)
         return removed
 
     def _wake(self, session: Session | None, jobs: Sequence[SelectedJob], *, moved: bool) -> None:
         def wake() -> None:
             self.settle({job.key for job in jobs if job.takes_turns})
             # A cancelled job may have been the one that its limit had room for.
-            self._runtime.left_unowned(
-                {job.line for job in jobs if moved or job.line.startswith(LIMITED)}
-            )
+            self._left_unowned({job.line for job in jobs if moved or job.line.startswith(LIMITED)})
 
         self._then(session, wake)
 

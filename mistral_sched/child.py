@@ -22,13 +22,12 @@ from pathlib import Path
 from typing import Any
 
 from mistral_sched.api import scheduler_from_settings
-from mistral_sched.attempts import current, signals
-from mistral_sched.attempts.current import CurrentJob
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
 from mistral_sched.calls.loading import Loader
+from mistral_sched.engine import current, signals
+from mistral_sched.engine.current import CallState, CurrentJob
+from mistral_sched.engine.engine import Engine
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
@@ -36,11 +35,10 @@ from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
 from mistral_sched.scheduler import Scheduler, Session
 from mistral_sched.stores import uncommitted
-from mistral_sched.stores.base import JobTable
 
 _PROGRESS_EVERY = 0.25
 _ENDINGS: dict[type, Ending] = {type(None): "done", Postponed: "postponed", GaveUp: "gave_up"}
-_NO_OWNER: Any = None
+
 _MAIN = "_main__"  # matches both `__main__` and `__mp_main__`
 _UNGUARDED = (
     "a child process has imported the script to find a job or a hook, and the script starts or "
@@ -101,7 +99,7 @@ class _Server:
         self._listeners = Listeners(list(hooks.values()))
         self._invoker = Invoker(Loader(set_up.settings.allowed_modules), self._context)
         self._requests: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._run: Run | None = None
+        self._run: CallState | None = None
 
     def _load_hook(self, name: str, data: bytes) -> Any:
         try:
@@ -162,7 +160,7 @@ class _Server:
             while True:
                 message = self.channel.receive()
                 if isinstance(message, messages.Start):
-                    self._run = Run(message.capture, _NO_OWNER, 0, stored=True)
+                    self._run = CallState(message.capture)
                 if not isinstance(message, messages.Stop):
                     self._requests.put(message)
                 elif run := self._run:
@@ -203,8 +201,8 @@ class _Server:
         self._family.begin_attempt()
         failure = self._load_main_for(capture.call) or self._invoker.invoke(capture.call, run)
         attempt.exception = raised = getattr(failure, "exception", None)
-        if isinstance(failure, Raised):
-            job._note_error(failure.exception)
+        if isinstance(failure, Raised) and run.completing:
+            run.note_error(failure.exception, self.scheduler.store)
         if isinstance(failure, Raised | GaveUp):  # an exception may not pickle
             failure = (GaveUp if isinstance(failure, GaveUp) else Failure)(*failure)
         attempt.duration = time.monotonic() - began
@@ -243,18 +241,14 @@ class _ChildJob(CurrentJob):
 
     used_scheduler = False
 
-    def __init__(self, run: Run, server: _Server) -> None:
-        self._run = run
+    def __init__(self, run: CallState, server: _Server) -> None:
+        self._state = run
         self._server = server
         self._progress_is_due = False
 
     @functools.cached_property
-    def _runtime(self) -> Runtime:  # type: ignore[override]
-        return self._server.scheduler._runtime
-
-    @functools.cached_property
-    def _table(self) -> JobTable:  # type: ignore[override]
-        return self._runtime.store
+    def _engine(self) -> Engine:  # type: ignore[override]
+        return Engine(self._server.scheduler)
 
     @property
     def scheduler(self) -> Scheduler:
@@ -280,7 +274,7 @@ class _ChildJob(CurrentJob):
     def _send_progress(self) -> None:
         self._progress_is_due = False
         with contextlib.suppress(OSError):
-            self._server.channel.send(messages.Progress(self.id, self._run.progress))
+            self._server.channel.send(messages.Progress(self.id, self._state.progress))
 
 
 def _resident_memory() -> int:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 from mistral_sched.calls.invocation import Invoker
-from mistral_sched.engine.notifications import HintReceiver
+from mistral_sched.engine.hints import HintReceiver
 from mistral_sched.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, SchedulerError
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import StoredJob

@@ -21,9 +21,6 @@ Session = Any
 """The caller's transaction, in whatever form the store can join."""
 
 from mistral_sched import awaiting
-from mistral_sched.attempts.keeping import Keeping
-from mistral_sched.attempts.runtime import Runtime
-from mistral_sched.attempts.ticks import named_run
 from mistral_sched.calls import envelope
 from mistral_sched.calls.contexts import make_context
 from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
@@ -32,10 +29,10 @@ from mistral_sched.calls.loading import Loader
 from mistral_sched.changes import Changes
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
-from mistral_sched.engine.base import Engine, announce_unowned
-from mistral_sched.engine.queues import ServedQueue
-from mistral_sched.engine.work_stealing import WorkStealingEngine
-from mistral_sched.engine.worker import Worker
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.hints import announce_unowned
+from mistral_sched.engine.queue import Queue
+from mistral_sched.engine.ticks import named_run
 from mistral_sched.errors import (
     ConfigError,
     InvalidJob,
@@ -117,18 +114,7 @@ class Scheduler(ForkAware):
         self._encoder = Encoder(loader.for_scheduling(), settings.max_job_size, context)
         if settings.finished_job_retention and store.history is None:
             raise ConfigError("this store keeps no history; unset finished_job_retention")
-        self._runtime = Runtime(
-            self,
-            store,
-            settings,
-            self.invoker,
-            self.listeners,
-            self._left_unowned,
-            Keeping(store, settings),
-            self.results.note_ended,
-            session_provider,
-        )
-        self._changes = Changes(self._runtime, self._tell_to_stop)
+        self._changes = Changes(self, self._left_unowned, self._tell_to_stop)
         self._after_fork_in_child()
         self._watch_forks()
         self.listeners.attach(self)
@@ -168,7 +154,7 @@ class Scheduler(ForkAware):
         if self.refusal:
             raise ConfigError(self.refusal)
         with self._lifecycle:
-            earlier = self._engine.attempts.runtime.host_loop if self._engine else None
+            earlier = self._engine.host_loop if self._engine else None
             if loop and earlier and earlier is not loop and _runs_tasks(self.settings):
                 if not earlier.is_closed():
                     raise SchedulerError(
@@ -178,7 +164,9 @@ class Scheduler(ForkAware):
                 self.stop()
             if self._engine is not None:
                 return False
-            self._engine = engine = self._new_engine(loop)
+            engine = self._new_engine(loop)
+            engine.join()
+            self._engine = engine
             try:
                 engine.start()
             except BaseException:
@@ -188,8 +176,7 @@ class Scheduler(ForkAware):
             return True
 
     def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> Engine:
-        kind = Worker if self.settings.role == "worker" else WorkStealingEngine
-        return kind(self._runtime._replace(host_loop=loop), self.drivers)
+        return Engine(self, self.drivers, host_loop=loop)
 
     def health(self) -> Health:
         """Ask the store one question, and look for loops that have stalled or keep failing."""
@@ -316,8 +303,8 @@ class Scheduler(ForkAware):
                 self.store.insert(jobs)
         except BaseException:
             for queue, own, reservation in reserved:
-                reservation.cancel()
-                queue.arm(me, own)  # they may have been stored all the same
+                queue.drop(reservation)
+                queue.arm_stored(me, own)  # they may have been stored all the same
             raise
         for queue, own, reservation in reserved:
             queue.take_stored(me, own, reservation)
@@ -330,7 +317,7 @@ class Scheduler(ForkAware):
 
         def committed() -> None:
             for queue, own in ours.items():
-                queue.arm(me, own)
+                queue.arm_stored(me, own)
             self._announce([job for job in others if not job.keyed])
             self._changes.settle({job.key for job in others if job.keyed})
 
@@ -338,13 +325,13 @@ class Scheduler(ForkAware):
 
     def _assign(
         self, jobs: Sequence[NewJob], *, keyed_too: bool
-    ) -> tuple[str, dict[ServedQueue, list[NewJob]], list[NewJob]]:
+    ) -> tuple[str, dict[Queue, list[NewJob]], list[NewJob]]:
         """Make our engine the owner of what it can run. Return its id, those jobs, and the rest."""
         engine = self._engine
         me, queues = "", {}
-        if isinstance(engine, WorkStealingEngine):
-            me, queues = engine.membership.node_id, engine.queues
-        ours: dict[ServedQueue, list[NewJob]] = defaultdict(list)
+        if engine and not engine.intakes:
+            me, queues = engine.node_id, engine.queues
+        ours: dict[Queue, list[NewJob]] = defaultdict(list)
         others: list[NewJob] = []
         usual = queues.get(DEFAULT_QUEUE)
         for job in jobs:

@@ -18,8 +18,8 @@ ENTRY_POINTS = """
 """
 MODULE = """
     from mistral_sched.coordination.base import Coordinator
-    from mistral_sched.executors.base import Driver
-    from mistral_sched.executors.local import LocalExecutor
+    from mistral_sched.engine.drivers import Driver
+    from mistral_sched.engine.pool import ThreadPool
     from mistral_sched.stores.sql.store import SqlStore
 
     used = set()
@@ -40,14 +40,13 @@ MODULE = """
             used.add("coordinator")
             return []
 
-    class AcmeExecutor(LocalExecutor):
-        def dispatch(self, *args):
-            used.add("executor")
-            return super().dispatch(*args)
-
     class AcmeDriver(Driver):
-        def executor(self, queue, runner):
-            return AcmeExecutor(self.store, runner)
+        def pool(self, engine, size):
+            def work(attempt):
+                used.add("executor")
+                attempt.run()
+
+            return ThreadPool(size, work)
 """
 
 

@@ -48,7 +48,7 @@ def use_the_controls(engine):
     failing = scheduler.schedule(job("json.loads", retry=Retry(2, delay=0)))
     for every in (1, 2):
         scheduler.add_recurring("n", job(serial=True), every=every)
-    scheduler.store.adopt_urgent(Claimant(engine.membership.node_id), 1)  # only a backlog asks
+    scheduler.store.adopt_urgent(Claimant(engine.engine.node_id), 1)  # only a backlog asks
     engine.find_work()
     scheduler.cancel(scheduler.list_jobs("running")[0].id)
     for _ in range(4):

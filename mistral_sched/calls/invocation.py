@@ -46,7 +46,7 @@ Cancel = Callable[[Callable[[], None]], object]
 
 
 class Subject(Protocol):
-    """What a call is made for. See `attempts.run.Run`."""
+    """What a call is made for. See `engine.current.CallState`."""
 
     controls: Controls
     result: object

@@ -15,9 +15,9 @@ from mistral_sched.cli.target import Target
 from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
 from mistral_sched.coordination import open_coordinator
+from mistral_sched.engine.drivers import Driver
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import Drivers
-from mistral_sched.executors.base import Driver
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import ClusterView
@@ -182,7 +182,7 @@ def _executor(driver: Driver, queues: list[str]) -> Verdict:
     if driver.settings.executor == "celery" and not driver.settings.celery_app:
         return "warning", "not tried, because celery_app is not set"
     try:
-        return "ok", driver._check(queues)
+        return "ok", driver.check(queues)
     except SchedulerError as error:
         return "failed", str(error)
 

@@ -9,12 +9,12 @@ import threading
 import time
 from argparse import ArgumentTypeError, Namespace
 
-from mistral_sched.attempts import signals
 from mistral_sched.cli.output import CommandError, log_to_stderr
 from mistral_sched.cli.parsing import Commands, count
 from mistral_sched.cli.target import Target
-from mistral_sched.engine.pod import PodWorker
+from mistral_sched.engine import signals
 from mistral_sched.executors.kubernetes import UID_VARIABLE
+from mistral_sched.executors.kubernetes.worker import PodWorker
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.listeners import Listener
 
@@ -69,7 +69,7 @@ def run_pod(args: Namespace, target: Target) -> None:
     # The engines' own file may be mounted here.
     target.override(role="worker", executor="local", queue_executors=(), queues=args.queue)
     scheduler = target.scheduler()
-    worker = PodWorker(scheduler._runtime, os.environ.get(UID_VARIABLE))
+    worker = PodWorker(scheduler, os.environ.get(UID_VARIABLE))
     signals.handle(signal.SIGTERM, worker.terminate)
     raise SystemExit(worker.run(args.job, args.delivery))
 

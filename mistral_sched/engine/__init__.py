@@ -1,1 +1,4 @@
-"""When a job runs: timers, the loops that feed and fire them, and an engine's membership."""
+"""Runs jobs when they are due.
+
+A job's path is `Queue.arm`, `Queue.dispatch`, the queue's `Pool`, `Attempt.run` and the `Recorder`.
+"""

@@ -6,17 +6,20 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.controls import LIMITED, Controls, queue_of, readable
-from mistral_sched.engine.queues import ServedQueue
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.queue import Queue
 from mistral_sched.engine.timers import FIRST
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture, Claimant, LineHead, Note, Roster, Timer
 from mistral_sched.stores import limits
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
 
 _NO_ROOM_RETRY = 0.05
 _LINES_PER_SWEEP = 100
@@ -30,23 +33,21 @@ class Limiter(Loop):
     that: at once when an engine has come or gone, and otherwise a few lines at each poll.
     """
 
-    def __init__(
-        self, attempts: AttemptServices, queues: Mapping[str, ServedQueue], me: Callable[[], str]
-    ) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self._store = attempts.runtime.store
-        self._settings = attempts.runtime.settings
-        self._captures = attempts.captures
-        self._limits = attempts.limits
-        self._queues = queues
-        self._me = me
+        self._store = engine.store
+        self._settings = engine.settings
+        self._captures = engine.captures
+        self._limits = engine.limits
+        self._queues = {} if engine.settings.role == "worker" else engine.queues
+        self._engine = engine
         self._horizon = 2 * self._settings.heartbeat_interval
 
         self._wanted: set[str] = set()  # limits, each as the prefix of its lines
         self._timers: dict[str, float] = {}
         self._returned: deque[Capture] = deque()
         self._wanted_here: set[str] = set()  # as `_wanted`, but peers are not told
-        self._lacking_room: dict[str, ServedQueue] = {}  # by line
+        self._lacking_room: dict[str, Queue] = {}  # by line
         self._notes_wanted = False
         self._nodes: dict[str, tuple[str, ...]] = {}
         self._sweep_at = -math.inf
@@ -61,7 +62,7 @@ class Limiter(Loop):
         self._notes_wanted = True
         self.wake()
 
-    def note_recorded(self, runs: Sequence[Run]) -> None:
+    def note_recorded(self, runs: Sequence[Attempt]) -> None:
         if limited := [run for run in runs if run.controls.limit and not run.controls.recurrence]:
             self._returned.extend(run.capture for run in limited if run.due_again_at is not None)
             self.want(run.controls.line for run in limited)
@@ -89,7 +90,7 @@ class Limiter(Loop):
         now = self._store.clock.earliest()
         self._wanted.update([prefix for prefix, at in self._timers.items() if at <= now])
         for line, queue in list(self._lacking_room.items()):
-            if queue.dispatcher.jobs_wanted():
+            if queue.jobs_wanted():
                 del self._lacking_room[line]
                 self._wanted_here.add(_prefix(line))
         for prefix in self._wanted | self._wanted_here:
@@ -139,7 +140,7 @@ class Limiter(Loop):
             queue = self._queues.get(queue_of(line))
             if note.name.startswith(limits.USAGE):
                 self._limits.forget_if_idle(note)
-            elif queue and not queue.dispatcher.jobs_wanted():  # leave the note to a freer peer
+            elif queue and not queue.jobs_wanted():  # leave the note to a freer peer
                 self._lacking_room[line] = queue
             elif admission.swap(note, None):
                 removed += 1
@@ -172,7 +173,7 @@ class Limiter(Loop):
             elif head.run_at > now:
                 next_at = min(next_at, head.run_at)
             else:
-                wanted = min(queue.dispatcher.jobs_wanted(), self._settings.batch_size)
+                wanted = min(queue.jobs_wanted(), self._settings.batch_size)
                 taken, again_at = self._adopt(head, queue, wanted) if wanted else (0, math.inf)
                 next_at = min(next_at, again_at)
                 if taken == wanted:  # the limit may have more room than this engine
@@ -183,7 +184,7 @@ class Limiter(Loop):
             limits.wake_others(self._store, for_others)
         return next_at
 
-    def _adopt(self, head: LineHead, queue: ServedQueue, wanted: int) -> tuple[int, float]:
+    def _adopt(self, head: LineHead, queue: Queue, wanted: int) -> tuple[int, float]:
         """Return how many jobs were taken, and when to look again."""
         now = self._store.clock.earliest()
         limit = readable(head.controls).limit
@@ -196,8 +197,12 @@ class Limiter(Loop):
             return taken, now if taken else now + _NO_ROOM_RETRY  # for the line's next due time
         return taken, min(promise.look_again_at, now + self._settings.fixed_delay)
 
-    def _take(self, line: str, queue: ServedQueue, count: int) -> int:
-        store, me, now = self._store, Claimant(self._me(), line), self._store.clock.earliest()
+    def _take(self, line: str, queue: Queue, count: int) -> int:
+        store, me, now = (
+            self._store,
+            Claimant(self._engine.node_id, line),
+            self._store.clock.earliest(),
+        )
         timers: list[Timer] = []
         try:
             timers += store.adopt_urgent(me, count)
@@ -207,7 +212,7 @@ class Limiter(Loop):
             queue.poller.want_line_recovery()  # we may have been given jobs whose reply was lost
             raise
         finally:
-            queue.dispatcher.arm(timers, keep=True)
+            queue.arm(timers, keep=True)
         return len(timers)
 
 

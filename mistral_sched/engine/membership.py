@@ -6,64 +6,60 @@ import contextlib
 import json
 import logging
 import math
+import statistics
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.captures import Captures
-from mistral_sched.config.settings import Settings
+from mistral_sched.coordination import open_coordinator
 from mistral_sched.coordination.base import Coordinator
-from mistral_sched.engine.report import Report
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import Lease, Node, Note, Roster, new_ids
 from mistral_sched.stores import lost_nodes, pauses
-from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
 
 LOG = logging.getLogger(__name__)
 
 _MAX_NOTES = 1000
+_MIN_REPORT_SPAN = 1.0  # heartbeats come in quick succession when the cluster changes
 
 
 class Membership(Loop):
     """Heartbeats, evicts the engines that the coordinator finds dead, and rejoins if evicted."""
 
-    def __init__(
-        self,
-        store: Store,
-        coordinator: Coordinator,
-        settings: Settings,
-        role: str,
-        *,
-        node_id: str | None,
-        captures: Captures,
-        report: Report,
-        on_lease: Callable[[Lease], None],
-        on_roster: Callable[[Roster, Sequence[Note]], None],
-    ) -> None:
+    _coordinator: Coordinator
+
+    def __init__(self, engine: Engine) -> None:
         super().__init__()
-        self._captures = captures
-        self._report = report
-        self._on_lease = on_lease
-        self._on_roster = on_roster
-        self.node_id = node_id or new_ids(1)[0]
-        self._node = Node("", settings.node_name, queues=(*settings.workers_by_queue,), role=role)
+        self.report = Report(engine)
+        settings = engine.settings
+        self._engine = engine
+        self._captures = engine.captures
+        queues = tuple(settings.workers_by_queue)
+        self._node = Node("", settings.node_name, queues=queues, role=settings.role)
         self._peers: list[Node] = []
         self._notes: list[Note] = []
-        self._store = store
-        self._coordinator = coordinator
+        self._store = engine.store
         self._settings = settings
         self._beating = threading.Lock()
         self._leaving = False
         self._leasing = threading.Lock()
-        self._listed = (self.node_id, -math.inf)  # who was last seen in the registry, and when
+        self._listed = (
+            self._engine.node_id,
+            -math.inf,
+        )  # who was last seen in the registry, and when
         self._last_beat = self._joined_at = -math.inf
         self._outage_ended_at = -math.inf
 
     def join_cluster(self) -> None:
+        self._coordinator = open_coordinator(self._store, self._settings)
         for _ in range(3):  # a new connection's first answers are slow, and so tell the time badly
             self._store.clock.sync(0)
-        self._register(self.node_id)
+        self._register(self._engine.node_id)
         self._last_beat = self._joined_at = self._store.clock.earliest()
 
     def alone_in(self, queue: str) -> bool:
@@ -71,7 +67,7 @@ class Membership(Loop):
         return not any(queue in peer.queues for peer in self._peers)
 
     def _see_peers(self, nodes: list[Node]) -> None:
-        others = (node for node in nodes if node.id != self.node_id and not node.stopping)
+        others = (node for node in nodes if node.id != self._engine.node_id and not node.stopping)
         self._peers = [node for node in others if node.role == "engine"]
 
     def _register(self, node_id: str) -> None:
@@ -84,7 +80,7 @@ class Membership(Loop):
         except BaseException:
             self._coordinator.leave()
             raise
-        self.node_id = node_id
+        self._engine.node_id = node_id
         self._renew_lease((node_id, asked_at))
         self._store.announce(Hint.NODES)
 
@@ -96,7 +92,9 @@ class Membership(Loop):
         with self._leasing:
             node_id, seen_at = self._listed = listed or self._listed
             safe_for = self._coordinator.safe_for(seen_at) if seen_at > -math.inf else 0
-            self._on_lease(Lease(node_id, seen_at + safe_for))
+            self._captures.lease = Lease(node_id, seen_at + safe_for)
+            for queue in self._engine.queues.values():
+                queue.offer_room()
 
     def in_contact_for(self) -> float:
         """For how long the store has answered without a break; endless if it always has.
@@ -111,7 +109,7 @@ class Membership(Loop):
 
     def run_once(self) -> float:
         roster = self._beat()
-        if all(node.id != self.node_id for node in roster.nodes):
+        if all(node.id != self._engine.node_id for node in roster.nodes):
             if self._leaving:
                 return self._settings.heartbeat_interval
             self._rejoin()
@@ -119,7 +117,7 @@ class Membership(Loop):
         # A newcomer cannot know whether the store has only just come back.
         knows_store = roster.now - self._joined_at >= min(2, self._settings.heartbeat_interval)
         contact = self.in_contact_for() if knows_store else 0
-        dead = self._coordinator.dead(self.node_id, roster, contact)
+        dead = self._coordinator.dead(self._engine.node_id, roster, contact)
         evicted = [node for node in dead if self._store.registry.evict(node)]
         for node in evicted:
             LOG.warning("Engine %s (%r) is dead; its jobs will be adopted", node.id, node.name)
@@ -127,7 +125,7 @@ class Membership(Loop):
             for node in evicted:
                 lost_nodes.note(self._store, node, roster.now)
             lost_nodes.forget_expired(self._store, self._notes, roster.now)
-        self._on_roster(roster, self._notes)
+        self._engine.on_heartbeat(roster, self._notes)
         if evicted:
             self._store.announce(Hint.NODES)
             return 0
@@ -141,15 +139,17 @@ class Membership(Loop):
 
     def leave(self) -> None:
         try:
-            self._store.registry.unregister(self.node_id)
+            self._store.registry.unregister(self._engine.node_id)
         finally:
             self._coordinator.leave()
         self._store.announce(Hint.NODES)
 
     def _beat(self) -> Roster:
         with self._beating:  # or a slow beat could overwrite `stopping`
-            report = json.dumps(self._report.take(), separators=(",", ":"))
-            node = self._node._replace(id=self.node_id, stopping=self._leaving, report=report)
+            report = json.dumps(self.report.take(), separators=(",", ":"))
+            node = self._node._replace(
+                id=self._engine.node_id, stopping=self._leaving, report=report
+            )
             asked_at = self._store.clock.local.monotonic()
             try:
                 roster = self._store.registry.heartbeat(node, 2 * self._settings.heartbeat_interval)
@@ -161,7 +161,7 @@ class Membership(Loop):
             self._last_beat = roster.now
             self._see_peers(roster.nodes)
             self._see_notes(self._due_notes() if roster.admission else [])  # before the lease
-            if node.id == self.node_id:
+            if node.id == self._engine.node_id:
                 listed = any(other.id == node.id for other in roster.nodes)
                 self._renew_lease((node.id, asked_at if listed else -math.inf))
             return roster
@@ -191,7 +191,51 @@ class Membership(Loop):
 
     def _rejoin(self) -> None:
         """Take a new identity, which no token issued to the old one can match."""
-        LOG.warning("Engine %s was taken for dead; it drops its jobs and rejoins", self.node_id)
+        LOG.warning(
+            "Engine %s was taken for dead; it drops its jobs and rejoins", self._engine.node_id
+        )
         self._captures.lose(self._captures.valid())
         self._coordinator.leave()
         self._register(new_ids(1)[0])
+
+
+class Report:
+    """What a process says of its own work. It goes with the heartbeat, so a job costs no write."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.lateness = deque[float](maxlen=1000)
+        """Of the latest jobs to start."""
+        self._engine = engine
+        self._clock = engine.store.clock.local
+        self._since = self._clock.monotonic()
+        self._ended = 0
+        self._recent: dict[str, object] = {"rate": 0, "lateness": None}
+
+    def take(self) -> dict[str, object]:
+        engine, tally, now = self._engine, self._engine.recorder.tally, self._clock.monotonic()
+        done = tally["done"] + tally["cancelled"]
+        failed = tally["failed"] + tally["retry"] + tally["gave_up"]
+        if now - self._since >= _MIN_REPORT_SPAN:
+            late = [self.lateness.popleft() for _ in range(len(self.lateness))]
+            self._recent = {
+                "rate": round((done + failed - self._ended) / (now - self._since), 2),
+                "lateness": _summary(late) if late else None,
+            }
+            self._since, self._ended = now, done + failed
+        queues = engine.queues.values()
+        running = sum(queue.busy for queue in queues)
+        report = {"done": done, "failed": failed, "running": running, **self._recent}
+        report["pauses"] = list(engine.captures.paused.values())
+        # The next two go by place in `Node.queues`.
+        report["executors"] = [engine.settings.executor_of(queue.name) for queue in queues]
+        if stalled := [place for place, queue in enumerate(queues) if queue.stalled]:
+            report["stalled"] = stalled
+        lists: dict[str, list[object]] = {}
+        for executor in (queue.executor for queue in queues if queue.executor):
+            for name, items in executor.report().items():
+                lists.setdefault(name, []).extend(items)
+        return report | lists
+
+
+def _summary(seconds: list[float]) -> dict[str, float]:
+    return {"median": round(statistics.median(seconds), 6), "max": round(max(seconds), 6)}

@@ -1,4 +1,4 @@
-"""Finds the jobs that an engine should take: unowned, expired, overdue, or missing a timer."""
+"""How jobs change hands: the poller takes them for a queue, and the balancer gives them up."""
 
 from __future__ import annotations
 
@@ -6,47 +6,42 @@ import logging
 import math
 import random
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.services import AttemptServices
-from mistral_sched.engine.backlog import Backlog
-from mistral_sched.engine.dispatcher import Dispatcher
-from mistral_sched.engine.membership import Membership
-from mistral_sched.engine.settler import Settler
-from mistral_sched.engine.timers import FIRST, TimerQueue
+from mistral_sched.batches import batched
+from mistral_sched.engine.timers import FIRST
 from mistral_sched.errors import SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
 from mistral_sched.records import Claimant, Roster, Timer
 from mistral_sched.stores import limits, missed_runs
-from mistral_sched.stores.lines import NEW_FOR
+from mistral_sched.stores.lines import NEW_FOR, Hint
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.queue import Queue
 
 LOG = logging.getLogger(__name__)
 
+BALANCE_EVERY = 0.2
 _NEVER = 1e18  # not every database has an infinity
 
 
 class Poller(Loop):
-    """Polls slowly, and in between does only what it is asked to."""
+    """Finds the jobs that are unowned, expired, overdue, or missing a timer.
 
-    def __init__(
-        self,
-        queue: str,
-        attempts: AttemptServices,
-        timers: TimerQueue,
-        dispatcher: Dispatcher,
-        membership: Membership,
-        settler: Settler,
-    ) -> None:
+    It polls slowly, and in between does only what it is asked to.
+    """
+
+    def __init__(self, queue: Queue) -> None:
         super().__init__()
-        store, settings = attempts.runtime.store, attempts.runtime.settings
-        self._store = store
-        self._listeners = attempts.runtime.listeners
-        self._timers = timers
-        self._dispatcher = dispatcher
-        self._membership = membership
-        self._settler = settler
-        self._settings = settings
+        self.has_backlog = False
+        """Whether due jobs may have no owner. Every engine takes those only as it gets room."""
         self._queue = queue
+        self._timers = queue.timers
+        self._engine = queue.engine
+        self._store = queue.engine.store
+        self._listeners = queue.engine.listeners
+        self._settings = settings = queue.engine.settings
         # Jobs due later are left for a later poll, so a poll's cost does not grow with them.
         self._horizon = 2 * max(
             settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
@@ -54,6 +49,8 @@ class Poller(Loop):
         self._poll_at = -math.inf
         self._complete_at = FIRST.run_at
         """When the last search began that left no unowned job behind."""
+        self._has_urgent_backlog = False
+        self._ask_again_after = FIRST
         self._has_lines = False
         self._loaders: Sequence[str] = ()
         self._wanted: set[Callable[[], None]] = set()
@@ -69,7 +66,6 @@ class Poller(Loop):
             self._recover_lines,
             self._reread,
         )
-        self.backlog = Backlog(store, timers, dispatcher, settings.batch_size)
 
     def want_adoption(self) -> None:
         self._want(self._adopt)
@@ -80,7 +76,7 @@ class Poller(Loop):
     def want_line_recovery(self) -> None:
         self._want(self._recover_lines)
 
-    def see(self, roster: Roster) -> None:
+    def on_heartbeat(self, roster: Roster) -> None:
         self._has_lines = roster.admission
         if roster.unowned_jobs:
             self._want(self._adopt)
@@ -94,7 +90,7 @@ class Poller(Loop):
         """Fetch more jobs, if the timers that have fired have made room."""
         if self._needs_refill():
             self._want(self._refill)
-        if self.backlog.waits and self.backlog.jobs_wanted():
+        if self.has_backlog and self._backlog_wanted():
             self._want(self._adopt_backlog)
 
     def run_once(self) -> float:
@@ -126,13 +122,13 @@ class Poller(Loop):
 
     @property
     def _me(self) -> Claimant:
-        return Claimant(self._membership.node_id, self._queue)
+        return Claimant(self._engine.node_id, self._queue.name)
 
     def _take_all(self, take: Callable[[Claimant, int], list[Timer]]) -> int:
         total, limit = 0, self._settings.batch_size
         while not self.stopping:
             timers = take(self._me, limit)
-            self._dispatcher.arm(timers)
+            self._queue.arm(timers)
             self.note_progress()
             total += len(timers)
             if len(timers) < limit:
@@ -141,7 +137,7 @@ class Poller(Loop):
 
     def _adopt_new(self) -> None:
         """Skip what the last search covered. On PostgreSQL that may be many finished jobs."""
-        self._adopt(FIRST.run_at if self.backlog.waits else self._complete_at - 2 * NEW_FOR)
+        self._adopt(FIRST.run_at if self.has_backlog else self._complete_at - 2 * NEW_FOR)
 
     def _adopt(self, oldest: float = FIRST.run_at) -> None:
         """Take the jobs that have no owner, but leave to any peers those that would wait here."""
@@ -156,16 +152,16 @@ class Poller(Loop):
                 self._adopt_urgent(me, limit)  # it would wait for the whole backlog to be adopted
             return timers
 
-        if self._membership.alone_in(self._queue):
-            since, self.backlog.waits = oldest, False
+        if self._engine.membership.alone_in(self._queue.name):
+            since, self.has_backlog = oldest, False
             self._listeners.count("adopted", self._take_all(take))
         elif not self._adopt_first(oldest, until):
             self._listeners.count("adopted", self._take_all(take))
-        self._complete_at = FIRST.run_at if self.backlog.waits else began
+        self._complete_at = FIRST.run_at if self.has_backlog else began
 
     def _adopt_urgent(self, me: Claimant, limit: int) -> None:
         urgent = self._store.adopt_urgent(me, limit)
-        self._dispatcher.arm(urgent)
+        self._queue.arm(urgent)
         self._listeners.count("adopted", len(urgent))
 
     def _adopt_backlog(self) -> None:
@@ -173,15 +169,30 @@ class Poller(Loop):
 
     def _adopt_first(self, since: float, until: float) -> bool:
         """Take as many as are wanted. Return whether that was all there was."""
-        timers, all_taken = self.backlog.adopt(self._me, since, until)
-        self._dispatcher.arm(timers)
-        self._listeners.count("adopted", len(timers))
+        store, me, batch = self._store, self._me, self._settings.batch_size
+        limit = 0 if self._has_urgent_backlog else min(self._backlog_wanted(), batch)
+        timers = store.adopt(me, since, until, limit) if limit else []
+        now = store.clock.earliest()
+        due = [timer for timer in timers if timer.run_at <= now]
+        self.has_backlog = len(due) == limit
+        urgent = []
+        if self.has_backlog and (most := min(self._queue.jobs_wanted(), batch)):
+            urgent = store.adopt_urgent(me, most)
+            self._has_urgent_backlog = len(urgent) == most
+        if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
+            self._ask_again_after = taken[(len(taken) - 1) // 2]  # ask again before running out
+        self._queue.arm(timers + urgent)
+        self._listeners.count("adopted", len(timers) + len(urgent))
         self.top_up()
-        return all_taken
+        return len(timers) < limit
+
+    def _backlog_wanted(self) -> int:
+        # Only adopted jobs count, or an engine's own new jobs would starve the older backlog.
+        return self._queue.jobs_wanted() if self._timers.is_past(self._ask_again_after) else 0
 
     def _take_legacy(self) -> None:
         legacy = self._store.legacy
-        if legacy is None or self._queue != DEFAULT_QUEUE:
+        if legacy is None or self._queue.name != DEFAULT_QUEUE:
             return
         if count := self._take_all(lambda me, n: legacy.hand_over(me.owner, n)):
             LOG.info("Took over %d jobs from the legacy scheduler's table", count)
@@ -189,41 +200,44 @@ class Poller(Loop):
     def _expiry(self) -> float:
         """After an outage every capture looks expired, until its engine has had time to renew."""
         expiry = self._settings.captured_job_timeout
-        in_doubt = self._membership.in_contact_for() < min(expiry, self._settings.engine_timeout)
+        in_doubt = self._engine.membership.in_contact_for() < min(
+            expiry, self._settings.engine_timeout
+        )
         return _NEVER if in_doubt else expiry
 
     def _steal(self) -> None:
         settings, expiry = self._settings, self._expiry()
-        wants_overdue = self._dispatcher.executor.wants_overdue() and not self._dispatcher.paused
+        executor = self._queue.executor
+        wants_overdue = (executor is None or executor.wants_overdue()) and not self._queue.paused
         overdue = settings.pickup_job_after if wants_overdue else _NEVER
         if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
             LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
             self._listeners.count("stolen", count)
 
     def _drop_missed_runs(self) -> None:
-        loaders = self._dispatcher.executor._loaders(self._membership.node_id)
+        executor = self._queue.executor
+        loaders = executor.loaders() if executor else [self._engine.node_id]
         if loaders and loaders != self._loaders:  # new code may have come, after any length of time
             missed_runs.drop(self._store)
         self._loaders = loaders
 
     def _recover(self) -> None:
         """Take the jobs whose code another engine lacked, and ours that have no timer."""
-        executor = self._dispatcher.executor
         if self._take_all(lambda me, limit: self._store.revive(me, self._loaders, limit)):
             # A job with a key goes to the engine that settles it. A peer may lack its code.
-            self._settler.want_sweep()
+            self._engine.settler.want_sweep()
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
         ours = self._read(FIRST, overdue, self._settings.batch_size)
-        self._dispatcher.arm([timer for timer in ours if not executor.holds(timer.id)])
+        self._queue.arm([timer for timer in ours if not self._queue.holds(timer.id)])
 
     def _recover_lines(self) -> None:
         """As `_steal` and `_recover`, for jobs with a limit. All of those may be overdue."""
-        store, batch, executor = self._store, self._settings.batch_size, self._dispatcher.executor
-        for line in limits.owned_lines(store, self._queue):
-            me = Claimant(self._membership.node_id, line)
+        store, batch = self._store, self._settings.batch_size
+        for line in limits.owned_lines(store, self._queue.name):
+            me = Claimant(self._engine.node_id, line)
             self._listeners.count("stolen", len(store.steal(me, self._expiry(), _NEVER, batch)))
             ours = store.read_ahead(me, FIRST, store.clock.earliest() + self._horizon, batch)
-            self._dispatcher.arm([t for t in ours if not executor.holds(t.id)], keep=True)
+            self._queue.arm([t for t in ours if not self._queue.holds(t.id)], keep=True)
             self.note_progress()
 
     def _needs_refill(self) -> bool:
@@ -233,7 +247,7 @@ class Poller(Loop):
         until = self._store.clock.earliest() + self._horizon
         while self._needs_refill() and self._timers.refill_at < until:
             self._timers.refill(lambda after, limit: self._read(after, until, limit), until)
-            self._dispatcher.wake()
+            self._queue.wake()
 
     def _reread(self) -> None:
         after, until = FIRST, self._store.clock.earliest() + self._horizon
@@ -248,3 +262,41 @@ class Poller(Loop):
 
     def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
         return self._store.read_ahead(self._me, after, until, limit)
+
+
+class Balancer(Loop):
+    """Keeps the due jobs that the queue will start soon, and gives up the rest.
+
+    Every engine, this one too, then adopts from that backlog as it gets room.
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        super().__init__()
+        self._queue = queue
+        self._engine = queue.engine
+
+    def run_once(self) -> float | None:
+        queue = self._queue
+        if self._engine.membership.alone_in(queue.name):
+            return None
+        late = self._engine.store.clock.earliest() - BALANCE_EVERY
+        if queue.timers.next_at <= late:
+            keep = queue.jobs_wanted()
+            # Twice as many, because an engine adopts more before it has run out.
+            if surplus := queue.timers.pop_surplus(late, keep, tolerate=2 * keep):
+                self._give_up(surplus)
+        return BALANCE_EVERY
+
+    def _give_up(self, surplus: list[Timer]) -> None:
+        engine, given = self._engine, set[str]()
+        try:
+            for batch in batched(surplus, engine.settings.batch_size):
+                if self.stopping:
+                    break
+                gone = engine.store.give_up(engine.node_id, [timer.id for timer in batch])
+                given |= gone
+                engine.store.announce(Hint.JOBS)
+                self._queue.poller.note_backlog()
+                engine.listeners.count("given_up", len(gone))
+        finally:
+            self._queue.arm(timer for timer in surplus if timer.id not in given)

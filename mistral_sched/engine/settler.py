@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.run import Run
 from mistral_sched.errors import SchedulerError, StoreUnavailable
 from mistral_sched.loop import Loop
 from mistral_sched.records import Roster
@@ -16,6 +16,9 @@ LOG = logging.getLogger(__name__)
 
 _BATCH = 200  # all stay locked until the last is settled
 _SWEEP_EFFORT = 500
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.attempt import Attempt
 
 
 class Settler(Loop):
@@ -30,7 +33,7 @@ class Settler(Loop):
         self._sweep_some = self._sweep_all = self._sweeping_all = False
         self._swept_to: str | None = None
 
-    def note(self, runs: Sequence[Run]) -> None:
+    def note(self, runs: Sequence[Attempt]) -> None:
         if keys := {run.controls.key for run in runs if run.controls.serial and run.controls.key}:
             self._wanted |= keys
             self.wake()

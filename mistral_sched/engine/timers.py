@@ -1,4 +1,4 @@
-"""The in-memory queue of an engine's waiting jobs."""
+"""The in-memory timers of a queue's waiting jobs, and the rate at which they fire."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from mistral_sched.records import Timer
@@ -14,6 +15,7 @@ FIRST = Timer(-1e18, "")
 """Sorts before every timer. Not every database has an infinity."""
 _EVERYTHING = Timer(math.inf, "")
 _AFTER_ANY_ID = "\x7f"
+_MIN_SPAN, _MAX_SPAN = 0.5, 1.0
 
 
 class TimerQueue:
@@ -145,3 +147,27 @@ class TimerQueue:
 
 def _due_by(timers: list[Timer], until: float) -> int:
     return bisect.bisect_right(timers, Timer(until, _AFTER_ANY_ID))
+
+
+class StartRate:
+    """How many jobs a second have been starting."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._starts: deque[tuple[float, int]] = deque()
+        self._total = 0
+
+    def note(self, now: float, count: int) -> None:
+        with self._lock:
+            self._forget(now)
+            self._starts.append((now, count))
+            self._total += count
+
+    def at(self, now: float) -> float:
+        with self._lock:
+            self._forget(now)
+            return self._total / max(now - self._starts[0][0], _MIN_SPAN) if self._starts else 0
+
+    def _forget(self, now: float) -> None:
+        while self._starts and now - self._starts[0][0] > _MAX_SPAN:
+            self._total -= self._starts.popleft()[1]

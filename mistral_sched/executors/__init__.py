@@ -7,9 +7,8 @@ import dataclasses
 from mistral_sched import plugins
 from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine.drivers import Driver
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.base import Driver
-from mistral_sched.executors.local import LocalDriver
 from mistral_sched.stores.base import Store
 
 
@@ -40,7 +39,7 @@ class Drivers:
 
 def _kind(name: str) -> type[Driver]:
     # The default does not pay for a search of the installed packages.
-    kind: type[Driver] = LocalDriver if name == "local" else plugins.load("executor", name)
+    kind: type[Driver] = Driver if name == "local" else plugins.load("executor", name)
     return kind
 
 

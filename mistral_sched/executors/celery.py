@@ -10,10 +10,10 @@ from typing import Any
 import celery
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine.intake import Intake
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.amqp.connection import Broker, KombuOutlet, speaks_amqp
 from mistral_sched.executors.amqp.hints import HintRelay
-from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import Outlet, RemoteDriver
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
@@ -66,7 +66,7 @@ class CeleryDriver(RemoteDriver):
 
         return KombuOutlet(self._broker(), declared, publish)
 
-    def consumer(self, queue: str, intake: Intake) -> Loop:
+    def consumer(self, intake: Intake) -> Loop:
         raise ConfigError("with executor = celery, Celery runs the jobs; start `celery worker`")
 
     def close(self) -> None:

@@ -13,18 +13,15 @@ import math
 import re
 from collections.abc import Sequence
 
-from mistral_sched.attempts.outcome import Outcome
 from mistral_sched.batches import batched
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine.drivers import Driver, Executor
+from mistral_sched.engine.queue import Queue
+from mistral_sched.engine.timers import StartRate
 from mistral_sched.errors import SchedulerError
-from mistral_sched.executors.base import Driver, Executor, Reservation
 from mistral_sched.executors.in_flight import InFlight, SentJob
-from mistral_sched.executors.local import LocalExecutor
-from mistral_sched.executors.rate import StartRate
-from mistral_sched.executors.runner import Runner
-from mistral_sched.loop import Backoff, Loop
-from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, Roster, Timer
-from mistral_sched.stores.base import Store
+from mistral_sched.loop import Backoff
+from mistral_sched.records import Failure, Roster, Timer
 
 LOG = logging.getLogger(__name__)
 
@@ -70,7 +67,7 @@ class RemoteDriver(Driver):
     @abc.abstractmethod
     def outlet(self, queue: str) -> Outlet: ...
 
-    def _check(self, queues: Sequence[str]) -> str:
+    def check(self, queues: Sequence[str]) -> str:
         """This declares the queues, as an engine does, and sends nothing."""
         depths = []
         for queue in queues:
@@ -78,28 +75,21 @@ class RemoteDriver(Driver):
                 depths.append(f"{outlet.depth():,} in {queue}")
         return f"messages waiting: {', '.join(depths)}"
 
-    def executor(self, queue: str, runner: Runner) -> Executor:
-        return RemoteExecutor(queue, self.store, runner, self.outlet(queue), self.settings)
+    def executor(self, queue: Queue) -> Executor:
+        return RemoteExecutor(queue, self.outlet(queue.name), self.settings)
 
 
-class RemoteExecutor(Executor, Loop):
-    def __init__(
-        self, queue: str, store: Store, runner: Runner, outlet: Outlet, settings: Settings
-    ) -> None:
-        Executor.__init__(self)
-        Loop.__init__(self, "sender")
-        self.loops = (self,)
-        self._queue = queue
-        self._store = store
-        self._runner = runner
-        self._local = LocalExecutor(store, runner)
+class RemoteExecutor(Executor):
+    def __init__(self, queue: Queue, outlet: Outlet, settings: Settings) -> None:
+        super().__init__(queue, "sender")
+        self._store = store = queue.engine.store
         self._outlet = outlet
         self._settings = settings
         self._now = store.clock.local.monotonic
         self._owner = ""
 
         self._in_flight = InFlight(settings.resend_after, settings.pickup_job_after)
-        self._least = settings.workers_by_queue[queue]
+        self._least = settings.workers_by_queue[queue.name]
         self._rate = StartRate()
         self._room_wanted = self._has_unsent = False
         self._isolated_ids: set[str] = set()
@@ -127,39 +117,32 @@ class RemoteExecutor(Executor, Loop):
         recent = min(int(self._rate.at(self._now()) * _AHEAD), self._settings.batch_size)
         return max(self._least + recent - len(self._in_flight), 0)
 
-    def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
-        self._owner = owner
-        ticks = [timer for timer in timers if timer.id.startswith(SCHEDULE_PREFIX)]
-        missed = self._local.dispatch(owner, ticks, ahead) if ticks else []  # they run no user code
+    def dispatch(self, timers: Sequence[Timer]) -> list[Timer]:
+        self._owner = self.queue.engine.node_id
         if not self._in_flight:
             self._looked_at, self._pause = self._now(), _FIRST_LOOK
-        missed += self._in_flight.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
+        missed = self._in_flight.add(timers)
         if not self._has_unsent:
             self._has_unsent = True
             self.wake()
         return missed
 
     def holds(self, job_id: str) -> bool:
-        return (
-            job_id in self._in_flight or job_id in self._isolated_ids or self._local.holds(job_id)
-        )
-
-    def reserve(self, captures: Sequence[Capture]) -> Reservation:
-        return self._local.reserve([])
+        return job_id in self._in_flight or job_id in self._isolated_ids
 
     def wants_overdue(self) -> bool:
         # Behind a backlog every job is overdue, and to steal one would only send it twice.
         return self._depth == 0 and not self._in_flight
 
-    def see(self, roster: Roster) -> None:
+    def on_heartbeat(self, roster: Roster) -> None:
         # Celery's workers are listed under the default queue, whichever they serve.
-        celery = self._settings.executor_of(self._queue) == "celery"
-        serving = (n for n in roster.nodes if celery or self._queue in n.queues)
+        celery = self._settings.executor_of(self.queue.name) == "celery"
+        serving = (n for n in roster.nodes if celery or self.queue.name in n.queues)
         workers = {n.id for n in serving if n.role == "worker" and not n.stopping}
         if workers != self._workers:
             self._workers, self._polls = workers, 0
 
-    def _loaders(self, me: str) -> Sequence[str]:
+    def loaders(self) -> Sequence[str]:
         """The broker may never pick the worker that has yet to try a job, so ask ever less often.
 
         With no worker listed, send the jobs anyway: Celery's workers join at their first job.
@@ -167,7 +150,7 @@ class RemoteExecutor(Executor, Loop):
         self._polls = polls = self._polls + 1
         if polls > _EAGER_POLLS and polls.bit_count() > 1:
             return []
-        return sorted(self._workers)[-_MAX_LOADERS:] or [me]
+        return sorted(self._workers)[-_MAX_LOADERS:] or [self.queue.engine.node_id]
 
     def trouble(self, patience: float) -> str | None:
         if outage := self._outage:
@@ -184,7 +167,7 @@ class RemoteExecutor(Executor, Loop):
             self._look()
         if self._room_wanted and self._room():
             self._room_wanted = False
-            self.on_room()
+            self.queue.wake()
         wanted_at = -math.inf if self._has_unsent else self._measure_at
         return min(self._look_at(), max(wanted_at, self._next_use_at)) - self._now()
 
@@ -263,9 +246,7 @@ class RemoteExecutor(Executor, Loop):
         due_by = self._store.clock.earliest() - deadline
         late = [job for job in self._in_flight.jobs() if job.timer.run_at <= due_by]
         reason = f"it could not be sent in {deadline:g} s (send_deadline): {self._outage[1]}"
-        for batch in self._batches_of_ids([p for p in late if not self._runner.holds(p.timer.id)]):
-            for run in self._runner.hold(self._store.prefetch(self._owner, batch, 0), now):
-                self._runner.end(run, Outcome.of(Failure(reason, started=False)))
+        self.queue.fail([job.timer.id for job in late], Failure(reason, started=False))
 
     def _batches_of_ids(self, jobs: Sequence[SentJob]) -> list[Sequence[str]]:
         return batched([job.timer.id for job in jobs], self._settings.batch_size)

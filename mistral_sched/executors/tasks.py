@@ -8,40 +8,36 @@ import contextvars
 import threading
 from collections.abc import Sequence
 
-from mistral_sched.attempts.callers import ThreadCaller
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.awaiting import Canary
-from mistral_sched.executors.local import LocalDriver
-from mistral_sched.executors.pool import Pool, RunQueue
-from mistral_sched.executors.threads import ThreadPool
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.drivers import Driver
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.pool import AttemptQueue, Pool, ThreadPool
 
 _CANCEL_WITHIN = 1.0
 _STARTS_PER_TURN = 25
 """After starting so many tasks, let the event loop do its other work."""
 
 
-class AsyncioDriver(LocalDriver):
-    def _pool(self, size: int, attempts: AttemptServices) -> Pool:
-        return TaskPool(size, attempts)
+class AsyncioDriver(Driver):
+    def pool(self, engine: Engine, size: int) -> Pool:
+        return TaskPool(engine, size)
 
 
 class TaskPool(Pool):
     """One thread imports each job's function, and passes the job to the loop or to the threads."""
 
-    def __init__(self, size: int, attempts: AttemptServices) -> None:
+    def __init__(self, engine: Engine, size: int) -> None:
         super().__init__(size)
-        runtime = attempts.runtime
-        self._pipeline = attempts.pipeline
-        self._invoker = runtime.invoker
-        self._max_deliveries = runtime.settings.max_deliveries
-        self._host_loop = runtime.host_loop
+        self._invoker = engine.invoker
+        self._max_deliveries = engine.settings.max_deliveries
+        self._host_loop = engine.host_loop
         self._sorter = ThreadPool(1, self._sort)
-        self._threads = ThreadPool(min(size, runtime.settings.in_memory_workers), self._run_plain)
-        self._for_loop = RunQueue()
+        self._threads = ThreadPool(min(size, engine.settings.in_memory_workers), self._run_plain)
+        self._for_loop = AttemptQueue()
         self._queues = (self._threads, self._for_loop, self._sorter)
-        self._tasks: dict[asyncio.Task[None], Run] = {}
-        self._on_threads: set[Run] = set()
+        self._tasks: dict[asyncio.Task[None], Attempt] = {}
+        self._on_threads: set[Attempt] = set()
         self._canary: Canary | None = None
         self._spares = 0
         self._running = False
@@ -50,7 +46,6 @@ class TaskPool(Pool):
     def start(self) -> None:
         self._loop = self._host_loop or asyncio.new_event_loop()
         self._running = True
-        self._caller = ThreadCaller(self._invoker, self._loop)
         if self._host_loop is None:
             thread = threading.Thread(target=self._run_loop, name="mistral_sched-loop", daemon=True)
             try:
@@ -95,7 +90,7 @@ class TaskPool(Pool):
             return "every thread is held by a timed-out job that has not returned"
         return None
 
-    def submit(self, runs: Sequence[Run]) -> None:
+    def submit(self, runs: Sequence[Attempt]) -> None:
         self._sorter.submit(runs)
 
     def set_spares(self, count: int) -> None:
@@ -104,23 +99,23 @@ class TaskPool(Pool):
         self._threads.set_spares(min(stuck, self._threads.size))
         self._wake_loop()
 
-    def oldest(self) -> Run | None:
+    def oldest(self) -> Attempt | None:
         self._end_tasks_of_closed_loop()
         return next(filter(None, (queue.oldest() for queue in self._queues)), None)
 
-    def take(self) -> Run | None:
+    def take(self) -> Attempt | None:
         return next(filter(None, (queue.take() for queue in self._queues)), None)
 
-    def remove(self, run: Run) -> bool:
+    def remove(self, run: Attempt) -> bool:
         removed = any(queue.remove(run) for queue in self._queues)
         self._wake_loop()  # it may have found its queue empty meanwhile
         return removed
 
     def _end_tasks_of_closed_loop(self) -> None:
         while self._tasks and self._loop.is_closed():
-            self._pipeline.abandon(self._tasks.popitem()[1])
+            self._tasks.popitem()[1].abandon()
 
-    def _sort(self, run: Run) -> None:
+    def _sort(self, run: Attempt) -> None:
         coroutine = False
         # A job past max_deliveries is not imported: that may be what killed its engines.
         if run.capture.crashes <= self._max_deliveries and not run.controls.recurrence:
@@ -132,13 +127,13 @@ class TaskPool(Pool):
         else:
             self._threads.submit([run])
 
-    def _run_plain(self, run: Run) -> None:
+    def _run_plain(self, run: Attempt) -> None:
         self._on_threads.add(run)
         try:
-            self._pipeline.run(self._caller, run)
+            run.run(loop=self._loop)
         finally:
             self._on_threads.discard(run)
-            run.owner.offer_room()
+            run.queue.offer_room()
             self._wake_loop()
 
     def _wake_loop(self) -> None:
@@ -158,16 +153,16 @@ class TaskPool(Pool):
             if self._canary is None or self._canary.cancelled:
                 self._canary = Canary(self._loop)
             self._canary.watch_this_context()
-            task = self._loop.create_task(self._pipeline.arun(run))
+            task = self._loop.create_task(run.arun())
             self._tasks[task] = run
             task.add_done_callback(self._on_done)
-            run.owner.offer_room()  # `capacity` may have grown
+            run.queue.offer_room()  # `capacity` may have grown
         self._wake_loop()
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         run = self._tasks.pop(task)
         if task.cancelled():  # before its first step
-            self._pipeline.abandon(run)
+            run.abandon()
         if not self._loop_is_woken:
             self._start_tasks()
         if self._canary and not self._tasks:  # a host may wait for all of its loop's tasks

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mistral_sched.attempts import lingering
 from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine import lingering
 from mistral_sched.inspection.limits import read_use
 from mistral_sched.inspection.members import Member, Pod, describe_stall, serving
 from mistral_sched.inspection.words import duration

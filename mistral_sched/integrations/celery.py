@@ -13,17 +13,17 @@ from celery import Celery, signals
 
 from mistral_sched.api import create_scheduler
 from mistral_sched.config.settings import load_settings
-from mistral_sched.engine.worker import Worker
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.intake import Intake
 from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.executors.celery import CeleryDriver
-from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import is_job_id
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.scheduler import Scheduler
 
 if TYPE_CHECKING:
-    from sqlalchemy import Engine
+    import sqlalchemy
 
 LOG = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _NOT_OPTIONS = {"session_provider", "context", "listeners"}
 
 
 def register(
-    app: Celery, connection: str | Engine | EllipsisType | None = ..., **arguments: Any
+    app: Celery, connection: str | sqlalchemy.Engine | EllipsisType | None = ..., **arguments: Any
 ) -> Scheduler:
     """Add our task to a configured app, and return a scheduler that sends its jobs there.
 
@@ -81,7 +81,7 @@ class _CeleryWorker(ForkAware):
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.Lock()
-        self._worker: Worker | None = None
+        self._worker: Engine | None = None
 
     def on_own_process(self, **_: object) -> None:
         self._one_job_at_a_time = True
@@ -107,21 +107,23 @@ class _CeleryWorker(ForkAware):
                     return
                 time.sleep(_RETRY)
         for run in runs:
-            intake.runner.run_here(run)
+            intake.run_here(run)
 
     def _intake(self) -> Intake:
         with self._lock:
             self._worker = self._worker or self._start()
             return self._worker.intakes[DEFAULT_QUEUE]
 
-    def _start(self) -> Worker:
-        runtime, in_child = self._scheduler._runtime, self._one_job_at_a_time
-        settings = runtime.settings.serving(DEFAULT_QUEUE)
+    def _start(self) -> Engine:
+        scheduler, in_child = self._scheduler, self._one_job_at_a_time
+        settings = dataclasses.replace(scheduler.settings.serving(DEFAULT_QUEUE), role="worker")
+        invoker = scheduler.invoker
         if in_child:
             # Prefork children are many, and each would keep three connections just for waiting.
             settings = dataclasses.replace(settings, session_locks=False, backend_url=None)
             # This is how Celery ends a child in mid-task.
-            runtime = runtime._replace(invoker=runtime.invoker.with_fatal(SystemExit))
-        worker = Worker(runtime._replace(settings=settings), drivers=None, listen=not in_child)
+            invoker = invoker.with_fatal(SystemExit)
+        worker = Engine(scheduler, settings=settings, invoker=invoker, listen=not in_child)
+        worker.join()
         worker.start()
         return worker

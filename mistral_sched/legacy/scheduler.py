@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.controls import Controls
-from mistral_sched.engine.legacy import LegacyEngine
 from mistral_sched.errors import InvalidJob
+from mistral_sched.legacy.engine import LegacyEngine
 from mistral_sched.records import NewJob
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.base import Admission, Session
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class LegacyScheduler(Scheduler):
     def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> LegacyEngine:
-        return LegacyEngine(self._runtime)
+        return LegacyEngine(self)
 
     def _check_controls(self, controls: Controls) -> None:
         used = "recurring jobs" if controls.recurrence else " or ".join(controls.in_use())

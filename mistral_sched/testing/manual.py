@@ -10,17 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
 
-from mistral_sched.attempts import current
-from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.calls.application import calling_package
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import load_settings
 from mistral_sched.controls import Controls, queue_of
 from mistral_sched.controls import seconds as check_seconds
+from mistral_sched.engine import current
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.errors import ConfigError, SchedulerError
-from mistral_sched.executors.local import LocalExecutor
-from mistral_sched.executors.runner import Runner
-from mistral_sched.executors.threads import threads_for
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
 from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
@@ -28,7 +26,7 @@ from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import limits, open_store, pauses
 
 if TYPE_CHECKING:
-    from sqlalchemy import Engine
+    import sqlalchemy
 
 _OWNER = "manual"  # never registered, so whatever it owns can be adopted again
 _MAX_KEYS = 1000
@@ -63,7 +61,7 @@ class ManualScheduler(Scheduler):
 
     def __init__(
         self,
-        connection: str | Engine | None = None,
+        connection: str | sqlalchemy.Engine | None = None,
         *,
         now: datetime | None = None,
         session_provider: Callable[[], Any] | None = None,
@@ -82,9 +80,7 @@ class ManualScheduler(Scheduler):
         self._clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
         store = open_store(connection, settings, self._clock)
         super().__init__(store, settings, session_provider, context, tuple(listeners))
-        self._attempts = AttemptServices(self._runtime, store, on_recorded=lambda _: None)
-        self._pool = threads_for(1, self._attempts)
-        self._runner = Runner(DEFAULT_QUEUE, self._attempts, self._pool, on_room=lambda: None)
+        self._manual = Engine(self, settings=settings.serving(DEFAULT_QUEUE), node_id=_OWNER)
         self._queues = {DEFAULT_QUEUE}
 
     @property
@@ -94,8 +90,8 @@ class ManualScheduler(Scheduler):
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock on, and run nothing. In a job, it may time out or save progress."""
         self._clock.sleep(check_seconds("seconds", seconds))
-        self._attempts.timeouts.run_once()
-        self._attempts.renewer.run_once()
+        self._manual.timeouts.run_once()
+        self._manual.captures.run_once()
 
     def run_due(self, limit: int = 10_000) -> int:
         """Run the jobs that are due, and the due jobs that those schedule. Return how many.
@@ -105,19 +101,20 @@ class ManualScheduler(Scheduler):
         Raises:
             SchedulerError: Jobs were still due after `limit` runs.
         """
-        runner, ran = self._runner, 0
-        if runner.busy or current.owner() is runner:
+        queue, ran = self._manual.queues[DEFAULT_QUEUE], 0
+        assert isinstance(queue.pool, ThreadPool)
+        if queue.busy or current.running_engine() is self._manual:
             raise SchedulerError("run_due() and wait() cannot be called while a job is running")
         self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
         self._queues |= {schedule.queue for schedule in self.list_recurring()}
         while timer := self._next_due():
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
-            LocalExecutor(self.store, runner).dispatch(_OWNER, [timer], 0)
-            _outside_any_event_loop(self._pool.run_once)
-            self._attempts.starts.finish()
-            self._attempts.recorder.hurry()
-            self._attempts.recorder.run_once()
+            queue.capture([timer])
+            _outside_any_event_loop(queue.pool.run_once)
+            self._manual.starts.finish()
+            self._manual.recorder.hurry()
+            self._manual.recorder.run_once()
             ran += not timer.id.startswith(SCHEDULE_PREFIX)
         return ran
 
@@ -135,7 +132,7 @@ class ManualScheduler(Scheduler):
     def _lines_with_room(self) -> Iterator[str]:
         for head in limits.heads(self.store) if self.store.admission else ():
             limit = Controls.from_json(head.controls).limit
-            if limit and self._attempts.limits.usage(limit).room(limit, self._clock.now):
+            if limit and self._manual.limits.usage(limit).room(limit, self._clock.now):
                 yield head.line
 
     def _check_controls(self, controls: Controls) -> None:
@@ -157,8 +154,8 @@ class ManualScheduler(Scheduler):
         return super().result(id, 0)
 
     def _tell_to_stop(self) -> None:
-        self._attempts.renewer.hurry()
-        self._attempts.renewer.run_once()
+        self._manual.captures.hurry()
+        self._manual.captures.run_once()
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -56,7 +56,7 @@ def test_a_lost_engine_is_shown_with_the_jobs_that_moved(run, clock, start_engin
     for _ in range(10):
         clock.sleep(3)
         heir.stay_alive()
-    label = f"vm#{lost.membership.node_id[-6:]}"
+    label = f"vm#{lost.engine.node_id[-6:]}"
 
     text = run("status")[1]
     [shown] = json.loads(run("nodes", "--json")[1])["lost"]

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 import mistral_sched.scheduler
 from mistral_sched import SchedulerJob, current_job
-from mistral_sched.engine import balancer
+from mistral_sched.engine import poller
 from tests.support import jobs
 from tests.support.clusters import NO_HEARTBEATS, column, on_servers
 from tests.support.engines import NEVER, NO_RESCUE
@@ -34,7 +34,7 @@ def distrust_old_clock_readings(_scheduler):
 
 
 def keep_late_jobs(_scheduler):
-    balancer.TICK = NEVER
+    poller.BALANCE_EVERY = NEVER
 
 
 def link(url, left, directory, name, gate=None):

@@ -21,7 +21,7 @@ def fork_a_sleeper(_scheduler):
 
 
 def identity(scheduler):
-    return scheduler._engine.membership.node_id
+    return scheduler._engine.node_id
 
 
 def test_lock_alone_tells_a_peer_to_restart_running_jobs_and_adopt_waiting_ones(

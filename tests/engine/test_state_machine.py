@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 from mistral_sched import CaptureLost, SchedulerJob, current_job
-from mistral_sched.attempts import recorder
+from mistral_sched.engine import recorder
 from mistral_sched.stores.sql import migrate, schema
 from mistral_sched.stores.sql.table import SqlTable
 from tests.support.manual import ManualClock, ManualEngine, manual_client

@@ -27,7 +27,7 @@ class Spool(Outlet, Loop):
         pass
 
     def run_once(self):
-        files = sorted(self.directory.iterdir())[: self.intake.runner.room()]
+        files = sorted(self.directory.iterdir())[: self.intake.queue.room()]
         self.intake.take([file.name for file in files])
         for file in files:
             file.unlink(missing_ok=True)
@@ -38,8 +38,8 @@ class SpoolDriver(RemoteDriver):
     def outlet(self, queue):
         return Spool(queue)
 
-    def consumer(self, queue, intake):
-        return Spool(queue, intake)
+    def consumer(self, intake):
+        return Spool(intake.queue.name, intake)
 """
 SCRIPT = """
 from mistral_sched import SchedulerJob, create_scheduler, current_job

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from mistral_sched import SchedulerJob, create_scheduler
-from mistral_sched.engine.pod import PodWorker
+from mistral_sched.executors.kubernetes.worker import PodWorker
 from mistral_sched.records import Claimant
 from tests.executors.test_celery import Site
 from tests.support.waiting import wait_until
@@ -47,7 +47,7 @@ def test_a_pod_tries_them_on_behalf_of_its_engine(url):
     store, stored = scheduler.store, scheduler.schedule(SchedulerJob(func_name="tests.missing"))
     assert store.adopt(Claimant("old"), 0, 1e18, 1)
 
-    PodWorker(scheduler._runtime, None).run(stored.id, 1)
+    PodWorker(scheduler, None).run(stored.id, 1)
 
     assert [len(store.revive(Claimant(me), [me], 9)) for me in ("old", "new")] == [0, 1]
     scheduler.stop()

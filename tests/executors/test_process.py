@@ -116,7 +116,7 @@ def test_a_killed_child_is_recorded_and_an_idle_one_costs_nothing(cluster, journ
     cluster.drain()
 
     os.kill(second, signal.SIGKILL)
-    wait_until(lambda: not scheduler._engine.runners[0].pool._idle[0].usable)
+    wait_until(lambda: not scheduler._engine.queues["default"].pool._idle[0].usable)
     run(scheduler, cluster.job("next"))
     assert journal.wait_for("start", "next").attempt == 1
 

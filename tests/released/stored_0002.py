@@ -10,7 +10,7 @@ from tests.support.manual import ManualClock, ManualEngine
 def postpone(day: date) -> date:
     current_job().progress(50)
     if current_job().attempt == 1:
-        renewer = current_job().scheduler._engine.attempts.renewer
+        renewer = current_job().scheduler._engine.captures
         renewer.hurry()
         renewer.run_once()
         raise RetryAfter(10)

@@ -90,7 +90,7 @@ def test_a_waiting_job_holds_no_worker_and_shows_its_limit(start):
     engine.stay_alive()
     engine.find_work()
 
-    assert engine.runner.busy == 1
+    assert engine.queue.busy == 1
     last = scheduler.get(stored[-1].id)
     assert (last.state, last.queue, last.limit, last.owner) == ("waiting", "default", ONE, None)
     assert len(scheduler.store.find(Search(queue="default"), 10).jobs) == 5
@@ -137,8 +137,8 @@ def test_a_dead_engines_slot_comes_back_with_its_job(start, clock):
     dead.scheduler.schedule_many([job("first"), job("second")])
     dead.stay_alive()
     dead.find_work()
-    [run] = dead.attempts.captures.valid()
-    assert dead.attempts.limits.admit(run.capture, run.controls.limit)
+    [run] = dead.engine.captures.valid()
+    assert dead.engine.limits.admit(run.capture, run.controls.limit)
     settle(peer, turns=2)
     assert seen == []
 
@@ -164,8 +164,8 @@ def test_no_way_of_capturing_goes_round_the_limit(start):
     """As when a worker is sent the same jobs by two engines."""
     engine = start()
     ids = [stored.id for stored in engine.scheduler.schedule_many(job(n) for n in range(2))]
-    captures = engine.scheduler.store.claim(engine.membership.node_id, ids, 0)
-    engine.runner.submit(engine.runner.hold(sorted(captures), engine.clock.now))
+    captures = engine.scheduler.store.claim(engine.engine.node_id, ids, 0)
+    engine.queue.submit(engine.queue.hold(sorted(captures), engine.clock.now))
     during.append(engine.run_job)
     engine.run_job()
     assert seen == [0]
@@ -280,7 +280,7 @@ def test_what_has_no_limits_refuses_them_by_name(url, clock):
 def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
     owner, thief = start(), start()
     stored = owner.scheduler.schedule(job("stolen"))
-    assert owner.scheduler.store.claim(owner.membership.node_id, [stored.id], 0)
+    assert owner.scheduler.store.claim(owner.engine.node_id, [stored.id], 0)
     for _ in range(16):
         clock.sleep(4)
         owner.membership.run_once()
@@ -291,7 +291,7 @@ def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
 
 @on_sqlite
 def test_room_that_was_promised_in_vain_comes_back_under_a_steady_flow(start, clock):
-    limits, limit = start().attempts.limits, Quota("acme", 3, None, 1)
+    limits, limit = start().engine.limits, Quota("acme", 3, None, 1)
     assert limits.promise(limit, 2).jobs == 2
     for _ in range(4):
         clock.sleep(1)
@@ -357,7 +357,7 @@ def test_a_start_that_a_slow_write_delays_keeps_its_place(start, clock, monkeypa
 
     def admit(engine, job_id):
         capture = Capture(job_id, "me", 1, 0, 0, None)
-        answers.append((job_id, bool(engine.attempts.limits.admit(capture, limit))))
+        answers.append((job_id, bool(engine.engine.limits.admit(capture, limit))))
 
     def slow_swap(old, new):
         swapped = swap(old, new)

@@ -1,9 +1,9 @@
 """Schedulers with no threads, on a clock that moves only when told."""
 
 from mistral_sched.api import SCHEDULERS
-from mistral_sched.attempts.recorder import LINGER
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import load_settings
+from mistral_sched.engine.recorder import LINGER
 from mistral_sched.stores import open_store
 
 
@@ -37,12 +37,12 @@ class ManualEngine:
         self.clock = clock
         self.scheduler = manual_client(url, clock, **options)
         self.engine = self.scheduler._engine = self.scheduler._new_engine()
-        self.runner = self.engine.runners[0]
-        self.attempts = self.engine.attempts
-        self.membership = getattr(self.engine, "membership", None)
+        self.engine.join()
+        self.queue = next(iter(self.engine.queues.values()))
+        self.membership = self.engine.membership if self.engine.captures.lease else None
 
     def stay_alive(self):
-        self.attempts.renewer.run_once()
+        self.engine.captures.run_once()
         if self.membership:
             self.membership.run_once()
             self.engine.settler.run_once()
@@ -53,12 +53,12 @@ class ManualEngine:
             loop.run_once()
 
     def run_job(self):
-        return any(runner.pool.run_once() for runner in self.engine.runners)
+        return any(queue.pool.run_once() for queue in self.engine.queues.values())
 
     def record(self):
         self.clock.sleep(2 * LINGER)
-        self.attempts.starts.finish()
-        while self.attempts.recorder.run_once() == 0:
+        self.engine.starts.finish()
+        while self.engine.recorder.run_once() == 0:
             pass
 
     def turn(self):

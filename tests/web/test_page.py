@@ -138,10 +138,10 @@ def test_a_lost_engine_stays_for_an_hour_and_is_told_from_its_namesake(
     heir.find_work()
     page.open(client)
     page.see("#problems", "It was running 1 job")
-    page.see("#nodes", f"vm#{heir.membership.node_id[-6:]}")
+    page.see("#nodes", f"vm#{heir.engine.node_id[-6:]}")
     page.element("#nodes a").click()
     page.see("#job-body", stored.id)
-    page.see("#job-body", f"vm#{heir.membership.node_id[-6:]}")
+    page.see("#job-body", f"vm#{heir.engine.node_id[-6:]}")
     clock.sleep(3600)
     heir.stay_alive()
     assert client.store.admission.notes("lost/", 1e17, 1) == []
@@ -155,7 +155,7 @@ def test_results_and_progress_are_shown_as_text(page, client, start_engine):
     for place in ("#result", "#jobs"):
         page.see(place, MARKUP)
         page.see(place, str(2**70))
-    page.see("#job dd", f"vm#{engine.membership.node_id[-6:]}")
+    page.see("#job dd", f"vm#{engine.engine.node_id[-6:]}")
     assert page.texts("main img, dialog img, b") == []
 
     running = engine.scheduler.schedule(job())

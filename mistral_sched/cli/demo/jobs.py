@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from mistral_sched.attempts.current import current_job
+from mistral_sched.engine.current import current_job
 
 GATE = "gate"
 _REPORTS = "reports.jsonl"

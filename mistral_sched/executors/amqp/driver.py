@@ -13,10 +13,10 @@ from typing import Any
 import kombu
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine.intake import Intake
 from mistral_sched.executors.amqp.connection import Broker, KombuOutlet, Receiver
 from mistral_sched.executors.amqp.hints import HintRelay
 from mistral_sched.executors.amqp.urls import broker_for
-from mistral_sched.executors.intake import Intake
 from mistral_sched.executors.remote import BrokerUnavailable, Outlet, RemoteDriver, is_job_id
 from mistral_sched.loop import Loop
 from mistral_sched.stores.base import Store
@@ -49,8 +49,8 @@ class AmqpDriver(RemoteDriver):
 
         return KombuOutlet(self._broker, declared, publish)
 
-    def consumer(self, queue: str, intake: Intake) -> Loop:
-        return Consumer(self._broker, self._queue(queue), intake)
+    def consumer(self, intake: Intake) -> Loop:
+        return Consumer(self._broker, self._queue(intake.queue.name), intake)
 
     def close(self) -> None:
         self._relay.close()
@@ -112,7 +112,7 @@ class Consumer(Loop):
         self._unclaimed = []
 
     def _regulate(self, channel: Any) -> None:
-        room = min(self._intake.runner.room(), _MAX_PREFETCH)
+        room = min(self._intake.queue.room(), _MAX_PREFETCH)
         held = self._unacknowledged
         if room <= self._prefetch:
             self._acknowledge(channel, keep=self._prefetch - room)

@@ -13,20 +13,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mistral_sched.attempts.outcome import Outcome
+from mistral_sched.engine.drivers import Driver, Executor
+from mistral_sched.engine.queue import Queue
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.base import Driver, Executor, Reservation
 from mistral_sched.executors.in_flight import InFlight
 from mistral_sched.executors.kubernetes.api import Api, ApiError
 from mistral_sched.executors.kubernetes.keeper import Keeper
 from mistral_sched.executors.kubernetes.listing import Listing
 from mistral_sched.executors.kubernetes.pods import Marks, Pod, store_mark
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.executors.local import LocalExecutor
-from mistral_sched.executors.runner import Runner
 from mistral_sched.job import StoredJob
-from mistral_sched.loop import Backoff, Loop
-from mistral_sched.records import SCHEDULE_PREFIX, Capture, Failure, Note, Roster, Timer, new_ids
+from mistral_sched.loop import Backoff
+from mistral_sched.records import Failure, Note, Roster, Timer, new_ids
 
 LOG = logging.getLogger(__name__)
 
@@ -38,11 +36,11 @@ _VERBS = ("create", "delete", "list", "watch")
 
 
 class KubernetesDriver(Driver):
-    def executor(self, queue: str, runner: Runner) -> Executor:
+    def executor(self, queue: Queue) -> Executor:
         template = Template(self.settings)
-        marks = Marks(self._deployment(), queue, store_mark(*self.store._identity()))
+        marks = Marks(self._deployment(), queue.name, store_mark(*self.store._identity()))
         api = Api(self.settings, self.store.clock.local.monotonic)
-        return PodExecutor(runner, api, template, marks)
+        return PodExecutor(queue, api, template, marks)
 
     def _deployment(self) -> str:
         """The store keeps a random id."""
@@ -54,7 +52,7 @@ class KubernetesDriver(Driver):
         text = f"{note.version} {self.settings.broker_prefix}"
         return hashlib.sha256(text.encode()).hexdigest()[:20]
 
-    def _check(self, queues: Sequence[str]) -> str:
+    def check(self, queues: Sequence[str]) -> str:
         """The API server judges a pod, and does not create it."""
         template, marks = Template(self.settings), Marks("check", "check")
         with contextlib.closing(Api(self.settings)) as api:
@@ -98,26 +96,22 @@ class _Step:
         self._backoff.reset()
 
 
-class PodExecutor(Executor, Loop):
-    _contains_crashes = True
+class PodExecutor(Executor):
+    contains_crashes = True
 
-    def __init__(self, runner: Runner, api: Api, template: Template, marks: Marks) -> None:
-        Executor.__init__(self)
-        Loop.__init__(self, "pods")
-        self.loops = (self,)
-        runtime = runner.attempts.runtime
-        self._store = runtime.store
-        self._max_deliveries = runtime.settings.max_deliveries
-        self._keep_failed_pods = runtime.settings.keep_failed_pods
-        self._size = runtime.settings.workers_by_queue[marks.queue]
-        self._now = runtime.store.clock.local.monotonic
-        self._runner = runner
-        self._local = LocalExecutor(runtime.store, runner)
+    def __init__(self, queue: Queue, api: Api, template: Template, marks: Marks) -> None:
+        super().__init__(queue, "pods")
+        engine = queue.engine
+        self._store = engine.store
+        self._max_deliveries = engine.settings.max_deliveries
+        self._keep_failed_pods = engine.settings.keep_failed_pods
+        self._size = engine.settings.workers_by_queue[marks.queue]
+        self._now = engine.store.clock.local.monotonic
         self._api = api
         self._template = template
         self._marks = marks
         self._listing = Listing(api, marks, self._now, self.wake)
-        self._keeper = Keeper(runtime, api, self._listing, marks, self._me, self._on_no_start)
+        self._keeper = Keeper(engine, api, self._listing, marks, self._me, self._on_no_start)
         self._awaited = InFlight(math.inf, math.inf)
         self._mine: list[Pod] = []
         self._looked_at = -math.inf
@@ -126,8 +120,7 @@ class PodExecutor(Executor, Loop):
         self._started: set[str] = set()
 
     def _me(self) -> str:
-        lease = self._runner.attempts.captures.lease
-        return lease.owner if lease else ""
+        return self.queue.engine.node_id
 
     # For the engine.
 
@@ -135,20 +128,15 @@ class PodExecutor(Executor, Loop):
         others = sum(pod.job_id not in self._awaited for pod in self._mine)
         return max(self._size - len(self._awaited) - others, 0)
 
-    def dispatch(self, owner: str, timers: Sequence[Timer], ahead: float) -> list[Timer]:
-        ticks = [timer for timer in timers if timer.id.startswith(SCHEDULE_PREFIX)]
-        missed = self._local.dispatch(owner, ticks, ahead) if ticks else []  # they run no user code
-        missed += self._awaited.add([t for t in timers if not t.id.startswith(SCHEDULE_PREFIX)])
+    def dispatch(self, timers: Sequence[Timer]) -> list[Timer]:
+        missed = self._awaited.add(timers)
         self.wake()
         return missed
 
     def holds(self, job_id: str) -> bool:
-        return job_id in self._awaited or self._local.holds(job_id)
+        return job_id in self._awaited
 
-    def reserve(self, captures: Sequence[Capture]) -> Reservation:
-        return self._local.reserve([])
-
-    def see(self, roster: Roster) -> None:
+    def on_heartbeat(self, roster: Roster) -> None:
         self._keeper.see(roster)
         self.wake()
 
@@ -167,7 +155,7 @@ class PodExecutor(Executor, Loop):
                 return f"pods of {self._marks.queue} cannot be {done}: {error}{remedy}"
         return None
 
-    def _report(self) -> dict[str, list[Any]]:
+    def report(self) -> dict[str, list[Any]]:
         pods = [[pod.job_id, pod.name, pod.phase, pod.reason] for pod in self._mine]
         errors = (self._steps[done].error for done in ("listed", "created", "started"))
         if error := next(filter(None, errors), None):
@@ -200,7 +188,7 @@ class PodExecutor(Executor, Loop):
                 self._keeper.delete_abandoned()
         self._mine = self._keeper.mine(awaited)
         if self.room() > room:
-            self.on_room()
+            self.queue.wake()
         return min(self._list_at() - self._now(), _TICK if awaited or self._mine else math.inf)
 
     def finish(self) -> None:
@@ -273,7 +261,7 @@ class PodExecutor(Executor, Loop):
     def _launch(self, job_id: str) -> bool:
         """Return whether a pod was created."""
         job, me = self._store.get(job_id), self._me()
-        if job is None or job.owner != me or self._local.holds(job.id):
+        if job is None or job.owner != me or self.queue.engine.captures.holds(job.id):
             return False
         if job.state == "running":  # a capture of `losses`, which an error cut short
             self._store.release(self._store.capture(me, [job.id], 0), started=False)
@@ -297,6 +285,4 @@ class PodExecutor(Executor, Loop):
         """Here and not in a pod, which might never start."""
         reason = f"it has had its last delivery (max_deliveries is {self._max_deliveries})"
         failure = Failure(f"{job.error}; {reason}" if job.error else reason, started=False)
-        asked_at = self._now()
-        for run in self._runner.hold(self._store.prefetch(self._me(), [job.id], 0), asked_at):
-            self._runner.end(run, Outcome.of(failure))
+        self.queue.fail([job.id], failure)

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.engine.engine import Engine
 from mistral_sched.executors.kubernetes import DECLINED, NO_JOB
 from mistral_sched.executors.kubernetes.api import Api
 from mistral_sched.executors.kubernetes.listing import Listing
@@ -51,7 +51,7 @@ class Keeper:
 
     def __init__(
         self,
-        runtime: Runtime,
+        engine: Engine,
         api: Api,
         listing: Listing,
         marks: Marks,
@@ -61,9 +61,9 @@ class Keeper:
         self.engines: list[str] = []
         """The live ones that serve the queue, in order."""
         self.workers: set[str] = set()
-        self._runtime = runtime
-        self._settings = runtime.settings
-        self._clock = runtime.store.clock
+        self._engine = engine
+        self._settings = engine.settings
+        self._clock = engine.store.clock
         self._api = api
         self._listing = listing
         self._marks = marks
@@ -147,11 +147,11 @@ class Keeper:
                 state.settled = self._is_done_with(pod, state, now)
 
     def _has_job(self, pod: Pod) -> bool:
-        job = self._runtime.store.get(pod.job_id)
+        job = self._engine.store.get(pod.job_id)
         return job is not None and job.owner == pod.uid
 
     def _record_end(self, pod: Pod) -> bool:
-        if unstarted := record_end(self._runtime, self._me(), pod, describe_end(pod)):
+        if unstarted := record_end(self._engine, self._me(), pod, describe_end(pod)):
             self._on_no_start(pod, describe_end(pod))
         return unstarted
 
@@ -170,7 +170,7 @@ class Keeper:
         state.settled = pod.stopped or not keep or now > state.idle_since + _EXIT_WITHIN
 
     def _is_done_with(self, pod: Pod, state: _PodState, now: float) -> bool:
-        job = self._runtime.store.get(pod.job_id)
+        job = self._engine.store.get(pod.job_id)
         # A job that has called `complete` is gone, and may go on working.
         working = job.owner == pod.uid if job else pod.uid in self.workers
         if working:
@@ -186,7 +186,7 @@ class Keeper:
                 fate = f"did not start within start_timeout ({timeout:g} s): {self._why(pod)}"
             else:
                 return False
-            recorded = record_no_start(self._runtime, self._me(), pod, job, fate)
+            recorded = record_no_start(self._engine, self._me(), pod, job, fate)
             if recorded and pod.hindered:
                 state.written_off = True
                 self._on_no_start(pod, fate)

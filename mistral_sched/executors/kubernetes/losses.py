@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls.encoding import storable
 from mistral_sched.controls import line_of
+from mistral_sched.engine.engine import Engine
 from mistral_sched.executors.kubernetes import DECLINED, FAILED
 from mistral_sched.executors.kubernetes.pods import Pod
 from mistral_sched.job import StoredJob
@@ -23,12 +23,12 @@ def describe_end(pod: Pod) -> str:
     return f"was deleted: {pod.reason}" if pod.reason else "was deleted"
 
 
-def record_end(runtime: Runtime, me: str, pod: Pod, fate: str) -> bool:
+def record_end(engine: Engine, me: str, pod: Pod, fate: str) -> bool:
     """Do nothing if the pod has seen its job to an outcome, or rightly left it alone.
 
     Return whether Kubernetes kept the pod from a job that still waits.
     """
-    store, reason = runtime.store, storable(f"its pod {pod.name} {fate}")
+    store, reason = engine.store, storable(f"its pod {pod.name} {fate}")
     job = store.get(pod.job_id)
     lost = unstarted = False
     if job and job.state == "running" and job.owner == pod.uid:
@@ -36,25 +36,25 @@ def record_end(runtime: Runtime, me: str, pod: Pod, fate: str) -> bool:
         lost = True
     elif job and _is_unexplained(job, pod, me):
         if pod.hindered and (job.attempt < pod.delivery or job.state == "running"):
-            unstarted = record_no_start(runtime, me, pod, job, fate)
+            unstarted = record_no_start(engine, me, pod, job, fate)
         else:
             if job.attempt < pod.delivery and pod.last_log_line:  # logged by us, not by the job
                 reason = storable(f"{reason}; {pod.last_log_line}")
-            lost = _explain(runtime, me, pod, reason)
+            lost = _explain(engine, me, pod, reason)
     if lost or pod.exit_code not in (0, FAILED, DECLINED):
         store.registry.unregister(pod.uid)  # which frees its job, and fences it if it still runs
     if job and lost:
-        _announce(runtime, job, reason)
+        _announce(engine, job, reason)
     return unstarted
 
 
-def record_no_start(runtime: Runtime, me: str, pod: Pod, job: StoredJob, fate: str) -> bool:
+def record_no_start(engine: Engine, me: str, pod: Pod, job: StoredJob, fate: str) -> bool:
     """Return False if the pod has claimed its job after all."""
     if pod.hindered:
-        return _excuse(runtime, me, pod, job, storable(f"its pod never ran it, and {fate}"))
+        return _excuse(engine, me, pod, job, storable(f"its pod never ran it, and {fate}"))
     reason = storable(f"its pod {pod.name} {fate}")
-    if recorded := _explain(runtime, me, pod, reason):
-        _announce(runtime, job, reason)
+    if recorded := _explain(engine, me, pod, reason):
+        _announce(engine, job, reason)
     return recorded
 
 
@@ -69,9 +69,9 @@ def _is_unexplained(job: StoredJob, pod: Pod, me: str) -> bool:
     )
 
 
-def _explain(runtime: Runtime, me: str, pod: Pod, reason: str) -> bool:
+def _explain(engine: Engine, me: str, pod: Pod, reason: str) -> bool:
     """Only a capture may write to a job, so take one. It also keeps a late pod from claiming."""
-    store = runtime.store
+    store = engine.store
     captures = store.claim(me, [pod.job_id], 0)
     for capture in captures:
         if capture.attempt == pod.delivery:  # the pod never claimed it
@@ -84,9 +84,9 @@ def _explain(runtime: Runtime, me: str, pod: Pod, reason: str) -> bool:
     return bool(captures)
 
 
-def _excuse(runtime: Runtime, me: str, pod: Pod, job: StoredJob, reason: str) -> bool:
+def _excuse(engine: Engine, me: str, pod: Pod, job: StoredJob, reason: str) -> bool:
     """Keep the reason, and count nothing. The job's next pod will have the same name."""
-    store = runtime.store
+    store = engine.store
     captures = store.claim(me, [job.id], 0)
     for capture in captures:
         if capture.attempt == pod.delivery and not capture.cancelled:
@@ -95,14 +95,14 @@ def _excuse(runtime: Runtime, me: str, pod: Pod, job: StoredJob, reason: str) ->
             store.release([capture], started=False)
         if job.owner != me:
             store.give_up(me, [job.id])
-            _wake_engines(runtime, job)
+            _wake_engines(engine, job)
     return bool(captures)
 
 
-def _announce(runtime: Runtime, job: StoredJob, reason: str) -> None:
+def _announce(engine: Engine, job: StoredJob, reason: str) -> None:
     LOG.warning("Job %s is to be delivered again: %s", job.id, reason)
-    _wake_engines(runtime, job)
+    _wake_engines(engine, job)
 
 
-def _wake_engines(runtime: Runtime, job: StoredJob) -> None:
-    runtime.left_unowned([line_of(job.limit, job.queue) if job.limit else job.queue])
+def _wake_engines(engine: Engine, job: StoredJob) -> None:
+    engine.left_unowned([line_of(job.limit, job.queue) if job.limit else job.queue])

@@ -14,9 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from mistral_sched.attempts.callers import Crashed
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.runtime import Runtime
+from mistral_sched.engine.attempt import Attempt, Crashed
+from mistral_sched.engine.engine import Engine
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import family, logs, messages
 from mistral_sched.forking import ForkAware
@@ -47,18 +46,14 @@ class Child(ForkAware):
     `_process` is its guard, which ends as it does. See `family`.
     """
 
-    kills = True
-
-    def __init__(
-        self, runtime: Runtime, set_up: messages.SetUp, on_stop: Callable[[], None]
-    ) -> None:
+    def __init__(self, engine: Engine, set_up: messages.SetUp, on_stop: Callable[[], None]) -> None:
         """`on_stop` is called when a job is told to stop, and so this child may soon be killed."""
-        self._runtime = runtime
-        self._settings = runtime.settings
+        self._engine = engine
+        self._settings = engine.settings
         self._on_stop = on_stop
         self._ready = self._killed = False
         self._jobs = self._memory = 0
-        self._run: Run | None = None
+        self._run: Attempt | None = None
         ours, theirs = socket.socketpair()
         watched, lifeline = os.pipe()
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
@@ -105,13 +100,13 @@ class Child(ForkAware):
         self._send(messages.Preload(call))
         self._wait_for_answer(_START_WITHIN)
 
-    def call(self, run: Run, call: Call) -> Failure | None:
-        runtime = self._runtime
+    def call(self, run: Attempt, call: Call) -> Failure | None:
+        engine = self._engine
         self._jobs += 1
-        lateness = runtime.store.clock.earliest() - run.capture.run_at
+        lateness = engine.store.clock.earliest() - run.capture.run_at
         capture = run.capture._replace(call=call)
-        kept = bool(runtime.keeping.seconds(run.controls))
-        self._send(messages.Start(capture, runtime.listeners.headers(), lateness, kept))
+        kept = bool(engine.keeping.seconds(run.controls))
+        self._send(messages.Start(capture, engine.listeners.headers(), lateness, kept))
         self._run = run
         try:
             ended = self._follow(run)
@@ -128,11 +123,11 @@ class Child(ForkAware):
         # It may have ended before it heard of its timeout, and so not have looked.
         if ended.left_running or (run.timed_out and ended.left_running is None):
             self._kill(family.KILL_WITH_LAST_ATTEMPT)
-        if ended.used_scheduler and not runtime.store.hint_line:  # or a successor would wait
-            runtime.left_unowned(self._settings.workers_by_queue)
+        if ended.used_scheduler and not engine.store.hint_line:  # or a successor would wait
+            engine.left_unowned(self._settings.workers_by_queue)
         return ended.failure
 
-    def _follow(self, run: Run) -> object:
+    def _follow(self, run: Attempt) -> object:
         """Return the child's answer, or None if it has died or was killed."""
         kill_at = math.inf
         while True:

@@ -10,19 +10,17 @@ import sys
 import threading
 import time
 
-from mistral_sched.attempts.outcome import UNSTARTED
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.runtime import Runtime
-from mistral_sched.attempts.services import AttemptServices
 from mistral_sched.calls.contexts import make_context
 from mistral_sched.calls.programs import MAIN_NAMES, main_file, main_module
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.drivers import Driver
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.outcome import UNSTARTED
+from mistral_sched.engine.pool import Pool, ThreadPool
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.local import LocalDriver
-from mistral_sched.executors.pool import Pool
 from mistral_sched.executors.process import logs
 from mistral_sched.executors.process.child import Child
 from mistral_sched.executors.process.messages import SetUp
-from mistral_sched.executors.threads import ThreadPool
 
 LOG = logging.getLogger(__name__)
 
@@ -30,9 +28,9 @@ _RETRY = 1.0
 _KILL_WITHIN = 2.0
 
 
-class ProcessDriver(LocalDriver):
-    def _pool(self, size: int, attempts: AttemptServices) -> Pool:
-        return ProcessPool(size, attempts)
+class ProcessDriver(Driver):
+    def pool(self, engine: Engine, size: int) -> Pool:
+        return ProcessPool(engine, size)
 
 
 class ProcessPool(ThreadPool):
@@ -40,12 +38,11 @@ class ProcessPool(ThreadPool):
 
     kills = True
 
-    def __init__(self, size: int, attempts: AttemptServices) -> None:
+    def __init__(self, engine: Engine, size: int) -> None:
         super().__init__(size, self._run)
-        self._pipeline = attempts.pipeline
-        self._runtime = attempts.runtime
+        self._engine = engine
         _require_interpreter()
-        self._set_up = _set_up_for(attempts.runtime)
+        self._set_up = _set_up_for(engine)
         self._idle: list[Child] = []
         self._closed = False
         self._error: str | None = None
@@ -59,12 +56,12 @@ class ProcessPool(ThreadPool):
                 closing.join()
 
     def time_to_stop(self) -> float:
-        return self._runtime.settings.kill_grace + _KILL_WITHIN
+        return self._engine.settings.kill_grace + _KILL_WITHIN
 
     def trouble(self) -> str | None:
         return self._error
 
-    def _run(self, run: Run) -> None:
+    def _run(self, run: Attempt) -> None:
         try:
             child = self._borrow()
         except (ConfigError, OSError) as error:
@@ -72,10 +69,10 @@ class ProcessPool(ThreadPool):
                 LOG.error("No child process can start, and jobs wait: %s", error)
             self._error = f"no child process can start: {error}"
             time.sleep(_RETRY)
-            self._pipeline.end(run, UNSTARTED)
+            run.end(UNSTARTED)
             return
         self._error = None
-        self._pipeline.run(child, run)
+        run.run(child)
         if child.usable:
             self._idle.append(child)
         else:
@@ -99,7 +96,7 @@ class ProcessPool(ThreadPool):
             _close(child)
 
     def _new_child(self) -> Child:
-        return Child(self._runtime, self._set_up, self._start_spare)
+        return Child(self._engine, self._set_up, self._start_spare)
 
     def _start_spare(self) -> None:
         """So that the next job need not wait for an interpreter to start."""
@@ -132,25 +129,25 @@ def _require_interpreter() -> None:
         )
 
 
-def _set_up_for(runtime: Runtime) -> SetUp:
+def _set_up_for(engine: Engine) -> SetUp:
     """What a child needs of its engine."""
     settings = dataclasses.replace(
-        runtime.settings,
-        connection=runtime.store._own_url or runtime.settings.connection,
+        engine.settings,
+        connection=engine.store._own_url or engine.settings.connection,
         executor="local",
         queue_executors=(),
         listener_classes=(),
     )
     made_by = settings.context_class
     hooks: dict[str, object] = {
-        "Engine": runtime.store._connector_for_child(),
-        "context": _MadeInChild(made_by) if made_by else runtime.invoker.context,
-        "session_provider": runtime.session_provider,
+        "Engine": engine.store._connector_for_child(),
+        "context": _MadeInChild(made_by) if made_by else engine.invoker.context,
+        "session_provider": engine.scheduler.session_provider,
     }
-    for number, listener in enumerate(runtime.listeners.listeners):
+    for number, listener in enumerate(engine.listeners.listeners):
         hooks[f"listener {number + 1} ({type(listener).__name__})"] = listener.for_child()
     pickled = {name: _pickled(name, hook) for name, hook in hooks.items() if hook is not None}
-    return SetUp(settings, sys.argv, _main(), logs.describe(), pickled, bool(runtime.store.history))
+    return SetUp(settings, sys.argv, _main(), logs.describe(), pickled, bool(engine.store.history))
 
 
 @dataclasses.dataclass

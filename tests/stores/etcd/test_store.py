@@ -149,7 +149,7 @@ def test_engines_that_race_to_adopt_each_get_their_fill(url):
     engines = [ManualEngine(url, clock) for _ in range(4)]
 
     def adopt(engine):
-        return engine.scheduler.store.adopt(Claimant(engine.membership.node_id), 0, clock.now, 30)
+        return engine.scheduler.store.adopt(Claimant(engine.engine.node_id), 0, clock.now, 30)
 
     with ThreadPoolExecutor(4) as threads:
         shares = list(threads.map(adopt, engines))

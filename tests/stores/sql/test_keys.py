@@ -159,7 +159,7 @@ def test_another_queues_backlog_is_not_read_through(url, engine):
     engine.clock.sleep(1)
     client.schedule(job())
     analyze(url)
-    me, taken = Claimant(engine.membership.node_id), []
+    me, taken = Claimant(engine.engine.node_id), []
 
     assert rows_read(url, store, lambda: taken.extend(store.adopt(me, 0, 2e9, 10))) < 100
     assert len(taken) == 1

@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.run import Run
 from mistral_sched.records import Note, new_ids
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.pauses import NEVER
@@ -31,6 +31,10 @@ def note_of(store: Store, job_id: str) -> Note | None:
     return store.admission.note(_PREFIX + job_id) if store.admission else None
 
 
+if TYPE_CHECKING:
+    from mistral_sched.engine.attempt import Attempt
+
+
 class Lingering:
     """Only the recorder's thread writes to the store."""
 
@@ -38,15 +42,15 @@ class Lingering:
         self._store = store
         self._notes: dict[str, Note] = {}
         self._returned: deque[str] = deque()
-        self._unshown: deque[Run] = deque()
+        self._unshown: deque[Attempt] = deque()
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Attempt) -> None:
         if run.awaits_call:  # it stays captured, which is what holds a retry back
             self._unshown.append(run)
         else:
             _pid_by_job[run.capture.id] = os.getpid()
 
-    def remove(self, run: Run) -> None:
+    def remove(self, run: Attempt) -> None:
         _pid_by_job.pop(run.capture.id, None)
         self._returned.append(run.capture.id)
 
@@ -56,7 +60,7 @@ class Lingering:
         note = note_of(self._store, job_id)
         return bool(note and note != self._notes.get(job_id) and note.value in self._live_nodes())
 
-    def announce(self, runs: Sequence[Run]) -> None:
+    def announce(self, runs: Sequence[Attempt]) -> None:
         """Call this before their failures are stored."""
         admission = self._store.admission
         captures = [run.capture for run in runs if run.timed_out and is_here(run.capture.id)]

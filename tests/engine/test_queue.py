@@ -5,8 +5,8 @@ import queue
 import pytest
 
 from mistral_sched import SchedulerJob
-from mistral_sched.executors.intake import Intake
-from mistral_sched.executors.threads import ThreadPool
+from mistral_sched.engine.intake import Intake
+from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.records import Claimant
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 
@@ -40,10 +40,10 @@ def test_a_job_submitted_before_the_workers_start_is_run():
 
 @pytest.mark.stores("sqlite")
 def test_room_that_appears_while_it_is_being_asked_for_is_not_missed(url, monkeypatch):
-    runner = ManualEngine(url, ManualClock()).runner
+    served = ManualEngine(url, ManualClock()).queue
     answers = iter([0, 1])  # a job ends between the first look and the request to be woken
-    monkeypatch.setattr(runner, "_room", lambda: next(answers))
-    assert runner.room() == 1
+    monkeypatch.setattr(served, "_room_in_pool", lambda: next(answers))
+    assert served.room() == 1
 
 
 @pytest.mark.stores("sqlite")
@@ -78,20 +78,20 @@ def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_queues(ur
     scheduler.add_recurring("n", SchedulerJob(func_name="time.time", queue="other"), every=1)
     clock.sleep(1)
     other.poller.run_once()
-    other.dispatcher.run_once()
-    assert not other.runner.busy  # the engine still holds the first capture
+    other.run_once()
+    assert not other.busy  # the engine still holds the first capture
 
     engine.record()
     clock.sleep(1)
-    other.dispatcher.run_once()
-    assert other.runner.busy
+    other.run_once()
+    assert other.busy
     assert [schedule.name for schedule in scheduler.list_recurring()] == ["n"]
 
 
 @pytest.mark.stores("sqlite")
 def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypatch):
     engine = ManualEngine(url, ManualClock())
-    store, renewer = engine.scheduler.store, engine.attempts.renewer
+    store, renewer = engine.scheduler.store, engine.engine.captures
     insert = store.insert
 
     def slow_insert(jobs):
@@ -101,7 +101,7 @@ def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypa
 
     monkeypatch.setattr(store, "insert", slow_insert)
     job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
-    assert [run.capture.id for run in engine.attempts.captures.valid()] == [job.id]
+    assert [run.capture.id for run in engine.engine.captures.valid()] == [job.id]
 
 
 @pytest.mark.stores("sqlite")
@@ -114,6 +114,6 @@ def test_a_worker_starts_one_suspect_however_many_old_messages_come(url):
         store.claim("a dead worker", ids, 0)
         store.adopt(Claimant("a dead engine"), 0, clock.now, 3)
 
-    intake = Intake(store, engine.runner, lambda: "worker", engine.scheduler.settings)
+    intake = Intake(engine.queue)
     assert (len(intake.claim(ids[:2])), intake.claim(ids[2:])) == (1, [])
     assert len(client.list_jobs("running")) == 1

@@ -7,13 +7,16 @@ import logging
 import os
 import threading
 import time
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.outcome import UNSTARTED
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.runtime import Runtime
-from mistral_sched.engine.worker import Worker
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.outcome import UNSTARTED
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
+
+if TYPE_CHECKING:
+    from mistral_sched.scheduler import Scheduler
 
 LOG = logging.getLogger(__name__)
 
@@ -34,15 +37,19 @@ class _NoSuchJob(Exception):
 
 
 class PodWorker:
-    def __init__(self, runtime: Runtime, uid: str | None) -> None:
+    def __init__(self, scheduler: Scheduler, uid: str | None) -> None:
         # Engines see a pod die, so it needs no lock.
-        settings = dataclasses.replace(
-            runtime.settings, session_locks=False, backend_url=None, coordinator=None
+        self._settings = dataclasses.replace(
+            scheduler.settings,
+            role="worker",
+            session_locks=False,
+            backend_url=None,
+            coordinator=None,
         )
-        self._runtime = runtime._replace(settings=settings)
+        self._scheduler = scheduler
         self._uid = uid
-        self._worker: Worker | None = None
-        self._run: Run | None = None
+        self._worker: Engine | None = None
+        self._run: Attempt | None = None
         self._terminated = False
         self._ending = threading.Lock()
 
@@ -59,15 +66,15 @@ class PodWorker:
             self._run = run = self._claim(job_id, delivery)
             if run is None or self._worker is None:
                 return DECLINED
-            runner = self._worker.runners[0]
+            [intake] = self._worker.intakes.values()
             if self._terminated or run.capture.attempt != delivery:
-                runner.end(run, UNSTARTED)
+                run.end(UNSTARTED)
                 return _TERMINATED if self._terminated else DECLINED
             run.awaits_call = True  # `_enforce_stop` makes sure that the call ends
             threading.Thread(
                 target=self._enforce_stop, args=[run], name="mistral_sched-pod", daemon=True
             ).start()
-            runner.run_here(run)
+            intake.run_here(run)
             return _EXIT_CODES.get(run.outcome.ending, DECLINED)
         except _NoSuchJob:
             LOG.error("There is no job %s: it is cancelled, or this is another store", job_id)
@@ -76,8 +83,8 @@ class PodWorker:
             self._ending.acquire()
             self._leave()
 
-    def _claim(self, job_id: str, delivery: int) -> Run | None:
-        give_up_at = time.monotonic() + self._runtime.settings.store_timeout
+    def _claim(self, job_id: str, delivery: int) -> Attempt | None:
+        give_up_at = time.monotonic() + self._settings.store_timeout
         while True:
             try:
                 return self._try_to_claim(job_id, delivery)
@@ -86,36 +93,38 @@ class PodWorker:
                     raise
                 time.sleep(5 * _TICK)
 
-    def _try_to_claim(self, job_id: str, delivery: int) -> Run | None:
+    def _try_to_claim(self, job_id: str, delivery: int) -> Attempt | None:
         if self._worker is None:
-            job = self._runtime.store.get(job_id)
+            job = self._scheduler.store.get(job_id)
             if job is None:
                 raise _NoSuchJob
             if (job.state, job.attempt) != ("waiting", delivery - 1):
                 return None
             # It does not listen, or each pod that comes or goes would wake all the others.
-            self._worker = Worker(self._runtime, None, listen=False, node_id=self._uid)
-            self._worker.attempts.recorder.launched_by = job.owner
+            worker = Engine(
+                self._scheduler, settings=self._settings, listen=False, node_id=self._uid
+            )
+            worker.recorder.launched_by = job.owner
+            worker.join()
+            self._worker = worker
             self._worker.start()
         [intake] = self._worker.intakes.values()
         return next(iter(intake.claim([job_id])), None)
 
-    def _enforce_stop(self, run: Run) -> None:
+    def _enforce_stop(self, run: Attempt) -> None:
         """End the pod under a job that was told to stop, and has not within `kill_grace`."""
         while not (run.cancelled or run.timed_out or run.lost):
             time.sleep(_TICK)
-        time.sleep(self._runtime.settings.kill_grace)
+        time.sleep(self._settings.kill_grace)
         self._ending.acquire()
-        assert self._worker is not None
         LOG.warning("Job %s has not stopped within kill_grace, and is killed", run.capture.id)
         if not run.finished_at:
-            pipeline = self._worker.attempts.pipeline
-            pipeline.end(run, pipeline.stopped(run))
+            run.end(run.stopped())
         self._leave()
         os._exit(_EXIT_CODES.get(run.outcome.ending, DECLINED))
 
     def _leave(self) -> None:
         if worker := self._worker:
-            worker.attempts.recorder.hurry()
+            worker.recorder.hurry()
             worker.begin_stop()
             worker.wait_stopped(graceful=True, timeout=None)

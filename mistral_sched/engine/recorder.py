@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.captures import Captures
-from mistral_sched.attempts.lingering import Lingering
-from mistral_sched.attempts.outcome import CANCELLED, DONE, Outcome
-from mistral_sched.attempts.run import Run, RunOwner
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls import contexts, envelope
 from mistral_sched.calls.tracebacks import headline
 from mistral_sched.controls import PLAIN
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.lingering import Lingering
+from mistral_sched.engine.outcome import CANCELLED, DONE, Outcome
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.pacing import Pacer
 from mistral_sched.records import UNREAD, Capture, Failure
 from mistral_sched.stores import last_runs, missed_runs
-from mistral_sched.stores.base import JobTable
 from mistral_sched.stores.history import finish_whatever_fits
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
 
 LOG = logging.getLogger(__name__)
 
@@ -32,41 +33,32 @@ _STREAM_PAUSE = 0.015
 _LOCKED_RETRY = 0.25
 _REMOVING = ("done", "cancelled")
 
-OnRecorded = Callable[[Sequence[Run]], None]
-
 
 class Recorder(Loop):
-    def __init__(
-        self,
-        runtime: Runtime,
-        table: JobTable,
-        captures: Captures,
-        on_recorded: OnRecorded,
-    ) -> None:
+    def __init__(self, engine: Engine) -> None:
         super().__init__()
         self.tally = Counter[str]()
         """How many attempts have had each ending."""
         self.launched_by: str | None = None
         """In a pod, its engine. What one pod cannot load, no other pod of that engine can."""
-        self.lingering = Lingering(runtime.store)
-        self._table = table
-        self._store = runtime.store
-        self._keeping = runtime.keeping
-        self._context = runtime.invoker.context
-        self._note_ended = runtime.note_ended
-        self._captures = captures
-        self._on_recorded = on_recorded
-        self._clock = runtime.store.clock
-        self._batch_size = runtime.settings.batch_size
-        self._poll_period = runtime.settings.fixed_delay + runtime.settings.random_delay
-        self._finished: deque[Run] = deque()
-        self._unwritten: list[Run] = []
+        self.lingering = Lingering(engine.store)
+        self._table = engine.table
+        self._store = engine.store
+        self._keeping = engine.keeping
+        self._context = engine.invoker.context
+        self._note_ended = engine.scheduler.results.note_ended
+        self._engine = engine
+        self._clock = engine.store.clock
+        self._batch_size = engine.settings.batch_size
+        self._poll_period = engine.settings.fixed_delay + engine.settings.random_delay
+        self._finished: deque[Attempt] = deque()
+        self._unwritten: list[Attempt] = []
         self._idle = True
         self._hurried = False
         self._pacer = Pacer(_STREAM_PAUSE, self._clock.local.monotonic)
         self._last_batch = 0
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Attempt) -> None:
         self._finished.append(run)
         if run.controls is not PLAIN and run.controls.exclusive:
             self.hurry()
@@ -102,24 +94,15 @@ class Recorder(Loop):
         recorded = [run for run in self._unwritten if run.capture.id not in locked]
         self._unwritten = [run for run in self._unwritten if run.capture.id in locked]
         self.tally.update([r.outcome.ending for r in recorded if not _was_put_off(r.outcome)])
-        self.let_go(recorded)
+        for run in recorded:
+            run.exception = None
+        self._engine.on_recorded(recorded)
         if locked:
             self._idle = True
             return 0 if finished else _LOCKED_RETRY
         return 0
 
-    def let_go(self, runs: Sequence[Run]) -> None:
-        """Stop holding runs whose outcomes are stored."""
-        self._captures.remove(runs)
-        self._on_recorded(runs)
-        by_owner: dict[RunOwner, list[Run]] = defaultdict(list)
-        for run in runs:
-            run.exception = None
-            by_owner[run.owner].append(run)
-        for owner, own in by_owner.items():
-            owner.recorded(own)
-
-    def _write(self, runs: Sequence[Run]) -> set[str]:
+    def _write(self, runs: Sequence[Attempt]) -> set[str]:
         """Return the jobs to try again. Writes are fenced, so repeating them is harmless."""
         table = self._table
         self._note_last_runs(runs)
@@ -144,7 +127,7 @@ class Recorder(Loop):
                 self._log(run, logging.WARNING, "raised, but is complete or another engine's")
         return locked
 
-    def _remove(self, runs: Sequence[Run]) -> set[str]:
+    def _remove(self, runs: Sequence[Attempt]) -> set[str]:
         keeping = self._keeping
         if not (keeping.history and (kept := keeping.among(runs))):
             return self._table.complete([run.capture for run in runs])
@@ -159,7 +142,7 @@ class Recorder(Loop):
             written |= self._table.complete(others)
         return written
 
-    def _note_last_runs(self, runs: Sequence[Run]) -> None:
+    def _note_last_runs(self, runs: Sequence[Attempt]) -> None:
         """Store each schedule's last run before its job is removed, so that a reader finds one."""
         runs = [r for r in runs if (c := r.capture.call.context) and envelope.schedule_in(c)]
         held = self._table.still_held([run.capture for run in runs]) if runs else set()
@@ -172,7 +155,7 @@ class Recorder(Loop):
                 context = run.capture.call.context
                 last_runs.note(self._store, record, failure and failure.error, context)
 
-    def _drop_missed_runs(self, failed: Sequence[Run]) -> None:
+    def _drop_missed_runs(self, failed: Sequence[Attempt]) -> None:
         calls = (r.capture.call for r in failed if (f := r.outcome.failure) and f.unloadable)
         with contextlib.suppress(SchedulerError):  # an engine looks again before it revives any
             for func_name in {c.func_name for c in calls if envelope.schedule_in(c.context)}:
@@ -180,7 +163,7 @@ class Recorder(Loop):
                 has_peers = len(self._store.registry.nodes()) > 1
                 missed_runs.drop(self._store, func_name, 2 * self._poll_period if has_peers else 0)
 
-    def _fail(self, run: Run, cancelled: bool | None) -> bool:
+    def _fail(self, run: Attempt, cancelled: bool | None) -> bool:
         failure = run.outcome.failure
         assert failure is not None
         capture = self._without_secrets(run.capture, failure)
@@ -214,7 +197,7 @@ class Recorder(Loop):
             kept = contexts.redacted(call.context, self._context) if call.context else None
         return capture._replace(call=call._replace(context=kept))
 
-    def _report(self, run: Run, failure: Failure) -> None:
+    def _report(self, run: Attempt, failure: Failure) -> None:
         if failure.retry_at is None:
             self._log(run, logging.ERROR, "failed")
             if self._keeping.seconds(run.controls):
@@ -223,7 +206,7 @@ class Recorder(Loop):
             wait = max(failure.retry_at - self._clock.latest(), 0)
             self._log(run, logging.WARNING, f"will be retried in {wait:.3g} s")
 
-    def _log(self, run: Run, level: int, fate: str) -> None:
+    def _log(self, run: Attempt, level: int, fate: str) -> None:
         capture, failure = run.capture, run.outcome.failure
         error, raised = failure.error if failure else "", run.exception
         said = error if raised is None else headline(error)  # the handler adds the traceback

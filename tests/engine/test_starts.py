@@ -77,7 +77,7 @@ def pass_time(seconds, *engines, idle=()):
     for _ in range(seconds // 2):
         clock.sleep(2)
         for engine in idle:
-            engine.attempts.renewer.run_once()
+            engine.engine.captures.run_once()
             engine.membership.run_once()
         for engine in engines:
             engine.turn()
@@ -111,8 +111,8 @@ def test_an_engine_that_dies_before_it_saves_a_start_does_not_keep_the_rate(engi
     dead.scheduler.schedule(SchedulerJob(func_name=start, limit=LIMIT))
     dead.stay_alive()
     dead.find_work()
-    [run] = dead.attempts.captures.valid()
-    assert dead.attempts.limits.admit(run.capture, run.controls.limit)
+    [run] = dead.engine.captures.valid()
+    assert dead.engine.limits.admit(run.capture, run.controls.limit)
     pass_time(90, peer)
 
     assert len(starts) == 1

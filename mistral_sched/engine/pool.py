@@ -1,21 +1,100 @@
-"""The threads that run jobs."""
+"""What runs a queue's captured jobs in this process, or in its children."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
-import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 
-from mistral_sched.attempts.run import Run
-from mistral_sched.attempts.services import AttemptServices
-from mistral_sched.executors.pool import Pool, RunQueue
+from mistral_sched.engine.attempt import Attempt
 from mistral_sched.pacing import Pacer
 
 _PAUSE = 0.005
 
 
-class ThreadPool(RunQueue, Pool):
+class Pool(abc.ABC):
+    """Runs attempts, at most `size` at once. The rest wait here."""
+
+    kills = False
+    """Whether a job that is told to stop is sure to end soon."""
+    instant = False
+    """Set while jobs are so short that more threads would only slow them."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def capacity(self) -> int:
+        """How many jobs it should hold for now."""
+        return self.size
+
+    def time_to_stop(self) -> float:
+        """For how long it is worth waiting for the jobs, once they are told to stop."""
+        return 0
+
+    def trouble(self) -> str | None:
+        return None
+
+    @abc.abstractmethod
+    def start(self) -> None: ...
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Every attempt has ended, though calls that timed out may go on."""
+
+    @abc.abstractmethod
+    def submit(self, attempts: Sequence[Attempt]) -> None: ...
+
+    @abc.abstractmethod
+    def set_spares(self, count: int) -> None:
+        """Run so many more at once, in place of calls that timed out and go on."""
+
+    @abc.abstractmethod
+    def oldest(self) -> Attempt | None:
+        """The attempt that has waited longest."""
+
+    @abc.abstractmethod
+    def take(self) -> Attempt | None:
+        """Remove an attempt that waits."""
+
+    @abc.abstractmethod
+    def remove(self, attempt: Attempt) -> bool:
+        """Remove this attempt. Return False if it no longer waits."""
+
+
+class AttemptQueue:
+    """Attempts that wait, in order. Any thread may use it, and taking needs no lock."""
+
+    def __init__(self) -> None:
+        self._queue: deque[Attempt] = deque()
+        self._lock = threading.Lock()
+
+    def append(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._queue.append(attempt)
+
+    def oldest(self) -> Attempt | None:
+        try:
+            return self._queue[0]
+        except IndexError:
+            return None
+
+    def take(self) -> Attempt | None:
+        try:
+            return self._queue.popleft()
+        except IndexError:
+            return None
+
+    def remove(self, attempt: Attempt) -> bool:
+        with self._lock:
+            # Not deque.remove(), which another thread's pop could upset halfway.
+            waiting = list(iter(self.take, None))
+            self._queue.extend(other for other in waiting if other is not attempt)
+        return attempt in waiting
+
+
+class ThreadPool(AttemptQueue, Pool):
     """A queue, and up to `size` threads that start as they are needed.
 
     One thread is woken at a time, and wakes the next if jobs are left. So quick jobs share a
@@ -24,8 +103,8 @@ class ThreadPool(RunQueue, Pool):
     The threads are daemons: a job that never returns must not keep its process from exiting.
     """
 
-    def __init__(self, size: int, work: Callable[[Run], None]) -> None:
-        RunQueue.__init__(self)
+    def __init__(self, size: int, work: Callable[[Attempt], None]) -> None:
+        AttemptQueue.__init__(self)
         Pool.__init__(self, size)
         self._work = work
         self._size = size
@@ -53,9 +132,9 @@ class ThreadPool(RunQueue, Pool):
             self._size = self.size + count
             self._wake_one()
 
-    def submit(self, runs: Sequence[Run]) -> None:
+    def submit(self, attempts: Sequence[Attempt]) -> None:
         with self._lock:
-            self._queue.extend(runs)
+            self._queue.extend(attempts)
             self._submissions += 1
             self._wake_one()
 
@@ -75,35 +154,35 @@ class ThreadPool(RunQueue, Pool):
 
     def run_once(self) -> bool:
         """Run the next job in the calling thread. Return whether there was one."""
-        run = self.take()
-        if run is not None:
-            self._work(run)
-        return run is not None
+        attempt = self.take()
+        if attempt is not None:
+            self._work(attempt)
+        return attempt is not None
 
     def _serve(self) -> None:
         with self._lock:
             self._stand_by()
             self._working += 1
-        while run := self._wait_for_job():
-            while run:
-                self._work(run)
-                run = self.take() if self._running and self._threads <= self._size else None
+        while attempt := self._wait_for_job():
+            while attempt:
+                self._work(attempt)
+                attempt = self.take() if self._running and self._threads <= self._size else None
 
-    def _wait_for_job(self) -> Run | None:
+    def _wait_for_job(self) -> Attempt | None:
         """None means that this thread is to end."""
         with self._lock:
             self._working -= 1
             while self._running and self._threads <= self._size:
-                if run := self.take():
+                if attempt := self.take():
                     self._working += 1
                     break
                 self._sleep()
             else:
-                run = None
+                attempt = None
                 self._threads -= 1
             with contextlib.suppress(RuntimeError):  # no more threads can start
                 self._wake_one()
-            return run
+            return attempt
 
     def _sleep(self) -> None:
         if not self._one_is_coming and self._should_pause():
@@ -125,8 +204,3 @@ class ThreadPool(RunQueue, Pool):
     def _should_pause(self) -> bool:
         submissions, self._submissions = self._submissions, 0
         return self._pacer.should_pause(submissions)
-
-
-def threads_for(size: int, attempts: AttemptServices) -> ThreadPool:
-    pipeline = attempts.pipeline
-    return ThreadPool(size, functools.partial(pipeline.run, pipeline.on_this_thread))

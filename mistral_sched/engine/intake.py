@@ -4,31 +4,26 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from mistral_sched.attempts.run import Run
 from mistral_sched.batches import batched
-from mistral_sched.config.settings import Settings
-from mistral_sched.executors.runner import Runner
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.queue import Queue
 from mistral_sched.loop import Loop
 from mistral_sched.records import Capture
-from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint
 
 _AHEAD = 0.25
-"""A message may come a moment early. The runner waits out the rest."""
+"""A message may come a moment early. The attempt waits out the rest."""
 
 
 class Intake(Loop):
-    def __init__(
-        self, store: Store, runner: Runner, worker_id: Callable[[], str], settings: Settings
-    ) -> None:
+    def __init__(self, queue: Queue) -> None:
         super().__init__()
-        self.runner = runner
-        self._store = store
-        self._worker_id = worker_id
-        self._batch_size = settings.batch_size
-        self._suspect_from = settings.suspect_after_crashes
+        self.queue = queue
+        self._store = queue.engine.store
+        self._batch_size = queue.engine.settings.batch_size
+        self._suspect_from = queue.engine.settings.suspect_after_crashes
         self._isolated_job_id = ""
         self._lock = threading.Lock()
         self._claiming: set[str] = set()
@@ -37,27 +32,35 @@ class Intake(Loop):
     def take(self, ids: Sequence[str]) -> None:
         """Start those of the jobs that still wait. After an error, call it again."""
         for batch in batched(ids, self._batch_size):
-            self.runner.submit(self.claim(batch))
+            self.queue.submit(self.claim(batch))
 
-    def claim(self, ids: Sequence[str]) -> list[Run]:
+    def claim(self, ids: Sequence[str]) -> list[Attempt]:
         # The store would hand over a job that we have a second time.
         with self._lock:
-            new = [i for i in ids if i not in self._claiming and not self.runner.holds(i)]
+            new = [i for i in ids if i not in self._claiming and not self.queue.holds(i)]
             self._claiming.update(new)
         try:
             place = {job_id: index for index, job_id in enumerate(new)}
             asked_at = self._store.clock.local.monotonic()
-            me = self._worker_id()
+            me = self.queue.engine.node_id
             captures = self._store.prefetch(me, list(place), _AHEAD, claim=True) if new else []
             if extra := self._extra_suspects(captures):
                 self._store.release(extra, started=False)  # now, before a job can kill us
                 self._waiting.extend(extra)
                 self.wake()
                 captures = [capture for capture in captures if capture not in extra]
-            return self.runner.hold(sorted(captures, key=lambda c: place[c.id]), asked_at)
+            return self.queue.hold(sorted(captures, key=lambda c: place[c.id]), asked_at)
         finally:
             with self._lock:
                 self._claiming.difference_update(new)
+
+    def run_here(self, attempt: Attempt) -> None:
+        """Attempt a claimed job on a thread that somebody else's pool lends us."""
+        try:
+            attempt.run()
+        except BaseException:
+            self.queue.drop([attempt])  # its capture will lapse, as in a crash
+            raise
 
     def _extra_suspects(self, captures: Sequence[Capture]) -> list[Capture]:
         """Of the jobs that were in several crashes, all but the one that may run now.
@@ -67,14 +70,14 @@ class Intake(Loop):
         suspects = {c.id: c for c in captures if c.crashes >= self._suspect_from}
         with self._lock:
             last = self._isolated_job_id
-            if suspects and not (last in self._claiming or self.runner.holds(last)):
+            if suspects and not (last in self._claiming or self.queue.holds(last)):
                 self._isolated_job_id = next(iter(suspects))
             suspects.pop(self._isolated_job_id, None)
         return list(suspects.values())
 
-    def note_recorded(self, runs: Sequence[Run]) -> None:
-        ours = [run for run in runs if run.owner is self.runner]
-        if waiting := [run.capture for run in ours if run.due_again_at is not None]:
+    def hand_back(self, attempts: Sequence[Attempt]) -> None:
+        """Leave to the engines those of the recorded jobs that must run again."""
+        if waiting := [attempt.capture for attempt in attempts if attempt.due_again_at is not None]:
             self._waiting.extend(waiting)
             self.wake()
 

@@ -81,7 +81,7 @@ def test_what_a_context_raises_fails_only_its_job(url, when):
 
 def prefetch_behind_a_job(engine, jobs):
     """Return the jobs, captured by an engine with one worker, and not yet started."""
-    engine.runner._duration = 1e-5  # as after a burst of quick jobs
+    engine.queue._duration = 1e-5  # as after a burst of quick jobs
     stored = manual_client(engine.url, engine.clock).schedule_many(jobs)
     engine.stay_alive()
     for _ in range(2):
@@ -105,7 +105,7 @@ def test_cancelling_a_prefetched_job_on_its_engine_succeeds(engine):
 
     assert engine.scheduler.cancel(prefetched.id)
     engine.turn()
-    assert (seen, engine.scheduler.list_jobs(), engine.runner.busy) == ([0, 2], [], 0)
+    assert (seen, engine.scheduler.list_jobs(), engine.queue.busy) == ([0, 2], [], 0)
 
 
 @pytest.mark.any_store
@@ -170,7 +170,7 @@ def test_prefetched_jobs_do_not_keep_large_calls_in_memory(engine, store_name):
         client.schedule(job(note_length, text="x" * size))
     prefetch_behind_a_job(engine, [job(note_length, text="x" * size)])
 
-    held = sum(len(run.capture.call.arguments) for run in engine.attempts.captures.valid())
+    held = sum(len(run.capture.call.arguments) for run in engine.engine.captures.valid())
     assert held < count * size / 3
     engine.turn()
     assert seen == count * [size]
@@ -182,7 +182,7 @@ def test_a_large_job_of_the_engines_own_is_read_when_it_starts(engine):
     engine.scheduler.schedule(job(note_length, text="x" * LARGE_CALL))
     engine.find_work()
 
-    assert [run.capture.call.arguments for run in engine.attempts.captures.valid()] == [""]
+    assert [run.capture.call.arguments for run in engine.engine.captures.valid()] == [""]
     engine.turn()
     assert seen == [LARGE_CALL]
 

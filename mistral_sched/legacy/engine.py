@@ -5,17 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.config.settings import Settings
-from mistral_sched.engine.base import Engine, announce_unowned
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.engine import Engine
+from mistral_sched.engine.hints import announce_unowned
 from mistral_sched.engine.maintenance import Maintenance
-from mistral_sched.executors.runner import Runner
-from mistral_sched.executors.threads import threads_for
+from mistral_sched.engine.pool import ThreadPool
+from mistral_sched.engine.queue import Queue
+from mistral_sched.executors import Drivers
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.stores.base import Store
+from mistral_sched.stores.base import JobTable, Store
 from mistral_sched.stores.lines import Hint
 
 LOG = logging.getLogger(__name__)
@@ -24,24 +26,24 @@ LOG = logging.getLogger(__name__)
 class LegacyPoller(Loop):
     """A poll goes on, as workers come free, until nothing is due."""
 
-    def __init__(self, store: Store, runner: Runner, settings: Settings) -> None:
+    def __init__(self, queue: Queue) -> None:
         super().__init__()
-        self._store = store
-        self._runner = runner
-        self._settings = settings
+        self._queue = queue
+        self._store = queue.engine.store
+        self._settings = queue.engine.settings
         self._poll_at = -math.inf
 
     def run_once(self) -> float | None:
-        runner, settings, clock = self._runner, self._settings, self._store.clock.local
+        queue, settings, clock = self._queue, self._settings, self._store.clock.local
         now = clock.monotonic()
         if now < self._poll_at:
             return self._poll_at - now
-        room = runner.room()
+        room = queue.room()
         if not room:
             return None
         captures = self._store.require_legacy().capture_due(room)
         captures.sort(key=lambda capture: (capture.run_at, capture.id))
-        runner.submit(runner.hold(captures, now))
+        queue.submit(queue.hold(captures, now))
         if len(captures) < room:
             self._poll_at = now + settings.fixed_delay + random.uniform(0, settings.random_delay)
         return 0
@@ -64,24 +66,36 @@ class LegacyImporter(Loop):
 
 
 class LegacyEngine(Engine):
-    def __init__(self, runtime: Runtime) -> None:
-        store, settings = runtime.store, runtime.settings
-        super().__init__(runtime, store.require_legacy())
-        pool = threads_for(settings.workers_by_queue[DEFAULT_QUEUE], self.attempts)
-        runner = Runner(DEFAULT_QUEUE, self.attempts, pool, self._on_room)
-        self.runners.append(runner)
-        self.importer = LegacyImporter(store, settings)
-        self.poller = LegacyPoller(store, runner, settings)
-        self.feeding_loops = (self.importer, self.poller, Maintenance(store, settings))
-        self.importer.run_once()  # also shows the caller of start() that the store is usable
+    """It polls in place of timers, and is not listed in the store."""
 
-    def _on_room(self) -> None:
-        self.poller.wake()
+    keeps_clock = False
+
+    def _table(self) -> JobTable:
+        return self.store.require_legacy()
+
+    def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
+        pool = ThreadPool(self.settings.workers_by_queue[DEFAULT_QUEUE], Attempt.run)
+        self.queues[DEFAULT_QUEUE] = queue = Queue(self, DEFAULT_QUEUE, pool)
+        self.importer = LegacyImporter(self.store, self.settings)
+        self.poller = queue.feeder = LegacyPoller(queue)
+        self.feeding_loops += [self.importer, self.poller, Maintenance(self.store, self.settings)]
+
+    def join(self) -> None:
+        self.importer.run_once()  # also shows the caller of start() that the store is usable
 
     def left_unowned(self, queues: Collection[str]) -> None:
         self.importer.wake()
-        announce_unowned(self._store, queues)
+        announce_unowned(self.store, queues)
 
-    def _release_waiting_jobs(self) -> None:
+    def read_pauses(self) -> str:
+        return ""
+
+    def _follow_up(self, attempts: Sequence[Attempt]) -> None:
+        """A poll finds the jobs that must run again."""
+
+    def _give_up_waiting_jobs(self) -> None:
         """Waiting jobs are nobody's here. Work-stealing peers need telling to look, though."""
-        self._store.announce(Hint.NODES)
+        self.store.announce(Hint.NODES)
+
+    def _leave(self) -> None:
+        pass

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.outcome import TICKED, UNSTARTED, Outcome
-from mistral_sched.attempts.runtime import Runtime
 from mistral_sched.calls import envelope
 from mistral_sched.controls import Controls
+from mistral_sched.engine.outcome import TICKED, UNSTARTED, Outcome
 from mistral_sched.errors import SchedulerError
 from mistral_sched.records import Call, Capture, Failure, NewJob
 from mistral_sched.recurrence import MISSED_AFTER
 from mistral_sched.stores import last_runs, pauses
 from mistral_sched.stores.recurring import run_of
 
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
+
 LOG = logging.getLogger(__name__)
 
 _RETRY = 0.2
 
 
-def tick(runtime: Runtime, capture: Capture, call: Call, controls: Controls) -> Outcome:
+def tick(engine: Engine, capture: Capture, call: Call, controls: Controls) -> Outcome:
     """The write is fenced, so each tick makes one run."""
-    store = runtime.store
+    store = engine.store
     try:
         next_at, run = _plan(capture.run_at, call, controls, store.clock.earliest())
     except (ValueError, TypeError, ArithmeticError) as error:
@@ -40,7 +43,7 @@ def tick(runtime: Runtime, capture: Capture, call: Call, controls: Controls) -> 
     if ticked and run and run.keyed and run.key is not None:
         with contextlib.suppress(SchedulerError):  # the next heartbeat will find the key
             queues |= store.keys.settle([run.key]).queues
-    runtime.left_unowned(queues)
+    engine.left_unowned(queues)
     if not ticked:
         store.clock.local.sleep(_RETRY)
     return TICKED if ticked else UNSTARTED

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from mistral_sched.attempts.run import Run
 from mistral_sched.calls import envelope
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.config.settings import Settings
@@ -12,6 +12,10 @@ from mistral_sched.controls import Controls, readable
 from mistral_sched.records import Finished
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.history import Removed
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.attempt import Attempt
+    from mistral_sched.engine.current import CallState
 
 
 class Keeping:
@@ -25,20 +29,20 @@ class Keeping:
     def seconds(self, controls: Controls) -> float:
         return self._retention if controls.keep is None else controls.keep
 
-    def among(self, runs: Sequence[Run]) -> list[Run]:
+    def among(self, runs: Sequence[Attempt]) -> list[Attempt]:
         """Those that leave a record."""
         no_record = (0,) if self._retention else (0, None)  # as `seconds`, with no call for each
         return [run for run in runs if run.controls.keep not in no_record]
 
-    def encode_result(self, run: Run) -> None:
+    def encode_result(self, run: CallState) -> None:
         """Encode the result now, before the job's objects can change, or drop it if not kept."""
         kept = self.seconds(run.controls)
         run.result = encode_value(run.result, self._max_size, run.typed_function) if kept else None
 
-    def record_of(self, run: Run, outcome: str, result: object) -> Finished:
+    def record_of(self, run: CallState, outcome: str, result: object) -> Finished:
         return self.records_of([(run, outcome, result)])[0]
 
-    def records_of(self, endings: Iterable[tuple[Run, str, object]]) -> list[Finished]:
+    def records_of(self, endings: Iterable[tuple[CallState, str, object]]) -> list[Finished]:
         """From each run, its outcome and its result. They lack the key, which the store knows."""
         monotonic, now = self._clock.local.monotonic(), self._clock.earliest()
         offset, records = now - monotonic, []

@@ -1,10 +1,15 @@
-"""Receives the hints that other processes announce."""
+"""Hints tell other processes to look in the store now, and not at their next heartbeat."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from mistral_sched.controls import LIMITED
+from mistral_sched.errors import SchedulerError
+from mistral_sched.stores import limits
+from mistral_sched.stores.base import Store
 from mistral_sched.stores.lines import Hint, Notifications, SessionLoop
 
 LOG = logging.getLogger(__name__)
@@ -27,3 +32,13 @@ class HintReceiver(SessionLoop[Notifications]):
         for hint in line.receive():
             self._on_hint(hint)
         return 0
+
+
+def announce_unowned(store: Store, queues: Collection[str], hint: Hint = Hint.JOBS) -> None:
+    """Tell other processes that these queues, or lines of limits, have jobs with no owner."""
+    lines = [name for name in queues if name.startswith(LIMITED)]
+    if len(lines) < len(queues):
+        store.announce(hint)
+    if lines:
+        with contextlib.suppress(SchedulerError):  # a sweep will find them
+            limits.wake_others(store, lines)

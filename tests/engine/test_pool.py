@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from mistral_sched.executors.threads import ThreadPool
+from mistral_sched.engine.pool import ThreadPool
 from tests.support.waiting import wait_until
 
 

@@ -1,0 +1,385 @@
+"""One queue of an engine: the timers of its waiting jobs, and its room for those that are due."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from mistral_sched.batches import batched
+from mistral_sched.engine import lingering
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.drivers import Executor
+from mistral_sched.engine.outcome import UNSTARTED, Outcome
+from mistral_sched.engine.poller import Balancer, Poller
+from mistral_sched.engine.pool import Pool
+from mistral_sched.engine.timers import StartRate, TimerQueue
+from mistral_sched.loop import Loop
+from mistral_sched.records import (
+    LARGE_CALL,
+    SCHEDULE_PREFIX,
+    Capture,
+    Failure,
+    NewJob,
+    Roster,
+    Timer,
+)
+from mistral_sched.stores.lines import Hint
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
+
+LOG = logging.getLogger(__name__)
+
+LEAD = 0.01
+"""Jobs are captured this long before they are due, or up to twice that to share a statement.
+The capture's commit then costs them no lateness; the worker waits out the rest."""
+_RETRY = 0.2
+_MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
+_SOON = 0.5
+_CLOCK_AGE = 5.0
+"""The older a reading of the store's clock is, the wider its margin, and the later jobs are."""
+_PREFETCH = 0.05
+"""Beyond a job for each worker, capture as many as will start in this many seconds."""
+_INSTANT = 0.0001
+_MAX_QUEUED = 1.0
+"""A job that waits longer than this for a worker is given back."""
+
+
+class Queue(Loop):
+    """Its thread fires the timers, as far as there is room. The other jobs stay free to be shared.
+
+    A worker starts neither that thread, nor the poller and the balancer.
+    """
+
+    def __init__(self, engine: Engine, name: str, pool: Pool) -> None:
+        super().__init__("dispatcher")
+        self.engine = engine
+        self.name = name
+        self.pool = pool
+        self.executor: Executor | None = None
+        """Takes the jobs in place of the pool, if they run elsewhere."""
+        self.feeder: Loop = self
+        """The loop that brings it due jobs, and so is woken when there is room again."""
+        self.timers = TimerQueue(engine.settings.max_in_memory_jobs)
+        self.poller = Poller(self)
+        self.balancer = Balancer(self)
+        self._store = engine.store
+        self._captures = engine.captures
+        self._clock = engine.store.clock.local
+        self._batch_size = engine.settings.batch_size
+
+        self._missed: list[Timer] = []
+        self._retry_at = 0.0
+        self._clock_read_at = -math.inf
+        self._rate = StartRate()
+        self._suspects: dict[str, Timer] = {}
+        self._isolated_job_id = ""
+
+        self._unfinished: set[Attempt] = set()
+        self._unrecorded: set[Attempt] = set()
+        self._stuck: set[Attempt] = set()  # timed out, with threads that have not returned
+        self._reserving = threading.Lock()
+        self._resizing = threading.Lock()
+        self._room_wanted = False
+        self._duration = _MAX_QUEUED  # of a typical job; assume the worst until one has run
+
+    # Setting timers.
+
+    def arm(self, timers: Iterable[Timer], *, keep: bool = False) -> None:
+        if self.timers.add(timers, keep=keep):
+            self.wake()
+
+    def arm_stored(self, owner: str, jobs: Sequence[NewJob]) -> None:
+        """Set the timers of jobs that have just been stored."""
+        if owner == self.engine.node_id and not self.stopping:
+            self.arm(
+                [Timer(j.run_at, j.id, 0, j.controls.priority if j.controls else 0) for j in jobs]
+            )
+        else:  # the engine stopped, or was evicted, while the jobs were being written
+            self._store.announce(Hint.JOBS)
+            self.poller.want_adoption()
+
+    def rearm(self, attempts: Sequence[Attempt]) -> None:
+        """Set the timers of the recorded jobs that must run again, and have no limit."""
+        waiting = [
+            Timer(run_at, attempt.capture.id, attempt.crashes, attempt.controls.priority)
+            for attempt in attempts
+            if attempt.controls.line == attempt.controls.queue
+            and (run_at := attempt.due_again_at) is not None
+        ]
+        if waiting and self.stopping:
+            self._store.announce(Hint.JOBS)
+        self.arm(waiting)
+        if self._suspects:  # the next may be free to start
+            self.wake()
+
+    def adopt_soon(self) -> bool:
+        """Look for jobs with no owner. Return whether there is room for one."""
+        self.poller.want_adoption()
+        return not self.poller.has_backlog and self.room() > 0
+
+    def on_heartbeat(self, roster: Roster) -> None:
+        if self.executor:
+            self.executor.on_heartbeat(roster)
+        self.poller.on_heartbeat(roster)
+        self.balancer.wake()
+        self.wake()  # a pause may have ended
+
+    # Firing them.
+
+    def run_once(self) -> float:
+        if self._missed and self._clock.monotonic() >= self._retry_at:
+            self._rearm_missed()
+        now, room, timers = self._store.clock.earliest(), self.room(), self.timers
+        due = timers.pop_due(now + 2 * LEAD, room) if timers.next_at <= now + LEAD else []
+        if due or (room and self._suspects):
+            due = self._isolate_suspects(due)
+        if due:
+            self.dispatch(due)
+        self.poller.top_up()
+        if due:
+            return 0
+        delay = timers.next_at - LEAD - now if room else math.inf
+        if delay <= _MAX_SLEEP and self._read_clock(_CLOCK_AGE):  # an idle engine does not pay
+            return 0
+        return min(delay, _RETRY if self._missed else _MAX_SLEEP)
+
+    def dispatch(self, due: list[Timer]) -> None:
+        try:
+            missed = self._send(self.executor, due) if self.executor else self.capture(due)
+        except Exception:
+            self.timers.add(due, keep=True)
+            raise
+        now = self._clock.monotonic()
+        self._rate.note(now, len(due) - len(missed))
+        if missed and not self._missed:
+            self._retry_at = now + _RETRY
+        self._missed += missed
+
+    def capture(self, due: Sequence[Timer]) -> list[Timer]:
+        """Capture jobs, and pass them to the pool. Return those that could not be captured."""
+        # The store would hand over a job that we hold a second time.
+        ids = self._captures.not_held({timer.id: None for timer in due})  # each once, in order
+        ids = [job_id for job_id in ids if not lingering.is_here(job_id)]
+        asked_at = self._clock.monotonic()
+        captured = self._store.prefetch(self.engine.node_id, ids, 2 * LEAD) if ids else []
+        taken = {capture.id: capture for capture in captured}
+        self.submit(self.hold([taken[job_id] for job_id in ids if job_id in taken], asked_at))
+        return [timer for timer in due if timer.id not in taken]
+
+    def _send(self, executor: Executor, due: list[Timer]) -> list[Timer]:
+        """Ticks stay here, since they run no user code."""
+        ticks = [timer for timer in due if timer.id.startswith(SCHEDULE_PREFIX)]
+        jobs = [timer for timer in due if not timer.id.startswith(SCHEDULE_PREFIX)]
+        return (self.capture(ticks) if ticks else []) + executor.dispatch(jobs)
+
+    def _read_clock(self, max_age: float) -> bool:
+        """Return whether the last reading was so old that another was taken."""
+        now = self._clock.monotonic()
+        if now - self._clock_read_at < max_age:
+            return False
+        self._clock_read_at = now
+        self._store.read_clock()
+        return True
+
+    def _isolate_suspects(self, due: list[Timer]) -> list[Timer]:
+        """Hold back the jobs that were in several crashes, but for one.
+
+        A job that kills its process takes its neighbours with it. Running the suspects one at a
+        time lets only the culprit reach max_deliveries.
+        """
+        if self.executor.contains_crashes if self.executor else self.pool.kills:
+            return due
+        least = self.engine.settings.suspect_after_crashes
+        cleared = [timer for timer in due if timer.crashes < least]
+        if len(cleared) < len(due):
+            self._suspects.update({timer.id: timer for timer in due if timer.crashes >= least})
+        if self._suspects and not self.holds(self._isolated_job_id):
+            self._isolated_job_id = next(iter(self._suspects))
+            cleared.append(self._suspects.pop(self._isolated_job_id))
+        return cleared
+
+    def _rearm_missed(self) -> None:
+        """Most were stolen or never committed. Those still ours were locked, or not yet due."""
+        held = [timer for timer in self._missed if self.holds(timer.id)]
+        ids = list({timer.id for timer in self._missed} - {timer.id for timer in held})
+        ours = self._store.owned(self.engine.node_id, ids) if ids else []
+        if ours:
+            self._read_clock(_MAX_SLEEP)
+        self.timers.add(ours + held, keep=True)
+        self._missed = []
+
+    # Jobs that are inserted already captured.
+
+    def reserve(self, owner: str, jobs: Sequence[NewJob]) -> list[Attempt]:
+        """Mark as captured the jobs that are due and have a worker: one write, not two."""
+        now = self._store.clock.earliest()
+        behind = self.poller.has_backlog or self.timers.next_at <= now  # older jobs go first
+        # The store may refuse a keyed job its capture, and a reservation is all or nothing.
+        simple = len(jobs) == 1 or not any(job.controls for job in jobs)
+        if self.executor or behind or not simple:
+            return []
+        # Those past the first large call are captured later, and read only when they start.
+        due = list(itertools.takewhile(_is_small, [job for job in jobs if job.run_at <= now]))
+        captures = [
+            Capture(j.id, owner, 1, j.run_at, 0, j.call, j.controls and j.controls.to_json())
+            for j in due
+        ]
+        with self._reserving:
+            reserved = self.hold(captures[: self.room()], self._clock.monotonic(), stored=False)
+        for job in due[: len(reserved)]:
+            job.captured_at = now
+        return reserved
+
+    def take_stored(self, owner: str, jobs: Sequence[NewJob], reserved: list[Attempt]) -> None:
+        """Start the jobs that were stored as captured, and arm those that are ours and wait."""
+        if len(reserved) == 1 and not any(job.captured_at for job in jobs):
+            self.drop(reserved)
+        else:
+            for attempt in reserved:
+                attempt.stored = True
+            self.submit(reserved)
+        if len(reserved) < len(jobs):
+            self.arm_stored(owner, [job for job in jobs if job.captured_at is None and job.owner])
+
+    # Room.
+
+    @property
+    def paused(self) -> bool:
+        return self.name in self._captures.paused
+
+    def jobs_wanted(self) -> int:
+        """About how many due jobs this engine would start soon."""
+        pace = self._rate.at(self._clock.monotonic())
+        return 0 if self.paused else self.room() + int(pace * _SOON)
+
+    def room(self) -> int:
+        """How many more jobs would start soon. If none, `feeder` is woken when that changes."""
+        if self.executor:
+            return 0 if self.paused else self.executor.room()
+        if room := self._room_in_pool():
+            return room
+        self._room_wanted = True
+        return self._room_in_pool()  # again, for a job that finished before the flag was set
+
+    def _room_in_pool(self) -> int:
+        workers, batch = self.pool.capacity(), self._batch_size
+        if self._stuck:  # each has a spare thread, up to as many as there are workers
+            workers = min(workers, 2 * self.pool.size - len(self._stuck))
+        if len(self._unrecorded) >= workers + 4 * batch:  # the store is not keeping up
+            return 0
+        quick = self._duration < _MAX_QUEUED
+        prefetch = min(int(workers * _PREFETCH / self._duration), 2 * batch) if quick else 0
+        room = workers + prefetch - len(self._unfinished)
+        # While the workers have plenty, wait until there is room for a worthwhile batch.
+        if 2 * room <= prefetch or not self._captures.is_open(self.name, self._clock.monotonic()):
+            return 0
+        return min(room, batch)
+
+    def offer_room(self) -> None:
+        if self._room_wanted and self._room_in_pool():
+            self._room_wanted = False
+            self.feeder.wake()
+
+    # Captured jobs.
+
+    def holds(self, job_id: str) -> bool:
+        """Whether the job was dispatched, and its outcome is not yet in the store."""
+        return self._captures.holds(job_id) or bool(self.executor and self.executor.holds(job_id))
+
+    def hold(
+        self, captures: Sequence[Capture], asked_at: float, *, stored: bool = True
+    ) -> list[Attempt]:
+        """Take charge of captures that were asked for at the monotonic time `asked_at`."""
+        attempts = [Attempt(capture, self, asked_at, stored) for capture in captures]
+        self._unfinished.update(attempts)
+        self._unrecorded.update(attempts)
+        self._captures.add(attempts)
+        return attempts
+
+    def submit(self, attempts: Sequence[Attempt]) -> None:
+        self.pool.submit(attempts)
+        if self._captures.closed:
+            self.give_back_prefetched()
+
+    def fail(self, ids: Sequence[str], failure: Failure) -> None:
+        """For an executor: keep as failed those of our due jobs that it cannot have run."""
+        for batch in batched(self._captures.not_held(ids), self._batch_size):
+            asked_at = self._clock.monotonic()
+            for attempt in self.hold(self._store.prefetch(self.engine.node_id, batch, 0), asked_at):
+                attempt.end(Outcome.of(failure))
+
+    def on_ended(self, attempt: Attempt) -> None:
+        if attempt.started_at is not None:
+            self._duration += (attempt.finished_at - attempt.started_at + 1e-6 - self._duration) / 8
+            self.pool.instant = self._duration < _INSTANT
+        self._unfinished.discard(attempt)
+        if len(self._unfinished) < self.pool.size + self._batch_size:  # else there is no room
+            self.offer_room()
+
+    def forget(self, attempts: Sequence[Attempt]) -> None:
+        self._unfinished.difference_update(attempts)
+        self._unrecorded.difference_update(attempts)
+        self.offer_room()
+
+    def drop(self, attempts: Sequence[Attempt]) -> None:
+        """Let go of attempts without recording them."""
+        self._captures.remove(attempts)
+        self.forget(attempts)
+
+    def give_back_prefetched(self) -> None:
+        while attempt := self.pool.take():
+            attempt.end(UNSTARTED)
+
+    def give_back_stale(self) -> None:
+        """When quick jobs give way to slow ones, what was prefetched must not stay captured."""
+        oldest = self.pool.oldest()
+        if oldest and self._clock.monotonic() - oldest.arrived_at > _MAX_QUEUED:
+            self._duration = _MAX_QUEUED
+            if len(self._unfinished) > self.pool.capacity():
+                self.give_back_prefetched()
+
+    def set_stuck(self, attempt: Attempt, *, stuck: bool) -> None:
+        """The attempt has timed out while its call goes on, or that call has returned."""
+        size = self.pool.size
+        with self._resizing:
+            (self._stuck.add if stuck else self._stuck.discard)(attempt)
+            count = len(self._stuck)
+            self.pool.set_spares(min(count, size))
+        if stuck and count > size:
+            LOG.error(
+                "%d timed-out jobs have not returned, and only %d workers are left. Make them "
+                "heed should_stop, or restart this process",
+                count,
+                2 * size - count,
+            )
+        self.offer_room()
+
+    # Health.
+
+    @property
+    def busy(self) -> int:
+        """How many jobs are running, or about to."""
+        return len(self._unfinished)
+
+    @property
+    def stalled(self) -> bool:
+        """Whether every worker is held by a job that has timed out."""
+        stuck, size = len(self._stuck), self.pool.size
+        with_no_spare = sum(attempt.timed_out for attempt in list(self._unfinished))
+        return not self.pool.kills and stuck + with_no_spare >= size + min(stuck, size)
+
+    def pool_trouble(self) -> str | None:
+        if (stuck := len(self._stuck)) > self.pool.size:
+            return f"{stuck} timed-out jobs have not returned"
+        if self.stalled:
+            return "every worker is held by a timed-out job that has not returned"
+        return self.pool.trouble()
+
+
+def _is_small(job: NewJob) -> bool:
+    return len(job.call.arguments or "") + len(job.call.context or "") <= LARGE_CALL
