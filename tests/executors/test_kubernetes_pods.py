@@ -149,13 +149,13 @@ def test_lasting_rejections_are_reported_until_a_pod_starts(api, site):
     site.run(100, lambda: name in api.pods and api.set_status(name, REJECTED))
 
     site.run_until(lambda: name not in api.pods)
-    report = engine.pods._report()
+    report = engine.pods.report()
     assert "cannot be started" in report["troubles"][0]
-    site.run_until(lambda: "OutOfcpu" in str(engine.pods._report()["pods"]))
+    site.run_until(lambda: "OutOfcpu" in str(engine.pods.report()["pods"]))
 
     site.run_until(lambda: name in api.pods)
     site.claim(engine, job, name)
-    site.run_until(lambda: not engine.pods._report()["troubles"])
+    site.run_until(lambda: not engine.pods.report()["troubles"])
 
 
 @pytest.mark.parametrize("status", [container(terminated={"exitCode": 1}), RUNNING])
