@@ -33,6 +33,7 @@ from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
+from mistral_sched.rules.outcomes import keep_for
 from mistral_sched.scheduler import Scheduler, Session
 from mistral_sched.stores import uncommitted
 
@@ -87,7 +88,6 @@ class _Server:
     def __init__(self, channel: messages.Channel, set_up: messages.SetUp, family: Family) -> None:
         self.channel = channel
         self._family = family
-        self.has_history = set_up.has_history
         self._set_up = set_up
         self._main_is_loaded = False
         sys.argv[:], sys.path[:] = set_up.argv, set_up.path
@@ -98,8 +98,8 @@ class _Server:
         self._headers = _EngineHeaders()
         self._listeners = Listeners(list(hooks.values()))
         self._invoker = Invoker(Loader(set_up.settings.allowed_modules), self._context)
-        self._requests: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._run: CallState | None = None
+        self._requests: queue.SimpleQueue[messages.Start | None] = queue.SimpleQueue()
+        self._state: CallState | None = None
 
     def _load_hook(self, name: str, data: bytes) -> Any:
         try:
@@ -142,33 +142,27 @@ class _Server:
         threading.Thread(target=self._listen, name="mistral_sched-engine", daemon=True).start()
         pid = os.getpid()
         while request := self._requests.get():
-            answer: object = messages.Ready()
-            if isinstance(request, messages.Preload):
-                if not self._load_main_for(request.call):
-                    self._invoker.preload(request.call)
-            elif isinstance(request, messages.Start):
-                answer = contextvars.copy_context().run(self._attempt, request)
+            ended = contextvars.copy_context().run(self._attempt, request)
             if os.getpid() != pid:  # a job has forked, and both have returned
                 os._exit(0)
-            if isinstance(answer, messages.Ended) and not answer.left_running:
+            if not ended.left_running:
                 self._family.end_attempt()
-            self._run = None
-            self.channel.send(answer)
+            self._state = None
+            self.channel.send(ended)
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
                 message = self.channel.receive()
                 if isinstance(message, messages.Start):
-                    self._run = CallState(message.capture)
-                if not isinstance(message, messages.Stop):
+                    self._state = CallState(message.job)
                     self._requests.put(message)
-                elif run := self._run:
+                elif isinstance(message, messages.Stop) and (state := self._state):
                     if message.timed_out:
-                        run.time_out()
+                        state.time_out()
                     else:
-                        run.stop()
-        if self._run:  # the engine has died
+                        state.stop()
+        if self._state:  # the engine has died
             os.killpg(0, signal.SIGKILL)
         self._requests.put(None)
 
@@ -183,26 +177,24 @@ class _Server:
         return None
 
     def _attempt(self, start: messages.Start) -> messages.Ended:
-        run, capture, began = self._run, start.capture, time.monotonic()
-        assert run is not None
-        run.started_at = began
-        if run.controls.limit:
-            run.on_start = lambda: self.channel.send(messages.Started())
-        job = _ChildJob(run, self)
+        state, job, began = self._state, start.job, time.monotonic()
+        assert state is not None
+        if job.limit_name:
+            state.on_start = lambda: self.channel.send(messages.Started())
+        current_job = _ChildJob(state, self)
         self._headers.current = start.headers
         uncommitted.watch()
-        name, queue_name = capture.call.func_name, run.controls.queue
         attempt = Attempt(
-            capture.id, name, queue_name, capture.attempt, start.lateness, start.headers
+            job.id, job.call.func_name, job.queue, job.attempt, start.lateness, start.headers
         )
         leave = self._listeners.enter(attempt)
-        current.active.set(job)
+        current.active.set(current_job)
         threads = threading.enumerate()
         self._family.begin_attempt()
-        failure = self._load_main_for(capture.call) or self._invoker.invoke(capture.call, run)
+        failure = self._load_main_for(job.call) or self._invoker.invoke(job.call, state)
         attempt.exception = raised = getattr(failure, "exception", None)
-        if isinstance(failure, Raised) and run.completing:
-            run.note_error(failure.exception, self.scheduler.store)
+        if isinstance(failure, Raised) and state.completing:
+            state.note_error(failure.exception, self.scheduler.store)
         if isinstance(failure, Raised | GaveUp):  # an exception may not pickle
             failure = (GaveUp if isinstance(failure, GaveUp) else Failure)(*failure)
         attempt.duration = time.monotonic() - began
@@ -214,17 +206,20 @@ class _Server:
         for stream in (sys.stdout, sys.stderr):  # a later job may get this process killed
             with contextlib.suppress(Exception):
                 stream.flush()
-        left_running = self._left_running(threads) if run.timed_out or run.told_to_stop else None
+        left_running = (
+            self._left_running(threads) if state.timed_out or state.told_to_stop else None
+        )
         settings = self._set_up.settings
+        kept = keep_for(state.options, settings)
         return messages.Ended(
             failure=failure,
             result=encode_value(
-                run.result if start.kept else None, settings.max_job_size, run.typed_function
+                state.result if kept else None, settings.max_job_size, state.typed_function
             ),
-            told_to_stop=run.told_to_stop,
-            conflicted=run.conflicted,
+            told_to_stop=state.told_to_stop,
+            conflicted=state.conflicted,
             left_open=bool(left_open),
-            used_scheduler=job.used_scheduler,
+            used_scheduler=current_job.used_scheduler,
             memory=_resident_memory() if settings.process_max_memory else 0,
             exception=None if raised is None else messages.PackedException.of(raised),
             left_running=left_running,
@@ -241,8 +236,8 @@ class _ChildJob(CurrentJob):
 
     used_scheduler = False
 
-    def __init__(self, run: CallState, server: _Server) -> None:
-        self._state = run
+    def __init__(self, state: CallState, server: _Server) -> None:
+        self._state = state
         self._server = server
         self._progress_is_due = False
 
@@ -258,10 +253,6 @@ class _ChildJob(CurrentJob):
     def complete(self, session: Session, result: object = None) -> None:
         super().complete(session, result)
         self._server.channel.send(messages.Completed())
-
-    def _require_progress(self) -> None:
-        if not self._server.has_history:
-            super()._require_progress()
 
     def progress(self, value: object) -> None:
         super().progress(value)

@@ -211,7 +211,6 @@ class Scheduler(ForkAware):
             self._stopping = [engine for engine in self._stopping if engine not in stopped]
         self.results.stop_if_idle()
         self.store.close()
-        self.drivers.close()
 
     # Scheduling.
 

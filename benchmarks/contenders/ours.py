@@ -16,6 +16,7 @@ from benchmarks.job import work
 from mistral_sched import Limit, SchedulerJob, create_scheduler, current_job, records
 from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
+from mistral_sched.stores.base import Changes
 
 _WORK = "benchmarks.job.work"
 _DAY = 86400
@@ -23,7 +24,7 @@ _DAY = 86400
 
 class Ours(Threaded):
     def install(self) -> None:
-        store_class(self.url).upgrade(self.url, load_settings())
+        store_class(self.url).migrations(self.url, load_settings()).upgrade()
 
     def start(self) -> None:
         client = self.options.pop("client", False)
@@ -112,23 +113,22 @@ class Ours(Threaded):
         return _median_ms(lambda: Api(self.scheduler, False).routes["GET", route](query), calls=3)
 
     def add_records(self, count: int) -> None:
-        """Written as `db copy` does, which is quicker than running so many jobs."""
+        """Written straight to the store, which is quicker than running so many jobs."""
         for ids in _batches_of_ids(count):
             now = time.time()
             done = records.Finished("", "done", now, now + _DAY, _WORK, "default", 1, "node", now)
-            self.scheduler.store.history.restore([done._replace(id=i, key=i) for i in ids])
+            changes = Changes(put=[done._replace(id=i, key=i) for i in ids])
+            self.scheduler.store.decide((), lambda _, changes=changes: changes)
 
     def add_failed(self, count: int, queue: str) -> None:
-        """Likewise, as copies of one job. No other may be stored, and nobody may serve `queue`."""
-        archive = self.scheduler.store.archive
+        """Written straight to the store, as copies of one job. Nobody may serve `queue`."""
+        store = self.scheduler.store
         model = self.scheduler.schedule(SchedulerJob(func_name=_WORK, queue=queue))
-        (job,) = archive.dump("", 2)
+        (job,) = store.get([model.id], whole=True)
         self.scheduler.cancel(model.id)
-        failed = job._replace(
-            status=records.Status.FAILED, attempt=1, failed_at=time.time(), error="as planned"
-        )
+        failed = {"state": records.State.FAILED, "failed_at": time.time(), "error": "as planned"}
         for ids in _batches_of_ids(count):
-            archive.restore([failed._replace(id=i) for i in ids])
+            store.insert([job.changed(failed | {"id": i, "attempt": 1, "token": 1}) for i in ids])
 
 
 def _batches_of_ids(count: int) -> Iterator[list[str]]:

@@ -36,6 +36,6 @@ def open_coordinator(
 
 def from_store(store: Store, settings: Settings) -> Coordinator:
     """The best that the store can do by itself."""
-    if settings.session_locks and store.lock_line:
-        return SessionLockCoordinator(settings, store.lock_line)
+    if settings.session_locks and store.session_locks:
+        return SessionLockCoordinator(settings, store.session_locks)
     return HeartbeatCoordinator(settings)

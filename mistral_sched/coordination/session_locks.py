@@ -14,7 +14,7 @@ from collections.abc import Callable
 from mistral_sched.config.settings import Settings
 from mistral_sched.coordination.heartbeats import HeartbeatCoordinator
 from mistral_sched.records import Node, Roster
-from mistral_sched.stores.lines import SessionLocks, SessionLoop
+from mistral_sched.stores.sessions import SessionLocks, SessionLoop
 
 LOG = logging.getLogger(__name__)
 
@@ -25,19 +25,19 @@ _LABEL = "session-lock"
 
 
 class SessionLockCoordinator(HeartbeatCoordinator):
-    def __init__(self, settings: Settings, open_line: Callable[[], SessionLocks]) -> None:
+    def __init__(self, settings: Settings, open_session: Callable[[], SessionLocks]) -> None:
         super().__init__(settings)
-        self._open_line = open_line
+        self._open_session = open_session
         self._loops: tuple[LockHolder, LockWatcher] | None = None
 
     def join(self, node_id: str, on_change: Callable[[], None]) -> str | None:
-        holder = LockHolder(self._open_line, node_id, on_change)
+        holder = LockHolder(self._open_session, node_id, on_change)
         holder.run_once()  # before the engine registers, so that no peer finds its lock free
         if not holder.holding:
             LOG.info("Session locks are unsafe on this store; a crash takes engine_timeout to see")
             holder.finish()
             return None
-        self._loops = (holder, LockWatcher(self._open_line, on_change))
+        self._loops = (holder, LockWatcher(self._open_session, on_change))
         try:
             for loop in self._loops:
                 loop.start()
@@ -77,9 +77,9 @@ class LockHolder(SessionLoop[SessionLocks]):
     """Keeps this engine's lock."""
 
     def __init__(
-        self, open_line: Callable[[], SessionLocks], node_id: str, on_change: Callable[[], None]
+        self, open_session: Callable[[], SessionLocks], node_id: str, on_change: Callable[[], None]
     ) -> None:
-        super().__init__(open_line)
+        super().__init__(open_session)
         self.held_since = math.inf
         self._node_id = node_id
         self._on_change = on_change
@@ -88,19 +88,19 @@ class LockHolder(SessionLoop[SessionLocks]):
     def holding(self) -> bool:
         return self.held_since < math.inf
 
-    def use(self, line: SessionLocks) -> float | None:
+    def use(self, session: SessionLocks) -> float | None:
         if self.holding:
-            line.keep()
-        elif not line.usable():
+            session.keep()
+        elif not session.usable():
             return None
-        elif line.take(self._node_id):
+        elif session.take(self._node_id):
             self.held_since = time.monotonic()
             self._on_change()  # we may have been evicted meanwhile
         else:  # the server has yet to notice that our last session is over
-            line.wait_for_release(self._node_id)
+            session.wait_for_release(self._node_id)
         return 0
 
-    def line_closed(self, *, lost: bool) -> None:
+    def session_closed(self, *, lost: bool) -> None:
         self.held_since = math.inf
         if lost:  # the store may refuse new connections and still serve those that are open
             self._on_change()
@@ -110,9 +110,9 @@ class LockWatcher(SessionLoop[SessionLocks]):
     """Waits on the next peer's lock. When that is free it looks at all: crashes come in runs."""
 
     def __init__(
-        self, open_line: Callable[[], SessionLocks], on_change: Callable[[], None]
+        self, open_session: Callable[[], SessionLocks], on_change: Callable[[], None]
     ) -> None:
-        super().__init__(open_line)
+        super().__init__(open_session)
         self.gone: set[str] = set()
         self._on_change = on_change
         self._peers: list[str] = []
@@ -127,21 +127,21 @@ class LockWatcher(SessionLoop[SessionLocks]):
             self.disconnect()
             self.wake()
 
-    def use(self, line: SessionLocks) -> float | None:
+    def use(self, session: SessionLocks) -> float | None:
         peers = self._peers
         if not peers:
             self.finish()
             return None
         if self._suspicious:
-            self._look(line, peers)
+            self._look(session, peers)
             if self._free_since:
                 return _LOOK_AGAIN
-        self._suspicious = line.wait_for_release(peers[0])
+        self._suspicious = session.wait_for_release(peers[0])
         return 0
 
-    def _look(self, line: SessionLocks, peers: list[str]) -> None:
+    def _look(self, session: SessionLocks, peers: list[str]) -> None:
         asked_at = time.monotonic()
-        free = set(peers) - line.held(peers)
+        free = set(peers) - session.held(peers)
         news = free - self._free_since.keys()
         self._excused &= free
         self._free_since = {peer: self._free_since.get(peer, time.monotonic()) for peer in free}
@@ -149,7 +149,7 @@ class LockWatcher(SessionLoop[SessionLocks]):
         if news or self.gone:  # news may be a peer that has stopped, and left jobs to adopt
             self._on_change()
 
-    def line_closed(self, *, lost: bool) -> None:
+    def session_closed(self, *, lost: bool) -> None:
         self._suspicious = True
         if lost:
             # The store may have restarted, which frees every lock. Until a peer is seen with its

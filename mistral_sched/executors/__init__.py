@@ -32,10 +32,6 @@ class Drivers:
         name = self._settings.executor_of(queue)
         return self.by_name[self._settings.executor if name in IN_ENGINE else name]
 
-    def close(self) -> None:
-        for driver in self.by_name.values():
-            driver.close()
-
 
 def _kind(name: str) -> type[Driver]:
     # The default does not pay for a search of the installed packages.
@@ -47,9 +43,10 @@ def _wake_through_broker(store: Store, settings: Settings) -> None:
     if not settings.transport_url:
         raise ConfigError("broker_wake_ups needs a broker; set [DEFAULT] transport_url")
     try:
-        from mistral_sched.executors.amqp.hints import route_wake_ups
+        from mistral_sched.executors.amqp.hints import send_hints_through
+        from mistral_sched.executors.amqp.urls import broker_for
     except ImportError as error:
         raise ConfigError(
             f"cannot use broker_wake_ups: {error}; install mistral-sched[amqp]"
         ) from error
-    route_wake_ups(store, settings)
+    send_hints_through(broker_for(settings), store, settings.broker_prefix)

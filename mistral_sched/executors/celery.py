@@ -13,7 +13,7 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.engine.intake import Intake
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.amqp.connection import Broker, KombuOutlet, speaks_amqp
-from mistral_sched.executors.amqp.hints import HintRelay
+from mistral_sched.executors.amqp.hints import send_hints_through
 from mistral_sched.executors.remote import Outlet, RemoteDriver
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
@@ -25,15 +25,13 @@ class CeleryDriver(RemoteDriver):
         super().__init__(store, settings)
         self.task_name = f"{settings.broker_prefix}.run"
         self._app: Any = None
-        self._relay: HintRelay | None = None
         if settings.celery_app:
             self.use(_import_app(settings.celery_app))
 
     def use(self, app: Any) -> None:
         self._app = app
         if speaks_amqp(app.connection_for_write()):
-            self._relay = HintRelay(self._broker(), self.settings.broker_prefix)
-            self.store.route_hints(self._relay.line, self._relay.announce)
+            send_hints_through(self._broker(), self.store, self.settings.broker_prefix)
 
     def outlet(self, queue: str) -> Outlet:
         app = self._app
@@ -68,10 +66,6 @@ class CeleryDriver(RemoteDriver):
 
     def consumer(self, intake: Intake) -> Loop:
         raise ConfigError("with executor = celery, Celery runs the jobs; start `celery worker`")
-
-    def close(self) -> None:
-        if self._relay:
-            self._relay.close()
 
     def _broker(self) -> Broker:
         app, timeout = self._app, self.settings.broker_timeout

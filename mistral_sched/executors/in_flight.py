@@ -8,7 +8,7 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from mistral_sched.records import Timer
+from mistral_sched.records import Job, Timer
 
 _MAX_DOUBLINGS = 10
 _ROUNDING = 1e-5
@@ -26,21 +26,26 @@ class SentJob:
     missed_at: float = math.inf
     """Since when its message has seemed to be out of the queue."""
 
-    def is_for(self, timer: Timer | None) -> bool:
+    def is_for(self, timer: Timer) -> bool:
         """False for a job that has been away and come back. A store may round its times."""
-        if timer is None or timer.crashes != self.timer.crashes:
-            return False
-        return abs(timer.run_at - self.timer.run_at) < _ROUNDING
+        same_time = abs(timer.run_at - self.timer.run_at) < _ROUNDING
+        return same_time and timer.crashes == self.timer.crashes
 
     def patience(self, seconds: float) -> float:
         """Doubles with each message, so that a wrong verdict costs few of them."""
         return seconds * (1 << min(self.sends - 1, _MAX_DOUBLINGS))
 
 
-class InFlight:
-    """The jobs that were sent and not yet claimed.
+def no_longer_waiting(sent: Sequence[SentJob], stored: Sequence[Job], owner: str) -> list[SentJob]:
+    """The jobs that were captured, cancelled or moved, judged by what was read of them since."""
+    ours = {job.id: job.timer for job in stored if job.owner == owner}
+    return [job for job in sent if job.timer.id not in ours or not job.is_for(ours[job.timer.id])]
 
-    A message counts as lost when the queue is too short to hold it, or a later one was claimed.
+
+class InFlight:
+    """The jobs that were sent and not yet captured.
+
+    A message counts as lost when the queue is too short to hold it, or a later one was captured.
     Its age alone proves nothing.
     """
 

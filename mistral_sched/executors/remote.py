@@ -1,6 +1,6 @@
 """Sends due jobs to workers.
 
-A job that was sent stays waiting, and its engine's, until a worker claims it in the store. So a
+A job that was sent stays waiting, and its engine's, until a worker captures it in the store. So a
 message costs no write, and losing or doubling one costs only time.
 """
 
@@ -14,12 +14,11 @@ import re
 from collections.abc import Sequence
 
 from mistral_sched.batches import batched
-from mistral_sched.config.settings import Settings
 from mistral_sched.engine.drivers import Driver, Executor
 from mistral_sched.engine.queue import Queue
 from mistral_sched.engine.timers import StartRate
 from mistral_sched.errors import SchedulerError
-from mistral_sched.executors.in_flight import InFlight, SentJob
+from mistral_sched.executors.in_flight import InFlight, no_longer_waiting
 from mistral_sched.loop import Backoff
 from mistral_sched.records import Failure, Roster, Timer
 
@@ -29,7 +28,7 @@ _AHEAD = 0.5
 """The queue is kept this many seconds of work deep. The rest stays here, in order of priority."""
 _FIRST_LOOK, _LAST_LOOK = 0.004, 0.25
 _LINGER = 0.008
-"""The pause after a send, so that a stream of jobs shares confirms and claims."""
+"""The pause after a send, so that a stream of jobs shares confirms and captures."""
 _EAGER_POLLS = 16
 _MAX_LOADERS = 100
 _JOB_ID = re.compile(r"[0-9a-z-]{1,36}")
@@ -76,23 +75,23 @@ class RemoteDriver(Driver):
         return f"messages waiting: {', '.join(depths)}"
 
     def executor(self, queue: Queue) -> Executor:
-        return RemoteExecutor(queue, self.outlet(queue.name), self.settings)
+        return RemoteExecutor(queue, self.outlet(queue.name))
 
 
 class RemoteExecutor(Executor):
-    def __init__(self, queue: Queue, outlet: Outlet, settings: Settings) -> None:
+    def __init__(self, queue: Queue, outlet: Outlet) -> None:
         super().__init__(queue, "sender")
-        self._store = store = queue.engine.store
+        self._store = queue.engine.store
+        self._settings = settings = queue.engine.settings
         self._outlet = outlet
-        self._settings = settings
-        self._now = store.clock.local.monotonic
-        self._owner = ""
+        self._now = self._store.clock.local.monotonic
 
         self._in_flight = InFlight(settings.resend_after, settings.pickup_job_after)
         self._least = settings.workers_by_queue[queue.name]
         self._rate = StartRate()
         self._room_wanted = self._has_unsent = False
-        self._isolated_ids: set[str] = set()
+        self._running_suspects: set[str] = set()
+        """Jobs that run in isolation. The queue starts the next once `holds` denies this one."""
         self._looked_at = -math.inf
         self._pause = _FIRST_LOOK
 
@@ -118,17 +117,16 @@ class RemoteExecutor(Executor):
         return max(self._least + recent - len(self._in_flight), 0)
 
     def dispatch(self, timers: Sequence[Timer]) -> list[Timer]:
-        self._owner = self.queue.engine.node_id
         if not self._in_flight:
             self._looked_at, self._pause = self._now(), _FIRST_LOOK
-        missed = self._in_flight.add(timers)
+        known = self._in_flight.add(timers)
         if not self._has_unsent:
             self._has_unsent = True
             self.wake()
-        return missed
+        return known
 
     def holds(self, job_id: str) -> bool:
-        return job_id in self._in_flight or job_id in self._isolated_ids
+        return job_id in self._in_flight or job_id in self._running_suspects
 
     def wants_overdue(self) -> bool:
         # Behind a backlog every job is overdue, and to steal one would only send it twice.
@@ -150,7 +148,7 @@ class RemoteExecutor(Executor):
         self._polls = polls = self._polls + 1
         if polls > _EAGER_POLLS and polls.bit_count() > 1:
             return []
-        return sorted(self._workers)[-_MAX_LOADERS:] or [self.queue.engine.node_id]
+        return sorted(self._workers)[-_MAX_LOADERS:] or super().loaders()
 
     def trouble(self, patience: float) -> str | None:
         if outage := self._outage:
@@ -207,46 +205,39 @@ class RemoteExecutor(Executor):
         self._depth = depth = self._outlet.depth()
         self._measure_at = self._now() + min(settings.resend_after, settings.broker_timeout) / 3
         if self._in_flight:
-            self._look()  # or a job that has just been claimed would pass for lost
+            self._look()  # or a job that has just been captured would pass for lost
             if lost := self._in_flight.mark_lost(depth, self._now()):
                 LOG.warning("The messages of %d jobs seem lost, and will be sent again", lost)
             self._send()
 
     def _look_at(self) -> float:
-        if not (self._in_flight or self._isolated_ids):
+        if not (self._in_flight or self._running_suspects):
             return math.inf
         return self._looked_at + (self._pause if self._room_wanted else _LAST_LOOK)
 
     def _look(self) -> None:
-        """Learn from the store which jobs have been claimed, or cancelled."""
-        jobs = self._in_flight.jobs()
-        ours: dict[str, Timer] = {}
-        for batch in self._batches_of_ids(jobs):
-            ours |= {timer.id: timer for timer in self._store.owned(self._owner, batch)}
-        gone = [job for job in jobs if not job.is_for(ours.get(job.timer.id))]
-        self._follow_suspects(gone)
+        """Learn from the store which jobs have been captured, or cancelled."""
+        sent, settings = self._in_flight.jobs(), self._settings
+        ids = [*self._running_suspects, *(job.timer.id for job in sent)]
+        stored = [
+            job for some in batched(ids, settings.batch_size) for job in self._store.get(some)
+        ]
+        least = settings.suspect_after_crashes
+        suspects = {job.id for job in stored if job.running and job.crashes >= least}
+        self._room_wanted |= bool(self._running_suspects - suspects)
+        self._running_suspects = suspects
         self._looked_at = now = self._now()
+        gone = no_longer_waiting(sent, stored, self.queue.engine.node_id)
         self._in_flight.remove(gone, now)
         self._rate.note(now, len(gone))
-        moving_fast = 2 * len(gone) >= len(jobs) > 0
+        moving_fast = 2 * len(gone) >= len(sent) > 0
         self._pause = _FIRST_LOOK if moving_fast else min(2 * self._pause, _LAST_LOOK)
-
-    def _follow_suspects(self, gone: Sequence[SentJob]) -> None:
-        """Track the jobs that run in isolation, because the dispatcher must know when each ends."""
-        least = self._settings.suspect_after_crashes
-        suspects = self._isolated_ids | {p.timer.id for p in gone if p.timer.crashes >= least}
-        jobs = [self._store.get(job_id) for job_id in suspects]
-        self._isolated_ids = {job.id for job in jobs if job and job.state == "running"}
-        self._room_wanted |= self._isolated_ids != suspects
 
     def _fail_unsendable(self) -> None:
         deadline, now = self._settings.send_deadline, self._now()
         if self._outage is None or now - self._outage[0] < deadline:
             return
         due_by = self._store.clock.earliest() - deadline
-        late = [job for job in self._in_flight.jobs() if job.timer.run_at <= due_by]
+        late = [job.timer.id for job in self._in_flight.jobs() if job.timer.run_at <= due_by]
         reason = f"it could not be sent in {deadline:g} s (send_deadline): {self._outage[1]}"
-        self.queue.fail([job.timer.id for job in late], Failure(reason, started=False))
-
-    def _batches_of_ids(self, jobs: Sequence[SentJob]) -> list[Sequence[str]]:
-        return batched([job.timer.id for job in jobs], self._settings.batch_size)
+        self.queue.fail(late, Failure(reason, started=False))

@@ -86,16 +86,16 @@ class TaskPool(Pool):
     def trouble(self) -> str | None:
         if self._host_loop and self._host_loop.is_closed():
             return "the event loop was closed before the scheduler was stopped"
-        if sum(run.timed_out for run in list(self._on_threads)) >= 2 * self._threads.size:
+        if sum(attempt.timed_out for attempt in list(self._on_threads)) >= 2 * self._threads.size:
             return "every thread is held by a timed-out job that has not returned"
         return None
 
-    def submit(self, runs: Sequence[Attempt]) -> None:
-        self._sorter.submit(runs)
+    def submit(self, attempts: Sequence[Attempt]) -> None:
+        self._sorter.submit(attempts)
 
     def set_spares(self, count: int) -> None:
         self._spares = count
-        stuck = sum(run.timed_out for run in list(self._on_threads))
+        stuck = sum(attempt.timed_out for attempt in list(self._on_threads))
         self._threads.set_spares(min(stuck, self._threads.size))
         self._wake_loop()
 
@@ -106,8 +106,8 @@ class TaskPool(Pool):
     def take(self) -> Attempt | None:
         return next(filter(None, (queue.take() for queue in self._queues)), None)
 
-    def remove(self, run: Attempt) -> bool:
-        removed = any(queue.remove(run) for queue in self._queues)
+    def remove(self, attempt: Attempt) -> bool:
+        removed = any(queue.remove(attempt) for queue in self._queues)
         self._wake_loop()  # it may have found its queue empty meanwhile
         return removed
 
@@ -115,31 +115,31 @@ class TaskPool(Pool):
         while self._tasks and self._loop.is_closed():
             self._tasks.popitem()[1].abandon()
 
-    def _sort(self, run: Attempt) -> None:
+    def _sort(self, attempt: Attempt) -> None:
         coroutine = False
         # A job past max_deliveries is not imported: that may be what killed its engines.
-        if run.capture.crashes <= self._max_deliveries and not run.controls.recurrence:
+        if attempt.job.crashes <= self._max_deliveries and not attempt.job.tick:
             with contextlib.suppress(BaseException):  # the attempt will meet it again
-                coroutine = self._invoker.is_coroutine(run.capture.call)
+                coroutine = self._invoker.is_coroutine(attempt.job.call)
         if coroutine:
-            self._for_loop.append(run)
+            self._for_loop.append(attempt)
             self._wake_loop()
         else:
-            self._threads.submit([run])
+            self._threads.submit([attempt])
 
-    def _run_plain(self, run: Attempt) -> None:
-        self._on_threads.add(run)
+    def _run_plain(self, attempt: Attempt) -> None:
+        self._on_threads.add(attempt)
         try:
-            run.run(loop=self._loop)
+            attempt.run(loop=self._loop)
         finally:
-            self._on_threads.discard(run)
-            run.queue.offer_room()
+            self._on_threads.discard(attempt)
+            attempt.queue.offer_room()
             self._wake_loop()
 
     def _wake_loop(self) -> None:
         if self._for_loop.oldest() and not self._loop_is_woken:
             self._loop_is_woken = True
-            with contextlib.suppress(RuntimeError):  # it is closed, and the runs are given back
+            with contextlib.suppress(RuntimeError):  # it is closed, and the attempts are given back
                 self._loop.call_soon_threadsafe(self._start_tasks, context=contextvars.Context())
 
     # On the loop.
@@ -148,21 +148,21 @@ class TaskPool(Pool):
         self._loop_is_woken = False
         for _ in range(_STARTS_PER_TURN):
             full = len(self._tasks) + len(self._on_threads) >= self.size + self._spares
-            if full or not (run := self._for_loop.take()):
+            if full or not (attempt := self._for_loop.take()):
                 return
             if self._canary is None or self._canary.cancelled:
                 self._canary = Canary(self._loop)
             self._canary.watch_this_context()
-            task = self._loop.create_task(run.arun())
-            self._tasks[task] = run
+            task = self._loop.create_task(attempt.arun())
+            self._tasks[task] = attempt
             task.add_done_callback(self._on_done)
-            run.queue.offer_room()  # `capacity` may have grown
+            attempt.queue.offer_room()  # `capacity` may have grown
         self._wake_loop()
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
-        run = self._tasks.pop(task)
+        attempt = self._tasks.pop(task)
         if task.cancelled():  # before its first step
-            run.abandon()
+            attempt.abandon()
         if not self._loop_is_woken:
             self._start_tasks()
         if self._canary and not self._tasks:  # a host may wait for all of its loop's tasks

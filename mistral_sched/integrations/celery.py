@@ -92,7 +92,6 @@ class _CeleryWorker(ForkAware):
         if worker:
             worker.begin_stop()
             worker.wait_stopped(graceful=False, timeout=None)
-            self._scheduler.drivers.close()
 
     def run(self, job_id: str) -> None:
         give_up_at = time.monotonic() + self._scheduler.settings.store_timeout

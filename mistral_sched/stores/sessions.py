@@ -61,6 +61,9 @@ class Notifier:
     def send(self, hint: Hint) -> None:
         """Never raises."""
 
+    def close(self) -> None:
+        """Drop any idle connection of its own. `Store.close` calls this."""
+
 
 class SessionLocks(DedicatedSession):
     """Locks that the store frees when their holder's connection ends."""

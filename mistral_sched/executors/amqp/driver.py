@@ -15,7 +15,7 @@ import kombu
 from mistral_sched.config.settings import Settings
 from mistral_sched.engine.intake import Intake
 from mistral_sched.executors.amqp.connection import Broker, KombuOutlet, Receiver
-from mistral_sched.executors.amqp.hints import HintRelay
+from mistral_sched.executors.amqp.hints import send_hints_through
 from mistral_sched.executors.amqp.urls import broker_for
 from mistral_sched.executors.remote import BrokerUnavailable, Outlet, RemoteDriver, is_job_id
 from mistral_sched.loop import Loop
@@ -34,8 +34,7 @@ class AmqpDriver(RemoteDriver):
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
         self._broker = broker_for(settings)
-        self._relay = HintRelay(self._broker, settings.broker_prefix)
-        store.route_hints(self._relay.line, self._relay.announce)
+        send_hints_through(self._broker, store, settings.broker_prefix)
 
     def outlet(self, queue: str) -> Outlet:
         declared = self._queue(queue)
@@ -51,9 +50,6 @@ class AmqpDriver(RemoteDriver):
 
     def consumer(self, intake: Intake) -> Loop:
         return Consumer(self._broker, self._queue(intake.queue.name), intake)
-
-    def close(self) -> None:
-        self._relay.close()
 
     def _queue(self, queue: str) -> Any:
         kind = {"x-queue-type": "quorum"} if self.settings.quorum_queues else None
@@ -75,7 +71,7 @@ class Consumer(Loop):
         self._subscription: str | None = None
         self._prefetch = 0
         self._unacknowledged: deque[tuple[int, float]] = deque()
-        self._unclaimed: list[str] = []
+        self._received: list[str] = []
 
     def wake(self) -> None:
         super().wake()
@@ -86,16 +82,16 @@ class Consumer(Loop):
         self._receiver.wake()
 
     def run_once(self) -> float:
-        self._claim()  # those that the store could not be asked about
+        self._pass_on()  # those that the store could not be asked about
         with self._receiver.channel() as channel:
             self._regulate(channel)
-        self._receiver.deliver(0 if self._unclaimed else _TICK)
+        self._receiver.deliver(0 if self._received else _TICK)
         if not self.stopping:
-            self._claim()
+            self._pass_on()
         return 0
 
     def finish(self) -> None:
-        if self._receiver.connected and not self._unclaimed:
+        if self._receiver.connected and not self._received:
             with contextlib.suppress(BrokerUnavailable), self._receiver.channel() as channel:
                 self._acknowledge(channel, keep=0)
         self._receiver.close()  # the broker gives the rest to other workers
@@ -107,9 +103,9 @@ class Consumer(Loop):
         self._queue(channel).declare()
         LOG.info("Taking jobs from the queue %s", self._queue.name)
 
-    def _claim(self) -> None:
-        self._intake.take(self._unclaimed)
-        self._unclaimed = []
+    def _pass_on(self) -> None:
+        self._intake.take(self._received)
+        self._received = []
 
     def _regulate(self, channel: Any) -> None:
         room = min(self._intake.queue.room(), _MAX_PREFETCH)
@@ -121,9 +117,9 @@ class Consumer(Loop):
         # A prefetch is fixed for a subscription, unless it is global, which RabbitMQ 4 refuses.
         if self._subscription is not None:
             channel.basic_cancel(self._subscription)
-        if not self._unclaimed:
+        if not self._received:
             self._acknowledge(channel, keep=0)
-        self._subscription, self._prefetch = None, max(room - len(self._unclaimed), 0)
+        self._subscription, self._prefetch = None, max(room - len(self._received), 0)
         if self._prefetch:
             channel.basic_qos(0, self._prefetch, False)
             self._subscription = channel.basic_consume(self._queue.name, callback=self._on_message)
@@ -136,7 +132,7 @@ class Consumer(Loop):
     def _on_message(self, message: Any) -> None:
         self._unacknowledged.append((message.delivery_tag, time.monotonic()))
         if job_id := _job_in(message):
-            self._unclaimed.append(job_id)
+            self._received.append(job_id)
         else:  # it may hold anything, so it is not shown
             size, queue = len(message.body), self._queue.name
             LOG.warning("Dropped a message of %d bytes in %s: it names no job in JSON", size, queue)

@@ -8,13 +8,11 @@ import logging
 import threading
 from typing import Any
 
-from mistral_sched.config.settings import Settings
 from mistral_sched.executors.amqp.connection import Broker, Publisher, Receiver
-from mistral_sched.executors.amqp.urls import broker_for
 from mistral_sched.executors.remote import BrokerUnavailable
 from mistral_sched.forking import ForkAware
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.lines import Hint, Notifications
+from mistral_sched.stores.sessions import Hint, Notifications, Notifier
 
 LOG = logging.getLogger(__name__)
 
@@ -23,23 +21,13 @@ _MAX_QUEUED = 1000
 _BY_KEY = {hint.value: hint for hint in Hint}
 
 
-def route_wake_ups(store: Store, settings: Settings) -> None:
-    broker = broker_for(settings)  # a bad URL is refused on every store
-    if store.hint_line is not None:
-        return
-    relay = HintRelay(broker, settings.broker_prefix)
-    store.route_hints(relay.line, relay.announce)
-    close_store = store.close
-
-    def close() -> None:
-        relay.close()
-        close_store()
-
-    # With the store, not the driver: an engine's last hint may come after `stop()` has returned.
-    store.close = close  # type: ignore[method-assign]
+def send_hints_through(broker: Broker, store: Store, prefix: str) -> None:
+    """A store that can pass hints by itself goes on doing so."""
+    if store.notifier.listen is None:
+        store.notifier = BrokerNotifier(broker, prefix)
 
 
-class HintRelay(ForkAware):
+class BrokerNotifier(Notifier, ForkAware):
     """Publishes on a thread, so that no caller waits for the broker.
 
     The thread ends when it is idle and is no daemon, so a script's last hint still goes out.
@@ -48,6 +36,7 @@ class HintRelay(ForkAware):
     def __init__(self, broker: Broker, prefix: str) -> None:
         self._broker = broker
         self._exchange = f"{prefix}.hints"
+        self.listen = functools.partial(_Subscription, broker, self._exchange)
         self._after_fork_in_child()
         self._watch_forks()
 
@@ -58,10 +47,7 @@ class HintRelay(ForkAware):
         declare = functools.partial(_declare, self._exchange)
         self._publisher = Publisher(self._broker, declare, heartbeats=False)  # no thread stays
 
-    def line(self) -> Notifications:
-        return _Subscription(self._broker, self._exchange)
-
-    def announce(self, hint: Hint | None) -> None:
+    def send(self, hint: Hint | None) -> None:
         with self._lock:
             self._wanted.add(hint)
             if not self._busy:
@@ -73,7 +59,7 @@ class HintRelay(ForkAware):
 
     def close(self) -> None:
         if self._busy or self._publisher.connected:
-            self.announce(None)
+            self.send(None)
 
     def _work(self) -> None:
         while True:

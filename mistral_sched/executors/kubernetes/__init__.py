@@ -1,6 +1,6 @@
 """`executor = kubernetes`: a pod for each job.
 
-A pod is a worker that takes one job, so it claims, renews and records through the store. Engines
+A pod is a worker that takes one job, so it captures, renews and records through the store. Engines
 only create pods, record those that die, and delete them. Here is what the two sides agree on.
 """
 

@@ -19,6 +19,7 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.executors.kubernetes.kubeconfig import Json as Json
 from mistral_sched.executors.kubernetes.kubeconfig import connect
+from mistral_sched.loop import Backoff
 
 _TIMEOUT = 10.0
 _MAX_RETRY_AFTER = 600.0
@@ -47,6 +48,29 @@ class LoginError(ApiError, ConfigError):
     @property
     def permanent(self) -> bool:
         return True
+
+
+class Retries:
+    """When one kind of call may be tried again. A full quota must not hold up the deletes."""
+
+    def __init__(self, first: float = 0.2, longest: float = 5.0) -> None:
+        self.error: ApiError | None = None
+        self.retry_at = -math.inf
+        self._backoff = Backoff(first, longest)
+
+    @property
+    def troubled(self) -> bool:
+        return self.error is not None and (self.error.permanent or self._backoff.at_longest)
+
+    def fail(self, error: ApiError, now: float, at_least: float = 0) -> None:
+        """Failures that come together double the wait only once."""
+        self.error = error
+        if now >= self.retry_at:
+            self.retry_at = now + self._backoff.fail(at_least)
+
+    def succeed(self) -> None:
+        self.error = None
+        self._backoff.reset()
 
 
 class _Refusal(NamedTuple):

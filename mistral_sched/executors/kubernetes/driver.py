@@ -1,13 +1,12 @@
 """Creates a pod for each due job of one queue.
 
-The job stays waiting, and its engine's, until the pod claims it. The pod's name follows from the
+The job stays waiting, and its engine's, until the pod captures it. The pod's name follows from the
 job's next attempt, so an engine that takes the job over finds the pod that is already there.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -16,45 +15,31 @@ from typing import Any
 from mistral_sched.engine.drivers import Driver, Executor
 from mistral_sched.engine.queue import Queue
 from mistral_sched.errors import ConfigError
-from mistral_sched.executors.in_flight import InFlight
-from mistral_sched.executors.kubernetes.api import Api, ApiError
+from mistral_sched.executors.in_flight import InFlight, no_longer_waiting
+from mistral_sched.executors.kubernetes.api import Api, ApiError, Retries
 from mistral_sched.executors.kubernetes.keeper import Keeper
 from mistral_sched.executors.kubernetes.listing import Listing
-from mistral_sched.executors.kubernetes.pods import Marks, Pod, store_mark
+from mistral_sched.executors.kubernetes.pods import Marks, Pod
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.job import StoredJob
-from mistral_sched.loop import Backoff
-from mistral_sched.records import Failure, Note, Roster, Timer, new_ids
+from mistral_sched.records import Failure, Roster, Timer, new_ids
 
 LOG = logging.getLogger(__name__)
 
 _TICK = 0.5
 _MAX_REPORTED = 100
-_IDENTITY = "identity"
-_NEVER_DUE = 1e12
 _VERBS = ("create", "delete", "list", "watch")
 
 
 class KubernetesDriver(Driver):
     def executor(self, queue: Queue) -> Executor:
         template = Template(self.settings)
-        marks = Marks(self._deployment(), queue.name, store_mark(*self.store._identity()))
+        marks = Marks.of(self.store.check(), self.settings.broker_prefix, queue.name)
         api = Api(self.settings, self.store.clock.local.monotonic)
         return PodExecutor(queue, api, template, marks)
 
-    def _deployment(self) -> str:
-        """The store keeps a random id."""
-        admission = self.store.admission
-        if admission is None:
-            raise ConfigError("this store cannot serve executor = kubernetes; use SQL, or etcd")
-        while (note := admission.note(_IDENTITY)) is None:
-            admission.swap(None, Note(_IDENTITY, new_ids(1)[0], _NEVER_DUE))
-        text = f"{note.version} {self.settings.broker_prefix}"
-        return hashlib.sha256(text.encode()).hexdigest()[:20]
-
     def check(self, queues: Sequence[str]) -> str:
         """The API server judges a pod, and does not create it."""
-        template, marks = Template(self.settings), Marks("check", "check")
+        template, marks = Template(self.settings), Marks("check", "check", "check")
         with contextlib.closing(Api(self.settings)) as api:
             if missing := [verb for verb in _VERBS if not api.may(verb)]:
                 raise ConfigError(
@@ -73,54 +58,26 @@ class KubernetesDriver(Driver):
             return f"pods can be created in the namespace {api.namespace}"
 
 
-class _Step:
-    """Each kind of call backs off by itself: a full quota must not hold up the deletes."""
-
-    def __init__(self, first: float = 0.2, longest: float = 5.0) -> None:
-        self.error: ApiError | None = None
-        self.retry_at = -math.inf
-        self._backoff = Backoff(first, longest)
-
-    @property
-    def troubled(self) -> bool:
-        return self.error is not None and (self.error.permanent or self._backoff.at_longest)
-
-    def fail(self, error: ApiError, now: float, at_least: float = 0) -> None:
-        """Failures that come together double the wait only once."""
-        self.error = error
-        if now >= self.retry_at:
-            self.retry_at = now + self._backoff.fail(at_least)
-
-    def succeed(self) -> None:
-        self.error = None
-        self._backoff.reset()
-
-
 class PodExecutor(Executor):
     contains_crashes = True
 
     def __init__(self, queue: Queue, api: Api, template: Template, marks: Marks) -> None:
         super().__init__(queue, "pods")
-        engine = queue.engine
+        self._engine = engine = queue.engine
         self._store = engine.store
-        self._max_deliveries = engine.settings.max_deliveries
-        self._keep_failed_pods = engine.settings.keep_failed_pods
-        self._size = engine.settings.workers_by_queue[marks.queue]
+        self._size = engine.settings.workers_by_queue[queue.name]
         self._now = engine.store.clock.local.monotonic
         self._api = api
         self._template = template
         self._marks = marks
-        self._listing = Listing(api, marks, self._now, self.wake)
-        self._keeper = Keeper(engine, api, self._listing, marks, self._me, self._on_no_start)
         self._awaited = InFlight(math.inf, math.inf)
+        """The jobs that no pod has captured yet."""
+        self._listing = Listing(api, marks, self._now, self.wake)
+        self._keeper = Keeper(engine, api, self._listing, marks, self._awaited)
         self._mine: list[Pod] = []
         self._looked_at = -math.inf
-        self._steps = {name: _Step() for name in ("listed", "deleted", "created")}
-        self._steps["started"] = _Step(1.0, 30.0)  # for pods that are created and never run
-        self._started: set[str] = set()
-
-    def _me(self) -> str:
-        return self.queue.engine.node_id
+        self._retries = {done: Retries() for done in ("listed", "deleted", "created")}
+        self._retries["started"] = self._keeper.start_retries
 
     # For the engine.
 
@@ -129,15 +86,15 @@ class PodExecutor(Executor):
         return max(self._size - len(self._awaited) - others, 0)
 
     def dispatch(self, timers: Sequence[Timer]) -> list[Timer]:
-        missed = self._awaited.add(timers)
+        known = self._awaited.add(timers)
         self.wake()
-        return missed
+        return known
 
     def holds(self, job_id: str) -> bool:
         return job_id in self._awaited
 
     def on_heartbeat(self, roster: Roster) -> None:
-        self._keeper.see(roster)
+        self._keeper.on_heartbeat(roster)
         self.wake()
 
     def wants_overdue(self) -> bool:
@@ -149,15 +106,15 @@ class PodExecutor(Executor):
         return self._api_trouble() or super().trouble(patience)
 
     def _api_trouble(self) -> str | None:
-        for done, step in self._steps.items():
-            if (error := step.error) and step.troubled:
+        for done, retries in self._retries.items():
+            if (error := retries.error) and retries.troubled:
                 remedy = "; see `mistral-sched check`" if error.permanent else ""
                 return f"pods of {self._marks.queue} cannot be {done}: {error}{remedy}"
         return None
 
     def report(self) -> dict[str, list[Any]]:
         pods = [[pod.job_id, pod.name, pod.phase, pod.reason] for pod in self._mine]
-        errors = (self._steps[done].error for done in ("listed", "created", "started"))
+        errors = (self._retries[done].error for done in ("listed", "created", "started"))
         if error := next(filter(None, errors), None):
             ids = {job.timer.id for job in self._awaited.jobs()} - {row[0] for row in pods}
             pods += [[job_id, None, "Uncreated", str(error)] for job_id in sorted(ids)]
@@ -175,18 +132,17 @@ class PodExecutor(Executor):
         if self._now() >= self._looked_at + _TICK:
             self._look()
         if not (awaited or self._mine):  # nothing waits, so the failure is no longer news
-            self._steps["started"].error = None
-        self._note_starts()
-        self._keeper.follow(awaited)
+            self._retries["started"].error = None
+        self._keeper.follow()
         knows_pods = listing.listed_at > -math.inf and self._keeper.engines
         if knows_pods and self._now() >= self._retry_at("POST", "created", "started"):
             with self._step("created"):
                 self._launch_all()
         if self._now() >= self._retry_at("DELETE", "deleted"):
             with self._step("deleted"):
-                self._keeper.delete_settled(awaited)
+                self._keeper.delete_settled()
                 self._keeper.delete_abandoned()
-        self._mine = self._keeper.mine(awaited)
+        self._mine = self._keeper.mine()
         if self.room() > room:
             self.queue.wake()
         return min(self._list_at() - self._now(), _TICK if awaited or self._mine else math.inf)
@@ -199,47 +155,33 @@ class PodExecutor(Executor):
         return max(self._listing.list_at(busy=bool(self._mine)), self._retry_at("GET", "listed"))
 
     def _retry_at(self, method: str, *steps: str) -> float:
-        return max(self._api.retry_at(method), *(self._steps[done].retry_at for done in steps))
-
-    def _on_no_start(self, pod: Pod, fate: str) -> None:
-        """Hold back the whole queue, because all its pods come from one template."""
-        LOG.warning("Job %s waits for another pod, at no cost: %s %s", pod.job_id, pod.name, fate)
-        error = ApiError(f"the last pod never ran its job, and {fate}")
-        waited = self._store.clock.earliest() - pod.created_at
-        self._steps["started"].fail(error, self._now(), at_least=waited)
-
-    def _note_starts(self) -> None:
-        """A pod that starts shows that the template and the cluster can serve."""
-        started = {pod.uid for pod in self._listing.pods.values() if not pod.hindered}
-        if started - self._started:
-            self._steps["started"].succeed()
-        self._started = started
+        return max(self._api.retry_at(method), *(self._retries[done].retry_at for done in steps))
 
     @contextlib.contextmanager
     def _step(self, done: str) -> Iterator[None]:
-        step = self._steps[done]
+        retries = self._retries[done]
         try:
             yield
         except ApiError as error:
-            if step.error is None or step.error.code != error.code:
+            if retries.error is None or retries.error.code != error.code:
                 level = logging.ERROR if error.permanent else logging.WARNING
                 LOG.log(level, "Pods cannot be %s, which will be tried again: %s", done, error)
-            step.fail(error, self._now())
+            retries.fail(error, self._now())
         else:
-            step.succeed()
+            retries.succeed()
         self.note_progress()
 
     def _look(self) -> None:
-        """Learn from the store which jobs have been claimed, cancelled or moved."""
-        if jobs := self._awaited.jobs():
-            ours = {t.id: t for t in self._store.owned(self._me(), [job.timer.id for job in jobs])}
-            gone = [job for job in jobs if not job.is_for(ours.get(job.timer.id))]
+        """Learn from the store which jobs have been captured, cancelled or moved."""
+        if sent := self._awaited.jobs():
+            stored = self._store.get([job.timer.id for job in sent])
+            gone = no_longer_waiting(sent, stored, self._engine.node_id)
             self._awaited.remove(gone, self._now())
             self._keeper.check_soon({job.timer.id for job in gone})
         self._looked_at = self._now()
 
     def _launch_all(self) -> None:
-        free = self._size - len(self._keeper.mine(self._awaited))
+        free = self._size - len(self._keeper.mine())
         # A job has one pod at a time, so that the fate of the last is recorded before the next.
         ours = filter(self._keeper.is_of_this_store, self._listing.pods.values())
         served = {pod.job_id for pod in ours if not self._keeper.is_settled(pod)}
@@ -260,14 +202,12 @@ class PodExecutor(Executor):
 
     def _launch(self, job_id: str) -> bool:
         """Return whether a pod was created."""
-        job, me = self._store.get(job_id), self._me()
-        if job is None or job.owner != me or self.queue.engine.captures.holds(job.id):
+        me, settings = self._engine.node_id, self._engine.settings
+        job = next(iter(self._store.get([job_id])), None)
+        if job is None or job.owner != me or self._engine.captures.holds(job_id):
             return False
-        if job.state == "running":  # a capture of `losses`, which an error cut short
-            self._store.release(self._store.capture(me, [job.id], 0), started=False)
-            return False
-        if any(timer.crashes > self._max_deliveries for timer in self._store.owned(me, [job.id])):
-            self._give_up_on(job)
+        if job.crashes > settings.max_deliveries:
+            self._give_up_on(job_id)
             return False
         marks, delivery = self._marks, job.attempt + 1
         name = marks.pod_name(job.id, delivery)
@@ -275,14 +215,15 @@ class PodExecutor(Executor):
             self._keeper.discard(earlier)
             return False
         now = self._store.clock.latest()
-        annotations = marks.annotations(job.id, delivery, me, now, self._keep_failed_pods)
+        annotations = marks.annotations(job.id, delivery, me, now, settings.keep_failed_pods)
         args = ["pod", f"--job={job.id}", f"--delivery={delivery}", f"--queue={marks.queue}"]
         pod = self._api.create(self._template.manifest(name, marks.labels, annotations, args))
         self._listing.add_created(pod)
         return True
 
-    def _give_up_on(self, job: StoredJob) -> None:
+    def _give_up_on(self, job_id: str) -> None:
         """Here and not in a pod, which might never start."""
-        reason = f"it has had its last delivery (max_deliveries is {self._max_deliveries})"
-        failure = Failure(f"{job.error}; {reason}" if job.error else reason, started=False)
-        self.queue.fail([job.id], failure)
+        most = self._engine.settings.max_deliveries
+        reasons = [job.error for job in self._store.get([job_id], whole=True) if job.error]
+        reasons.append(f"it has had its last delivery (max_deliveries is {most})")
+        self.queue.fail([job_id], Failure("; ".join(reasons), started=False))

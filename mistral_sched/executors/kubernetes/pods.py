@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mistral_sched.executors.kubernetes.api import Json
+from mistral_sched.stores.base import Diagnosis
 
 CONTAINER = "job"
 _DEPLOYMENT, _QUEUE = "mistral-sched/deployment", "mistral-sched/queue"
 _JOB, _DELIVERY = "mistral-sched/job", "mistral-sched/delivery"
 _ENGINE, _CREATED_AT = "mistral-sched/engine", "mistral-sched/created-at"
-_STORE, _KEEP = "mistral-sched/store", "mistral-sched/keep-if-failed"
+_SERVER, _KEEP = "mistral-sched/server", "mistral-sched/keep-if-failed"
 _MAX_REASON = 500
 _NOT_STARTED = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
 
@@ -22,10 +23,14 @@ class Marks(NamedTuple):
     """What tells the pods of one queue of one deployment from all others."""
 
     deployment: str
-    """A copy of the store has the same."""
+    """Stands for the database and `broker_prefix`. A snapshot of the database may have the same."""
     queue: str
-    store: str = ""
-    """The `store_mark` that this engine read when it started. The pods of 0.2.0 have none."""
+    server: str
+    """Stands for the database's server, as it was when the engine started."""
+
+    @classmethod
+    def of(cls, store: Diagnosis, prefix: str, queue: str) -> Marks:
+        return cls(_hash(f"{store.database} {prefix}")[:20], queue, _hash(store.server)[:12])
 
     @property
     def labels(self) -> Json:
@@ -37,16 +42,12 @@ class Marks(NamedTuple):
 
     def pod_name(self, job_id: str, delivery: int) -> str:
         """A copy of the store has the same jobs, and must not take the names of their pods."""
-        prefix = _hash(self.deployment + self.store) if self.store else self.deployment
+        prefix = _hash(self.deployment + self.server)
         return f"job-{prefix[:8]}-{_valid(job_id, 36)}-{delivery}"
 
     def annotations(self, job_id: str, delivery: int, engine: str, now: float, keep: bool) -> Json:
-        made = {_ENGINE: engine, _CREATED_AT: repr(now), _STORE: self.store}
+        made = {_ENGINE: engine, _CREATED_AT: repr(now), _SERVER: self.server}
         return {_JOB: job_id, _DELIVERY: str(delivery), **made} | ({_KEEP: "true"} if keep else {})
-
-
-def store_mark(database: str, server: str) -> str:
-    return f"{_hash(database)[:12]}/{_hash(server)[:12]}"
 
 
 def _hash(text: str) -> str:
@@ -69,8 +70,8 @@ class Pod(NamedTuple):
     engine: str
     """The one that created it."""
     created_at: float
-    store: str
-    """Its engine's `Marks.store`."""
+    server: str
+    """Its engine's `Marks.server`."""
     keep_if_failed: bool
     phase: str
     deleting: bool
@@ -95,7 +96,7 @@ class Pod(NamedTuple):
 
     @property
     def hindered(self) -> bool:
-        """If it has not claimed its job, then Kubernetes gave it no chance to."""
+        """If it has not captured its job, then Kubernetes gave it no chance to."""
         return not self.started or self.disrupted or self.deleting
 
 
@@ -106,10 +107,10 @@ def read_pod(pod: Json, marks: Marks) -> Pod | None:
     try:
         job_id, delivery = annotations[_JOB], int(annotations[_DELIVERY])
         engine, created_at = annotations[_ENGINE], float(annotations[_CREATED_AT])
+        server = annotations[_SERVER]
     except (KeyError, ValueError):
         return None
-    store = annotations.get(_STORE, "")
-    if metadata["name"] != marks._replace(store=store).pod_name(job_id, delivery):
+    if metadata["name"] != marks._replace(server=server).pod_name(job_id, delivery):
         return None
     states = {each["name"]: each.get("state", {}) for each in status.get("containerStatuses", ())}
     end = states.get(CONTAINER, {}).get("terminated", {})
@@ -122,7 +123,7 @@ def read_pod(pod: Json, marks: Marks) -> Pod | None:
         delivery=delivery,
         engine=engine,
         created_at=created_at,
-        store=store,
+        server=server,
         keep_if_failed=_KEEP in annotations,
         phase=status.get("phase", "Pending"),
         deleting="deletionTimestamp" in metadata,

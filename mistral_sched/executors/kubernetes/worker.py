@@ -14,6 +14,7 @@ from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.outcome import UNSTARTED
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
+from mistral_sched.records import State
 
 if TYPE_CHECKING:
     from mistral_sched.scheduler import Scheduler
@@ -49,33 +50,33 @@ class PodWorker:
         self._scheduler = scheduler
         self._uid = uid
         self._worker: Engine | None = None
-        self._run: Attempt | None = None
+        self._attempt: Attempt | None = None
         self._terminated = False
         self._ending = threading.Lock()
 
     def terminate(self) -> None:
         """For a signal handler. Kubernetes itself kills the pod when its grace is over."""
         self._terminated = True
-        if run := self._run:
-            run.disruption = "its pod was deleted or evicted"
-            run.stop()
+        if attempt := self._attempt:
+            attempt.disruption = "its pod was deleted or evicted"
+            attempt.stop()
 
     def run(self, job_id: str, delivery: int) -> int:
         """Run the job in this thread, and return the exit code."""
         try:
-            self._run = run = self._claim(job_id, delivery)
-            if run is None or self._worker is None:
+            self._attempt = attempt = self._capture(job_id, delivery)
+            if attempt is None or self._worker is None:
                 return DECLINED
             [intake] = self._worker.intakes.values()
-            if self._terminated or run.capture.attempt != delivery:
-                run.end(UNSTARTED)
+            if self._terminated or attempt.job.attempt != delivery:
+                attempt.end(UNSTARTED)
                 return _TERMINATED if self._terminated else DECLINED
-            run.awaits_call = True  # `_enforce_stop` makes sure that the call ends
+            attempt.awaits_call = True  # `_enforce_stop` makes sure that the call ends
             threading.Thread(
-                target=self._enforce_stop, args=[run], name="mistral_sched-pod", daemon=True
+                target=self._enforce_stop, args=[attempt], name="mistral_sched-pod", daemon=True
             ).start()
-            intake.run_here(run)
-            return _EXIT_CODES.get(run.outcome.ending, DECLINED)
+            intake.run_here(attempt)
+            return _EXIT_CODES.get(attempt.outcome.ending, DECLINED)
         except _NoSuchJob:
             LOG.error("There is no job %s: it is cancelled, or this is another store", job_id)
             return NO_JOB
@@ -83,22 +84,22 @@ class PodWorker:
             self._ending.acquire()
             self._leave()
 
-    def _claim(self, job_id: str, delivery: int) -> Attempt | None:
+    def _capture(self, job_id: str, delivery: int) -> Attempt | None:
         give_up_at = time.monotonic() + self._settings.store_timeout
         while True:
             try:
-                return self._try_to_claim(job_id, delivery)
+                return self._try_to_capture(job_id, delivery)
             except StoreUnavailable:
                 if time.monotonic() >= give_up_at:
                     raise
                 time.sleep(5 * _TICK)
 
-    def _try_to_claim(self, job_id: str, delivery: int) -> Attempt | None:
+    def _try_to_capture(self, job_id: str, delivery: int) -> Attempt | None:
         if self._worker is None:
-            job = self._scheduler.store.get(job_id)
+            job = next(iter(self._scheduler.store.get([job_id])), None)
             if job is None:
                 raise _NoSuchJob
-            if (job.state, job.attempt) != ("waiting", delivery - 1):
+            if job.state is not State.READY or job.running or job.attempt != delivery - 1:
                 return None
             # It does not listen, or each pod that comes or goes would wake all the others.
             worker = Engine(
@@ -111,17 +112,17 @@ class PodWorker:
         [intake] = self._worker.intakes.values()
         return next(iter(intake.claim([job_id])), None)
 
-    def _enforce_stop(self, run: Attempt) -> None:
+    def _enforce_stop(self, attempt: Attempt) -> None:
         """End the pod under a job that was told to stop, and has not within `kill_grace`."""
-        while not (run.cancelled or run.timed_out or run.lost):
+        while not (attempt.cancelled or attempt.timed_out or attempt.lost):
             time.sleep(_TICK)
         time.sleep(self._settings.kill_grace)
         self._ending.acquire()
-        LOG.warning("Job %s has not stopped within kill_grace, and is killed", run.capture.id)
-        if not run.finished_at:
-            run.end(run.stopped())
+        LOG.warning("Job %s has not stopped within kill_grace, and is killed", attempt.job.id)
+        if not attempt.finished_at:
+            attempt.end(attempt.stopped())
         self._leave()
-        os._exit(_EXIT_CODES.get(run.outcome.ending, DECLINED))
+        os._exit(_EXIT_CODES.get(attempt.outcome.ending, DECLINED))
 
     def _leave(self) -> None:
         if worker := self._worker:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
@@ -20,6 +21,7 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import family, logs, messages
 from mistral_sched.forking import ForkAware
 from mistral_sched.records import Call, Failure
+from mistral_sched.stores.sessions import Hint
 
 LOG = logging.getLogger(__name__)
 
@@ -53,7 +55,7 @@ class Child(ForkAware):
         self._on_stop = on_stop
         self._ready = self._killed = False
         self._jobs = self._memory = 0
-        self._run: Attempt | None = None
+        self._attempt: Attempt | None = None
         ours, theirs = socket.socketpair()
         watched, lifeline = os.pipe()
         self._lifeline = open(lifeline, "wb", buffering=0)  # noqa: SIM115
@@ -96,38 +98,38 @@ class Child(ForkAware):
                 raise ConfigError(answer.error)
             self._ready = True
 
-    def preload(self, call: Call) -> None:
-        self._send(messages.Preload(call))
-        self._wait_for_answer(_START_WITHIN)
-
-    def call(self, run: Attempt, call: Call) -> Failure | None:
+    def call(self, attempt: Attempt, call: Call) -> Failure | None:
         engine = self._engine
         self._jobs += 1
-        lateness = engine.store.clock.earliest() - run.capture.run_at
-        capture = run.capture._replace(call=call)
-        kept = bool(engine.keeping.seconds(run.controls))
-        self._send(messages.Start(capture, engine.listeners.headers(), lateness, kept))
-        self._run = run
+        lateness = engine.store.clock.earliest() - attempt.job.run_at
+        job = dataclasses.replace(attempt.job, call=call)
+        self._send(messages.Start(job, engine.listeners.headers(), lateness))
+        self._attempt = attempt
         try:
-            ended = self._follow(run)
+            ended = self._follow(attempt)
         except BaseException:
             self._kill()  # or its answer would pass for the next job's
             raise
         if not isinstance(ended, messages.Ended):
-            run.told_to_stop = run.should_stop
+            attempt.told_to_stop = attempt.should_stop
             return Crashed(f"its process {self._fate()}")
-        run.result, run.told_to_stop, self._memory = ended.result, ended.told_to_stop, ended.memory
-        run.conflicted, run.left_open = ended.conflicted, ended.left_open
+        attempt.result, attempt.told_to_stop, self._memory = (
+            ended.result,
+            ended.told_to_stop,
+            ended.memory,
+        )
+        attempt.conflicted, attempt.left_open = ended.conflicted, ended.left_open
         if ended.failure and ended.exception:
-            run.exception = ended.exception.unpack(ended.failure.error)
+            attempt.exception = ended.exception.unpack(ended.failure.error)
         # It may have ended before it heard of its timeout, and so not have looked.
-        if ended.left_running or (run.timed_out and ended.left_running is None):
+        if ended.left_running or (attempt.timed_out and ended.left_running is None):
             self._kill(family.KILL_WITH_LAST_ATTEMPT)
-        if ended.used_scheduler and not engine.store.hint_line:  # or a successor would wait
-            engine.left_unowned(self._settings.workers_by_queue)
+        if ended.used_scheduler and not engine.store.notifier.listen:  # or a successor would wait
+            engine.on_hint(Hint.JOBS)
+            engine.on_hint(Hint.HELD)
         return ended.failure
 
-    def _follow(self, run: Attempt) -> object:
+    def _follow(self, attempt: Attempt) -> object:
         """Return the child's answer, or None if it has died or was killed."""
         kill_at = math.inf
         while True:
@@ -136,16 +138,18 @@ class Child(ForkAware):
             if message not in (_NOTHING, _COMPLETED):
                 return message
             if message is _COMPLETED:
-                run.completed = True
-                if run.lost and not run.timed_out:  # the renewer found it gone before we heard why
-                    run.lost, run.should_stop = False, run.cancelled
-            if kill_at == math.inf and run.should_stop:
+                attempt.completed = True
+                if (
+                    attempt.lost and not attempt.timed_out
+                ):  # the renewer found it gone before we heard why
+                    attempt.lost, attempt.should_stop = False, attempt.cancelled
+            if kill_at == math.inf and attempt.should_stop:
                 kill_at = time.monotonic() + self._settings.kill_grace
-                self._send(messages.Stop(run.timed_out))
+                self._send(messages.Stop(attempt.timed_out))
                 self._on_stop()
             elif time.monotonic() >= kill_at:
                 LOG.warning(
-                    "Job %s has not stopped within kill_grace, and is killed", run.capture.id
+                    "Job %s has not stopped within kill_grace, and is killed", attempt.job.id
                 )
                 return None
 
@@ -169,12 +173,12 @@ class Child(ForkAware):
         if isinstance(message, messages.Logged):
             logs.handle(message)
             return _NOTHING
-        if isinstance(message, messages.Started) and self._run:
-            self._run.note_start()
+        if isinstance(message, messages.Started) and self._attempt:
+            self._attempt.note_start()
             return _NOTHING
         if isinstance(message, messages.Progress):
-            if self._run and self._run.capture.id == message.job_id:  # it may outlast its job
-                self._run.progress = message.text
+            if self._attempt and self._attempt.job.id == message.job_id:  # it may outlast its job
+                self._attempt.progress = message.text
             return _NOTHING
         return _COMPLETED if isinstance(message, messages.Completed) else message
 

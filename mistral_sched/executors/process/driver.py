@@ -61,7 +61,7 @@ class ProcessPool(ThreadPool):
     def trouble(self) -> str | None:
         return self._error
 
-    def _run(self, run: Attempt) -> None:
+    def _run(self, attempt: Attempt) -> None:
         try:
             child = self._borrow()
         except (ConfigError, OSError) as error:
@@ -69,10 +69,10 @@ class ProcessPool(ThreadPool):
                 LOG.error("No child process can start, and jobs wait: %s", error)
             self._error = f"no child process can start: {error}"
             time.sleep(_RETRY)
-            run.end(UNSTARTED)
+            attempt.end(UNSTARTED)
             return
         self._error = None
-        run.run(child)
+        attempt.run(child)
         if child.usable:
             self._idle.append(child)
         else:
@@ -133,21 +133,21 @@ def _set_up_for(engine: Engine) -> SetUp:
     """What a child needs of its engine."""
     settings = dataclasses.replace(
         engine.settings,
-        connection=engine.store._own_url or engine.settings.connection,
+        connection=engine.store.url,
         executor="local",
         queue_executors=(),
         listener_classes=(),
     )
     made_by = settings.context_class
     hooks: dict[str, object] = {
-        "Engine": engine.store._connector_for_child(),
+        "Engine": engine.store.connector(),
         "context": _MadeInChild(made_by) if made_by else engine.invoker.context,
         "session_provider": engine.scheduler.session_provider,
     }
     for number, listener in enumerate(engine.listeners.listeners):
         hooks[f"listener {number + 1} ({type(listener).__name__})"] = listener.for_child()
     pickled = {name: _pickled(name, hook) for name, hook in hooks.items() if hook is not None}
-    return SetUp(settings, sys.argv, _main(), logs.describe(), pickled, bool(engine.store.history))
+    return SetUp(settings, sys.argv, _main(), logs.describe(), pickled)
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from mistral_sched.calls.encoding import Encoded
 from mistral_sched.config.settings import Settings
-from mistral_sched.records import Call, Capture, Failure
+from mistral_sched.records import Failure, Job
 
 _LENGTH = struct.Struct("!Q")
 _MAX_EXCEPTION = 65536
@@ -34,7 +34,6 @@ class SetUp(NamedTuple):
     logs: LogSetUp
     hooks: dict[str, bytes]
     """Each is pickled by itself, because loading it may need `__main__`, or may fail."""
-    has_history: bool
     path: tuple[str, ...] = ()
     """`sys.path`, as it is when the child starts."""
 
@@ -43,21 +42,13 @@ class Ready(NamedTuple):
     error: str | None = None
 
 
-class Preload(NamedTuple):
-    """It is answered by `Ready`."""
-
-    call: Call
-
-
 class Start(NamedTuple):
     """It is answered by `Ended`."""
 
-    capture: Capture
+    job: Job
     headers: dict[str, str]
     """What the engine's listeners return from `headers` during this attempt."""
     lateness: float
-    kept: bool
-    """Whether its result is wanted."""
 
 
 class Started(NamedTuple):
