@@ -1,4 +1,4 @@
-"""The schema's scripts, and what a host that owns its migrations calls.
+"""The schema's revisions, and what a host that owns its migrations calls.
 
 They ship in the wheel as `mistral_sched.migrations`.
 """
@@ -9,8 +9,10 @@ import sqlalchemy as sa
 
 from mistral_sched.config.settings import load_settings
 from mistral_sched.errors import ConfigError
+from mistral_sched.stores.base import NO_SCHEMAS
+from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import schema as tables
-from mistral_sched.stores.sql.migration import hosted
+from mistral_sched.stores.sql.migrate import SqlMigrations
 
 __all__ = ["include_object", "upgrade"]
 
@@ -31,8 +33,26 @@ def upgrade(connection: sa.Connection, *, to: str | None = None, schema: str | N
             f"connection must be a SQLAlchemy Connection, not {type(connection).__name__}; pass "
             "op.get_bind(), or in Alembic's offline mode use `mistral-sched db upgrade --sql`"
         )
-    to = tables.REVISION if to is None else to
-    return hosted.upgrade(connection, to, load_settings(schema=schema).schema)
+    kind, settings = connection.dialect.name, load_settings(schema=schema)
+    to = REVISION if to is None else to
+    if kind not in ("sqlite", "postgresql", "mysql", "mariadb"):
+        raise ConfigError(f"{kind} is not supported; use SQLite, PostgreSQL, MySQL or MariaDB")
+    if schema is not None and kind != "postgresql":
+        raise ConfigError(NO_SCHEMAS)
+    if kind in ("mysql", "mariadb"):
+        database = connection.exec_driver_sql("SELECT DATABASE()").scalar()
+        return SqlMigrations(_second(connection.engine), settings, database).upgrade(to)
+
+    from mistral_sched.migrations import env
+
+    location = connection.engine.url.set(query={}).render_as_string()
+    return env.upgrade(connection, location, settings, to)
+
+
+def _second(engine: sa.Engine) -> str | sa.Engine:
+    """How to connect to MySQL again. The host may have a driver that we cannot use."""
+    url = engine.url.set(drivername="mysql").render_as_string(hide_password=False)
+    return engine if engine.dialect.driver == "pymysql" else url
 
 
 def include_object(

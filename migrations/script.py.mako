@@ -1,14 +1,14 @@
 """${message}"""
 
-from mistral_sched.stores.sql.migration.additions import Addition
+from alembic.operations import Operations
 
 revision = "${up_revision}"
 down_revision = "${down_revision}"
-compatible_from = None  # or the oldest revision whose engines may start on this one
-
-ADDITIONS: list[Addition] = []
 
 
-def unknown_before(status: int, controls: dict[str, object]) -> list[str]:
-    """What the revision before this one would not understand of a job."""
-    return []
+def upgrade(op: Operations) -> None:
+    """Use the functions of steps.py, so that this can be cut short and run again."""
+
+
+def downgrade(op: Operations) -> None:
+    """Have losses.py refuse whatever the older format cannot hold."""

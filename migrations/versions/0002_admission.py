@@ -1,59 +1,43 @@
-"""Indexes by queue, notes for limits and pauses, history, and a way to admit older engines later.
-
-Upgrades, `db upgrade --sql` and downgrades are all derived from `ADDITIONS`.
-"""
+"""Indexes by queue, notes for limits and pauses, history, and a way to admit older engines."""
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql
+from alembic.operations import Operations
 
-from mistral_sched.stores.sql.migration.additions import (
-    Addition,
-    ByteOrder,
-    NewColumn,
-    NewIndex,
-    NewTable,
-)
+from mistral_sched.migrations import steps
+from mistral_sched.migrations.steps import ID, TEXT, in_byte_order
 
 revision = "0002"
 down_revision = "0001"
-compatible_from = None  # engines of 0001 refuse to start on any later schema
 
-TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
-HISTORY = "scheduler_history"
-
-
-def in_byte_order(length: int) -> sa.String:
-    return sa.String(length).with_variant(sa.String(length, collation="C"), "postgresql")
-
-
-ADDITIONS: list[Addition] = [
+JOBS, NOTES, HISTORY = "scheduled_jobs", "scheduler_notes", "scheduler_history"
+COLUMNS = (
     # Not in a table of its own, which engines would need a new grant to read.
-    NewColumn("mistral_sched_version", sa.Column("compatible_from", sa.String(32))),
-    ByteOrder("scheduled_jobs", "queue", length=64),
-    NewIndex("scheduled_jobs", "scheduled_jobs_queue", "status", "queue", "run_at"),
-    NewIndex("scheduled_jobs", "scheduled_jobs_blocked", "key", "run_at", "id", where="status = 4"),
-    NewIndex(
-        "scheduled_jobs",
-        "scheduled_jobs_queue_urgent",
-        "queue",
-        "priority",
-        "run_at",
-        where="priority > 0",
-    ),
-    NewTable(
-        "scheduler_notes",
-        sa.Column("name", in_byte_order(100), primary_key=True),
-        sa.Column("version", sa.String(36), nullable=False),
-        sa.Column("due_at", sa.Double, nullable=False),
-        sa.Column("value", TEXT, nullable=False),
-        indexes=[NewIndex("scheduler_notes", "scheduler_notes_due", "due_at")],
-        kept="name LIKE 'pause/%'",
-    ),
-    NewColumn("scheduled_jobs", sa.Column("postponed", sa.Integer), disposable=True),
-    NewColumn("scheduled_jobs", sa.Column("progress", TEXT), disposable=True),
-    NewTable(
+    ("mistral_sched_version", "compatible_from", sa.String(32)),
+    (JOBS, "postponed", sa.Integer()),
+    (JOBS, "progress", TEXT),
+)
+JOB_INDEXES = ("queue", "blocked", "queue_urgent")
+
+
+def upgrade(op: Operations) -> None:
+    for table, name, kind in COLUMNS:
+        if steps.lacks(op, table, name):
+            op.add_column(table, sa.Column(name, kind))
+    if steps.database(op) == "postgresql":
+        for suffix in JOB_INDEXES:  # an interrupted upgrade by 0.2.0 leaves an invalid one
+            op.execute(f"DROP INDEX IF EXISTS {JOBS}_{suffix}")
+        op.alter_column(JOBS, "queue", type_=in_byte_order(64))
+    steps.create_index(op, JOBS, "queue", "status", "queue", "run_at")
+    if steps.database(op) != "mysql":
+        steps.create_index(op, JOBS, "blocked", "key", "run_at", "id", where="status = 4")
+        urgent = ("queue", "priority", "run_at")
+        steps.create_index(op, JOBS, "queue_urgent", *urgent, where="priority > 0")
+
+    steps.create_notes(op)
+    steps.create_table(
+        op,
         HISTORY,
-        sa.Column("id", in_byte_order(36), primary_key=True),
+        sa.Column("id", ID, primary_key=True),
         sa.Column("outcome", sa.String(16), nullable=False),
         sa.Column("finished_at", sa.Double, nullable=False),
         sa.Column("expires_at", sa.Double, nullable=False),
@@ -68,32 +52,21 @@ ADDITIONS: list[Addition] = [
         sa.Column("error", TEXT),
         sa.Column("node_id", sa.String(36)),
         sa.Column("key", sa.String(250)),
-        indexes=[
-            NewIndex(HISTORY, f"{HISTORY}_finished", "finished_at"),
-            NewIndex(HISTORY, f"{HISTORY}_expires", "expires_at"),
-            NewIndex(HISTORY, f"{HISTORY}_func_name", "func_name", "finished_at"),
-            *(
-                NewIndex(
-                    *(HISTORY, f"{HISTORY}_{column}", column, "finished_at"),
-                    where=f'"{column}" IS NOT NULL',
-                    or_whole=True,
-                )
-                for column in ("key", "recurring")
-            ),
-        ],
-    ),
-]
-
-_STATUSES = range(5)
-_CONTROLS = ("retry", "if_waiting", "serial", "priority", "timeout", "queue", "key", "recurrence")
-_FIELDS = {"retry": 4, "recurrence": 5}
+    )
+    steps.create_index(op, HISTORY, "finished", "finished_at")
+    steps.create_index(op, HISTORY, "expires", "expires_at")
+    steps.create_index(op, HISTORY, "func_name", "func_name", "finished_at")
+    for name in ("key", "recurring"):
+        steps.create_index(op, HISTORY, name, name, "finished_at", where=f'"{name}" IS NOT NULL')
 
 
-def unknown_before(status: int, controls: dict[str, object]) -> list[str]:
-    """What 0001 would not understand of a job."""
-    unknown = [] if status in _STATUSES else [f"status {status}"]
-    for name, value in controls.items():
-        longer = isinstance(value, list) and len(value) > _FIELDS.get(name, 0)
-        if name not in _CONTROLS or longer:
-            unknown.append(f"control {name}")
-    return unknown
+def downgrade(op: Operations) -> None:
+    steps.drop_table(op, HISTORY)
+    steps.drop_table(op, NOTES)
+    for suffix in JOB_INDEXES:
+        steps.drop_index(op, JOBS, suffix)
+    if steps.database(op) == "postgresql":
+        op.alter_column(JOBS, "queue", type_=sa.String(64))
+    for table, name, _ in COLUMNS:
+        if steps.has(op, table, name):
+            op.drop_column(table, name)

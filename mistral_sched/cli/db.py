@@ -13,6 +13,7 @@ from mistral_sched.cli.target import Target
 from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.stores import copying, open_store, store_class
+from mistral_sched.stores.migrations import Migrations
 
 _NO_TABLES = "none"
 
@@ -42,24 +43,26 @@ def register(commands: Commands) -> None:
 
 def upgrade(args: Namespace, target: Target) -> None:
     """Create or upgrade the tables, and print the schema's revision."""
-    url = target.url(create=True)
-    store = store_class(url, target.settings)
+    migrations = _migrations(target.url(create=True), target.settings)
     if args.sql:
         since = args.since or _stored_revision(target) or _NO_TABLES
-        statements = store.upgrade_sql(url, target.settings, None if since == _NO_TABLES else since)
+        statements = migrations.upgrade_sql(None if since == _NO_TABLES else since)
         print(f"-- Upgrades mistral-sched from revision {since}. Stop at the first error.")
         for statement in statements:
             print(f"\n{statement};")
     elif args.since is not None:
         raise CommandError("--from is only for --sql; leave it out")
     else:
-        print(escape(store.upgrade(url, target.settings)))
+        print(escape(migrations.upgrade()))
+
+
+def _migrations(url: str, settings: Settings) -> Migrations:
+    return store_class(url, settings).migrations(url, settings)
 
 
 def _stored_revision(target: Target) -> str | None:
     try:
-        url = target.url()
-        return store_class(url).revision(url, target.settings)
+        return _migrations(target.url(), target.settings).current()
     except (ConfigError, StoreUnavailable) as error:
         complain(f"warning: assuming that there are no tables, unless --from says more: {error}")
         return None
@@ -67,14 +70,12 @@ def _stored_revision(target: Target) -> str | None:
 
 def downgrade(args: Namespace, target: Target) -> None:
     """Go back to an earlier schema, unless jobs would lose something, and print its revision."""
-    url = target.url()
-    print(escape(store_class(url, target.settings).downgrade(url, target.settings, args.to)))
+    print(escape(_migrations(target.url(), target.settings).downgrade(args.to)))
 
 
 def current(args: Namespace, target: Target) -> None:
     """Print the schema's revision."""
-    url = target.url()
-    revision = store_class(url, target.settings).revision(url, target.settings)
+    revision = _migrations(target.url(), target.settings).current()
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     if args.json:
@@ -98,7 +99,7 @@ def copy(args: Namespace, target: Target) -> None:
             shown_at = time.monotonic()
             print(f"Copied {count:,} so far...", file=sys.stderr)
 
-    store_class(args.to, settings).migrations(args.to, settings).upgrade()
+    _migrations(args.to, settings).upgrade()
     copied = copying.copy(source, open_store(args.to, settings), target.settings, progress)
     print_fields(
         {

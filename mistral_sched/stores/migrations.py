@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Iterable
 
 from mistral_sched.config.settings import Settings
+from mistral_sched.errors import SchemaError
 
 REVISION = "0003"
 """The format that this version reads and writes."""
@@ -40,3 +42,12 @@ class Migrations(abc.ABC):
         Raises:
             SchemaError: Jobs would lose something. Nothing is changed.
         """
+
+
+def refuse_if_live(location: str, nodes: Iterable[tuple[str, str]]) -> None:
+    """Raise if there is any of these nodes, each given as its role and its name."""
+    if live := sorted(f"{role} {name}" for role, name in nodes):
+        raise SchemaError(
+            f"cannot change the schema of {location} while these are live: {', '.join(live)}; "
+            "stop them, and run this again. One that was killed is live for engine_timeout more"
+        )

@@ -1,0 +1,65 @@
+"""Finds what a downgrade would lose. It reads format 0003, format 0002, or a mix of the two."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import SchemaError
+from mistral_sched.migrations.from_0003 import pages, parse
+
+_NAMED = 20
+_STATES = range(7)
+_LONGEST_LIMITED_QUEUE = 50
+_KNOWN_TO_0001 = {
+    *("retry", "if_waiting", "serial", "priority", "timeout", "queue", "key", "recurrence"),
+    "requested",  # no older format has it, and no job depends on it
+}
+_LOST_BY_0001 = {
+    "scheduler_history": "SELECT 'the record of job', id FROM scheduler_history",
+    "scheduler_queues": "SELECT 'the pause of queue', name FROM scheduler_queues",
+    "scheduler_schedules": "SELECT 'the pause of', name FROM scheduler_schedules WHERE paused",
+    "scheduler_notes": "SELECT 'the note', name FROM scheduler_notes WHERE name LIKE 'pause/%'",
+}
+_COLUMNS = ("id", "name", "state", "status", "options", "controls", "queue", "limit_name")
+
+
+def refuse_any(connection: sa.Connection, to: str) -> None:
+    found = _losses(connection, to)
+    if named := list(itertools.islice(found, _NAMED)):
+        rest = sum(1 for _ in found)
+        raise SchemaError(
+            f"schema {to} cannot hold {', '.join(named)}{f', and {rest:,} more' if rest else ''}; "
+            "let them finish or remove them, then downgrade again"
+        )
+
+
+def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
+    found = sa.inspect(connection)
+    for table, query in _LOST_BY_0001.items():
+        if to == "0001" and found.has_table(table):
+            rows = connection.execute(sa.text(query)).all()
+            yield from (f"{what} {_text(name)}" for what, name in rows)
+    for kind, table in (("job", "scheduled_jobs"), ("schedule", "scheduler_schedules")):
+        if found.has_table(table):
+            names = [each["name"] for each in found.get_columns(table) if each["name"] in _COLUMNS]
+            for row in itertools.chain.from_iterable(pages(connection, table, names)):
+                if lost := ", ".join(_lost_of(row, to)):
+                    yield f"{kind} {_text(row.get('name', row['id']))} ({lost})"
+
+
+def _lost_of(row: Mapping[str, Any], to: str) -> Iterator[str]:
+    if (state := row.get("state", row.get("status", 0))) not in _STATES:
+        yield f"state {state}"
+    if to == "0001":
+        options = parse(row.get("options", row.get("controls")))
+        yield from (f"option {name}" for name in options or () if name not in _KNOWN_TO_0001)
+    elif row.get("limit_name") and len(row["queue"].rpartition("~")[2]) > _LONGEST_LIMITED_QUEUE:
+        yield f"a limit, in a queue whose name has over {_LONGEST_LIMITED_QUEUE} characters"
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
