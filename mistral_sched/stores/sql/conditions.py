@@ -1,42 +1,58 @@
-"""The states of a job, and the three cases in which it may be taken from its owner, in SQL."""
+"""Conditions on jobs, in SQL: their states, when they may be taken, and what a `Filter` means."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
 import sqlalchemy as sa
 
-from mistral_sched.controls import LIMITED, line_of
-from mistral_sched.job import Limit
-from mistral_sched.records import SCHEDULE_PREFIX, Status
-from mistral_sched.stores.sql.dialects.base import Expression, Query, force_index
+from mistral_sched.records import State
+from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.spellings import spellings
+from mistral_sched.stores.sql.dialects.base import Dialect, Expression
+from mistral_sched.stores.sql.rows import JOBS, Source
 from mistral_sched.stores.sql.schema import jobs, nodes
 
 # A job is captured a moment before it is due, and a clock may step back. Searches for captures
 # look this far ahead in the index of due times.
 CAPTURE_MARGIN = 60.0
-QUEUE_INDEX = "scheduled_jobs_queue"
+_FAR = 1e15
 
-LIVE = jobs.c.status == Status.LIVE.value
-WAITING = jobs.c.captured_at.is_(None)
-CAPTURED = jobs.c.captured_at.is_not(None)
-FAILED = jobs.c.status.in_([Status.FAILED.value, Status.UNLOADABLE.value])
-UNSETTLED = jobs.c.status == Status.UNSETTLED.value
-# A literal, which a planner can match to the partial index of blocked jobs.
-BLOCKED = jobs.c.status == sa.literal_column(str(Status.BLOCKED.value))
-# What follows the prefix is hex. Not BETWEEN, where an early SQLAlchemy 2.0 misplaces a COLLATE.
-SCHEDULE = sa.and_(jobs.c.id >= SCHEDULE_PREFIX, jobs.c.id <= f"{SCHEDULE_PREFIX}g")
-ME = sa.bindparam("me", type_=sa.String)
-MINE = jobs.c.owner == ME  # implies a live job: no other has an owner
-HELD = sa.and_(MINE, jobs.c.attempt == sa.bindparam("token"), CAPTURED)
 
-POSTPONED = sa.func.coalesce(jobs.c.postponed, sa.literal_column("0"))
-IN_A_LINE = jobs.c.queue >= LIMITED  # no queue's own name sorts so late
-
-LIVE_OR_BLOCKED = sa.case((jobs.c.serial, Status.BLOCKED.value), else_=Status.LIVE.value)
-"""The status of a job that enters or re-enters: only settling may let a serial one through."""
+def number(value: int) -> Expression:
+    """A literal, which a planner can match to a partial index."""
+    return sa.literal_column(str(int(value)), sa.Integer)
 
 
 def seconds(name: str) -> Expression:
     return sa.bindparam(name, type_=sa.Double)
+
+
+def text(name: str) -> Expression:
+    return sa.bindparam(name, type_=sa.String)
+
+
+def finite(moment: float) -> float:
+    """MySQL has no infinity."""
+    return min(max(moment, -_FAR), _FAR)
+
+
+def in_states(states: Iterable[State], source: Source = JOBS) -> Expression:
+    return source.columns["state"].in_([number(state) for state in states])
+
+
+def unindexed_state(state: Expression) -> Expression:
+    """The planner cannot choose an index for this, so a write by id stays on the primary key."""
+    return jobs.c.state + number(0) == state
+
+
+READY = jobs.c.state == number(State.READY)
+WAITING = jobs.c.captured_at.is_(None)
+CAPTURED = jobs.c.captured_at.is_not(None)
+ME = text("me")
+MINE = jobs.c.owner == ME  # implies a ready job: no other has an owner
 
 
 def expired(now: Expression, expiry: Expression | float) -> Expression:
@@ -60,20 +76,113 @@ def abandoned(alive: Expression | None = None) -> Expression:
     return sa.and_(WAITING, _owner_not_in(serving))
 
 
-def in_queue(column: Expression, queue: Expression) -> Expression:
-    """In the queue itself, or in the line that any limit has for it."""
-    after_id = sa.func.substr(column, len(line_of(Limit(""))) + 1)
-    return (column == queue) | ((column >= LIMITED) & (after_id == queue))
-
-
 def _owner_not_in(condition: Expression) -> Expression:
     owners = sa.select(nodes.c.id).where(condition).correlate(None)
     return sa.or_(jobs.c.owner.is_(None), jobs.c.owner.not_in(owners))
 
 
-def by_due_index(query: Query) -> Query:
-    return force_index(query, jobs, "scheduled_jobs_due")
+def any_row(table: sa.Table, order: Iterable[Expression], *where: Expression) -> Expression:
+    """EXISTS, in the order of an index, so that the planner does not hope for an early hit."""
+    first = sa.select(number(1)).select_from(table).where(*where).order_by(*order).limit(1)
+    return first.correlate(None).scalar_subquery().is_not(None)
 
 
-def by_queue_index(query: Query) -> Query:
-    return force_index(query, jobs, QUEUE_INDEX)
+def due_time(source: Source, name: str) -> Expression:
+    """A parameter to compare with the source's due times. Each source converts its own copy."""
+    return sa.bindparam(name if source is JOBS else f"other_{name}", type_=source.due.type)
+
+
+def due_times(**moments: float) -> dict[str, float]:
+    """The parameters for `due_time`."""
+    return {f"{p}{name}": finite(at) for name, at in moments.items() for p in ("", "other_")}
+
+
+class Shape(NamedTuple):
+    """A filter without its values. Filters of one shape share their statements."""
+
+    states: tuple[State, ...]
+    flags: tuple[tuple[str, bool], ...]
+    given: tuple[str, ...]
+    """The names of its parameters."""
+
+    @classmethod
+    def of(cls, where: Filter) -> tuple[Shape, dict[str, Any]]:
+        """Return the parameters too."""
+        params: dict[str, Any] = {}
+        flags = []
+        for name, value in zip(Filter._fields, where, strict=True):
+            if value is None or name == "states":
+                continue
+            if isinstance(value, bool):
+                flags.append((name, value))
+            elif isinstance(value, tuple):
+                params |= {f"{name}_{n}": each for n, each in enumerate(value)}
+            elif name in ("due_by", "due_after"):
+                params |= due_times(**{name: value})
+            elif name == "text" and value:
+                params["text"] = _escape(value)
+                params |= {f"spelling_{n}": _escape(s) for n, s in enumerate(spellings(value))}
+            elif name != "text":
+                params[name] = finite(value) if name == "failed_by" else value
+        return cls(where.states, tuple(flags), tuple(params)), params
+
+    def each(self, name: str) -> list[Expression]:
+        """The parameters that hold the items of a tuple."""
+        return [text(given) for given in self.given if given.rpartition("_")[0] == name]
+
+    def indexed(self, dialect: Dialect, source: Source) -> list[Expression]:
+        """What an index can answer while it gives jobs in due order. The states are left out."""
+        found = []
+        if "key" in self.given:
+            found.append(dialect.same_text(source.columns["key"], text("key")))
+        elif len(queues := self.each("queues")) == 1:
+            found.append(source.columns["queue"] == queues[0])
+        if "due_by" in self.given:
+            found.append(source.due <= due_time(source, "due_by"))
+        if "due_after" in self.given:
+            found.append(source.due > due_time(source, "due_after"))
+        if ("tick", False) in self.flags:  # no index has it, but it passes over few jobs
+            found.append(~source.columns["tick"])
+        return found
+
+    def unindexed(self, dialect: Dialect, source: Source) -> list[Expression]:
+        """What only reading the row can answer."""
+        column, queues = source.columns, self.each("queues")
+        is_set = {"running": "captured_at", "has_key": "key", "has_schedule": "schedule"}
+        found = []
+        for name, wanted in self.flags:
+            flag = column[is_set[name]].is_not(None) if name in is_set else column[name]
+            if (name, wanted) != ("tick", False):
+                found.append(flag if wanted else ~flag)
+        if len(queues) > 1 or (queues and "key" in self.given):
+            found.append(column["queue"].in_(queues))
+        for name in ("func_name", "limit_name"):
+            if name in self.given:
+                found.append(dialect.same_text(column[name], text(name)))
+        if "owner" in self.given:
+            found.append(column["owner"] == text("owner"))
+        if "failed_by" in self.given:
+            found.append(column["failed_at"] <= seconds("failed_by"))
+        if node_ids := self.each("untried_by"):
+            tried = sa.func.coalesce(column["tried_by"], "", type_=sa.Text)
+            found.append(sa.or_(*(~tried.contains(node_id) for node_id in node_ids)))
+        if "text" in self.given:
+            found.append(self._mentions(source))
+        return found
+
+    def all(self, dialect: Dialect, source: Source) -> list[Expression]:
+        return [*self.indexed(dialect, source), *self.unindexed(dialect, source)]
+
+    def _mentions(self, source: Source) -> Expression:
+        def column(name: str) -> Expression:
+            return sa.type_coerce(source.columns[name], sa.Text)
+
+        shown = sa.func.coalesce(column("factory_name") + "().", "") + column("func_name")
+        pairs = [(each, text("text")) for each in (shown, column("key"), column("error"))]
+        pairs += [(column(n), s) for n in ("arguments", "progress") for s in self.each("spelling")]
+        return sa.or_(*(each.icontains(sought, escape="/") for each, sought in pairs))
+
+
+def _escape(sought: str) -> str:
+    """For LIKE."""
+    return re.sub(r"([/%_])", r"/\1", sought)

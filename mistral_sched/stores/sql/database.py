@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import sqlalchemy as sa
 
 from mistral_sched import awaiting
 from mistral_sched.clock import Clock, RemoteClock, StoreClock
 from mistral_sched.stores.sql.dialects import dialect_for
-from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Pool
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Pool
 
 T = TypeVar("T")
 
 POOL_SIZE = 4
+_LOOKUP_POOL_SIZE = 2
+
+
+class Run(Protocol):
+    def __call__(self, work: Callable[[Connection], T], /) -> T: ...
 
 
 def off_loop(work: Callable[[], T]) -> T:
@@ -35,68 +41,68 @@ class Database:
     ) -> None:
         self.dialect = dialect_for(connection, timeout, schema)
         self.timeout = timeout
-        self.before_first_use: Callable[[Link], None] | None = None
-        # Two pools, so that no crowd of callers can hold up a renewal.
-        self._for_callers = Pool(self.dialect, POOL_SIZE)
-        self._for_engine = Pool(self.dialect, POOL_SIZE)
+        self.before_first_use: Callable[[Connection], None] | None = None
+        # The pools are apart, so that no crowd of callers can hold up a renewal.
+        sizes = (POOL_SIZE, POOL_SIZE, _LOOKUP_POOL_SIZE)
+        self._pools = callers, engine, _ = [Pool(self.dialect, size) for size in sizes]
+        self.for_caller: Run = functools.partial(self._run, callers)
+        self.for_engine: Run = functools.partial(self._run, engine)
+        self.for_lookup = self.for_caller
+        """For short reads that engines and callers both make. See `expect_engine`."""
+        self.outside_transaction: Run = functools.partial(self._run, callers, bare=True)
+        """For work that begins its own transactions, even behind a pooler."""
 
         server_time = self.dialect.server_time()
         self.now: sa.ColumnElement[float]
         if clock is None and server_time is not None:
             self.now = server_time
             self._select_now = str(sa.select(server_time).compile(self.dialect.engine))
-            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_caller(self.read_clock))
+            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_lookup(self._read_time))
         else:
             self.clock = StoreClock(clock or Clock())
             self.now = sa.bindparam("now", callable_=self.clock.earliest, type_=sa.Double)
 
-    def for_caller(self, work: Callable[[Link], T]) -> T:
-        return self.run(self._for_callers, work)
+    def expect_engine(self) -> None:
+        """Keep lookups from waiting behind a caller's lock or search. A client needs no more."""
+        self.for_lookup = functools.partial(self._run, self._pools[-1])
 
-    def for_engine(self, work: Callable[[Link], T]) -> T:
-        return self.run(self._for_engine, work)
-
-    def outside_transaction(self, work: Callable[[Link], T]) -> T:
-        """For work that begins its own transactions, even behind a pooler."""
-        return self.run(self._for_callers, work, bare=True)
-
-    def run(self, pool: Pool, work: Callable[[Link], T], *, bare: bool = False) -> T:
+    def _run(self, pool: Pool, work: Callable[[Connection], T], *, bare: bool = False) -> T:
         """Only a conflict is retried: after any other error, a write may have landed."""
         if awaiting.bridge.get():
-            return off_loop(lambda: self.run(pool, work, bare=bare))
+            return off_loop(lambda: self._run(pool, work, bare=bare))
         give_up_at = time.monotonic() + self.timeout
         while True:
-            link, reusable = None, False
+            conn, reusable = None, False
             try:
-                link = pool.acquire()
+                conn = pool.acquire()
                 if check := self.before_first_use:
-                    check(link)
+                    check(conn)
                     self.before_first_use = None
-                link.connect()
-                if link.needs_transaction and not bare:
-                    with link.transaction():
-                        result = work(link)
+                conn.connect()
+                if conn.needs_transaction and not bare:
+                    with conn.transaction():
+                        result = work(conn)
                 else:
-                    result = work(link)
-                self.dialect.after_work(link)
+                    result = work(conn)
+                self.dialect.after_work(conn)
                 reusable = True
             except DRIVER_ERRORS as error:
-                if link is not None and link.timed_out:
+                if conn is not None and conn.timed_out:
                     self.close()  # or each idle connection to a frozen server costs a timeout
                 cause = getattr(error, "orig", error)
                 if not self.dialect.is_conflict(cause) or time.monotonic() > give_up_at:
-                    raise self.dialect.translate(error, link) from None
+                    raise self.dialect.translate(error, conn) from None
             else:
                 return result
             finally:
-                if link is not None:
-                    pool.release(link, reusable=reusable)
+                if conn is not None:
+                    pool.release(conn, reusable=reusable)
             time.sleep(random.uniform(0, 0.02))
 
     def close(self) -> None:
-        self._for_callers.close()
-        self._for_engine.close()
+        for pool in self._pools:
+            pool.close()
 
-    def read_clock(self, link: Link) -> None:
+    def _read_time(self, conn: Connection) -> None:
         """The shorter the round trip, the better we know the time, and the less late jobs are."""
-        self.clock.observe(link.send(self._select_now, [()]).fetchone()[0], link.asked_at)
+        self.clock.observe(conn.send(self._select_now, [()]).fetchone()[0], conn.asked_at)

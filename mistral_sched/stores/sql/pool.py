@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 import sqlalchemy as sa
@@ -45,16 +46,34 @@ class Server(Protocol):
     own_addresses: set[Hashable]
 
     def fileno(self, raw: Any) -> int | None: ...
-    def set_up(self, link: Link) -> None: ...
-    def address(self, connection: sa.Connection) -> Hashable | None: ...
-    def begin(self, link: Link) -> None: ...
-    def translate(self, error: Exception, link: Link | None) -> SchedulerError: ...
+    def set_up(self, conn: Connection) -> None: ...
+    def address(self, raw: Any, url: sa.URL) -> Hashable | None: ...
+    def begin(self, conn: Connection) -> None: ...
+    def translate(self, error: Exception, conn: Connection | None) -> SchedulerError: ...
 
 
-class Link:
+class AnyConnection(Protocol):
+    """What statements are run on: a `Connection` of ours, or a caller's transaction."""
+
+    @property
+    def schemas(self) -> Mapping[str, str]:
+        """Where each table is, if the connection's settings are not ours to choose."""
+
+    def execute(self, statement: sa.Executable, params: Params | None = None) -> Any: ...
+    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows: ...
+    def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any: ...
+    def transaction(self) -> AbstractContextManager[None]: ...
+
+
+class Rollback(Exception):
+    """Undoes a `Connection.transaction()`, and leaves the connection usable."""
+
+
+class Connection:
     """One connection, in autocommit mode. It is opened on first use, by one thread at a time."""
 
     def __init__(self, dialect: Server) -> None:
+        self.schemas: Mapping[str, str] = {}
         self.timeout = dialect.timeout
         self.deadline = math.inf
         self.timed_out = False
@@ -73,7 +92,7 @@ class Link:
         self._in_transaction = False
 
     @property
-    def connection(self) -> sa.Connection:
+    def sqlalchemy(self) -> sa.Connection:
         return self._connection or self.connect()
 
     def connect(self) -> sa.Connection:
@@ -87,14 +106,14 @@ class Link:
                 self._driver_fd, self._socket = fd, _duplicate(fd)
                 self._selector.register(self._socket, selectors.EVENT_READ)
             self._dialect.set_up(self)
-            if (address := self._dialect.address(self._connection)) is not None:
+            if (address := self._dialect.address(self.raw, engine.url)) is not None:
                 self._dialect.own_addresses.add(address)
         return self._connection
 
     @property
     def raw(self) -> Any:
         """The driver's own connection."""
-        return self.connection.connection.dbapi_connection
+        return self.connect().connection.dbapi_connection
 
     def execute(
         self,
@@ -103,7 +122,7 @@ class Link:
         *,
         blocks_for: float = 0,
     ) -> sa.CursorResult[Any]:
-        connection = self.connection
+        connection = self.connect()
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout + blocks_for
         try:
@@ -131,7 +150,7 @@ class Link:
 
     @contextlib.contextmanager
     def bounded(self) -> Iterator[None]:
-        """Apply the timeout to work that goes to `connection` directly."""
+        """Apply the timeout to work that goes to `sqlalchemy` directly."""
         self.deadline = time.monotonic() + self.timeout
         try:
             yield
@@ -141,17 +160,26 @@ class Link:
     def rows(self, statement: sa.Executable | str, params: Params | None = None) -> Rows:
         return self.execute(statement, params).all()
 
+    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+        """The driver's own rows, which are cheaper. A flag in them may be 0 or 1."""
+        with self.execute(statement, params) as result:
+            rows: Rows = result.cursor.fetchall()
+        return rows
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Joins an open transaction. There is no rollback: a link that raised is closed."""
+        """Joins an open transaction. Any error but `Rollback` ends it by closing the connection."""
         if self._in_transaction:
             yield
             return
         self._dialect.begin(self)
-        self._in_transaction = True
-        yield
+        self._in_transaction, end = True, "COMMIT"
+        try:
+            yield
+        except Rollback:
+            end = "ROLLBACK"
         self._in_transaction = False
-        self.execute("COMMIT")
+        self.execute(end)
 
     def readable(self, timeout: float = 0) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))
@@ -225,13 +253,13 @@ def _duplicate(fd: int) -> socket.socket:
 
 
 class Pool(ForkAware):
-    """At most `size` links, with a watchdog thread for as long as any is open."""
+    """At most `size` connections, with a watchdog thread for as long as any is open."""
 
     def __init__(self, dialect: Server, size: int) -> None:
         self._dialect = dialect
         self._size = size
         self._timeout = dialect.timeout
-        self._inherited: list[Link] = []
+        self._inherited: list[Connection] = []
         self._reset()
         self._watch_forks()
 
@@ -239,35 +267,36 @@ class Pool(ForkAware):
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._emptied = threading.Condition(self._lock)
-        self._idle: list[Link] = []
-        self._busy: set[Link] = set()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
         self._watched = False
         self._paused = False
 
-    def acquire(self) -> Link:
+    def acquire(self) -> Connection:
         with self._lock:
-            if not (self._has_room() or self._freed.wait_for(self._has_room, self._timeout)):
+            is_full = len(self._busy) >= self._size or self._paused
+            if is_full and not self._freed.wait_for(self._has_room, self._timeout):
                 raise TimeoutError(f"no connection came free in {self._timeout:g} s")
             while self._idle and self._idle[-1].was_closed():
                 self._idle.pop().close()
-            link = self._idle.pop() if self._idle else Link(self._dialect)
+            conn = self._idle.pop() if self._idle else Connection(self._dialect)
             if not self._watched:
                 threading.Thread(
                     target=self._watch, name="mistral_sched-watchdog", daemon=True
                 ).start()
                 self._watched = True
-            self._busy.add(link)
-            return link
+            self._busy.add(conn)
+            return conn
 
-    def release(self, link: Link, *, reusable: bool) -> None:
+    def release(self, conn: Connection, *, reusable: bool) -> None:
         with self._lock:
-            self._busy.discard(link)
+            self._busy.discard(conn)
             self._freed.notify()
             if reusable:
-                link.used_at = time.monotonic()
-                self._idle.append(link)
+                conn.used_at = time.monotonic()
+                self._idle.append(conn)
             else:
-                link.close()
+                conn.close()
             if self._paused:
                 self._emptied.notify_all()
 
@@ -285,10 +314,10 @@ class Pool(ForkAware):
             while self._busy or self._idle:
                 self._emptied.wait(min(self._timeout / 10, 1))
                 now = time.monotonic()
-                for link in self._busy:
-                    if now > link.deadline:
-                        link.timed_out = True
-                        link.interrupt()
+                for conn in self._busy:
+                    if now > conn.deadline:
+                        conn.timed_out = True
+                        conn.interrupt()
                 while self._idle and now - self._idle[0].used_at > MAX_IDLE:
                     self._idle.pop(0).close()
             self._watched = False
@@ -306,7 +335,7 @@ class Pool(ForkAware):
             self._freed.notify_all()
 
     def _after_fork_in_child(self) -> None:
-        for link in (*self._idle, *self._busy):
-            link.disown()
-            self._inherited.append(link)  # kept, so that no finalizer ever runs
+        for conn in (*self._idle, *self._busy):
+            conn.disown()
+            self._inherited.append(conn)  # kept, so that no finalizer ever runs
         self._reset()

@@ -214,6 +214,7 @@ schedules = sa.Table(
     sa.Column("factory_name", sa.String(255)),
     sa.Column("arguments", TEXT),
     sa.Column("serializers", TEXT),
+    sa.Column("context", TEXT),
     sa.Column("key", sa.String(250)),
     sa.Column("options", TEXT),
     sa.Column("queue", sa.String(64), nullable=False),
@@ -275,6 +276,9 @@ SMALL_TABLES: dict[type[Row], sa.Table] = {
     LostNode: lost_nodes,
     CopyReceipt: copies,
 }
+
+EXPIRING = {history: "scheduler_history_expires", limits: None, lost_nodes: None}
+"""The tables that have `expires_at`, each with its index on that."""
 
 _WAITS_FOR = {
     State.HELD_NEW: "key",

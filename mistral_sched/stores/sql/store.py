@@ -1,431 +1,341 @@
-"""The work-stealing scheduler's table."""
+"""The store on SQLite, PostgreSQL, MariaDB, MySQL and Galera."""
 
 from __future__ import annotations
 
 import functools
-import logging
+import itertools
+import random
+import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.clock import Clock, RemoteClock
+from mistral_sched.batches import batched
+from mistral_sched.clock import Clock
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import MAX_PRIORITY, PLAIN
-from mistral_sched.errors import SchedulerError
-from mistral_sched.job import StoredJob
-from mistral_sched.records import Capture, Claimant, Failure, NewJob, Secret, Status, Timer
-from mistral_sched.stores import unloadable
-from mistral_sched.stores.base import Filters, Session, Store
-from mistral_sched.stores.lines import Hint
-from mistral_sched.stores.sql import conditions as when
-from mistral_sched.stores.sql import engines, migrate, schema
-from mistral_sched.stores.sql.admission import SqlAdmission
-from mistral_sched.stores.sql.archive import SqlArchive
-from mistral_sched.stores.sql.conditions import (
-    CAPTURED,
-    FAILED,
-    HELD,
-    LIVE,
-    ME,
-    MINE,
-    WAITING,
-    seconds,
+from mistral_sched.errors import InvalidJob, StoreUnavailable
+from mistral_sched.records import Edit, Finished, Job, Node, Roster, Secret, Timer
+from mistral_sched.stores.base import (
+    Changes,
+    Diagnosis,
+    Overdue,
+    R,
+    Store,
+    Transaction,
+    Unowned,
+    Urgent,
+    View,
 )
+from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
+from mistral_sched.stores.sql import engines, migrate, ownership, schema, writes
+from mistral_sched.stores.sql.conditions import finite
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Expression
-from mistral_sched.stores.sql.groups import SqlGroups
-from mistral_sched.stores.sql.history import SqlHistory
-from mistral_sched.stores.sql.keys import SqlKeys
-from mistral_sched.stores.sql.legacy import SqlLegacyTable
-from mistral_sched.stores.sql.pool import Link
-from mistral_sched.stores.sql.queries import Queries
-from mistral_sched.stores.sql.registry import SqlRegistry
-from mistral_sched.stores.sql.schedules import SqlSchedules
-from mistral_sched.stores.sql.schema import CALL_COLUMNS, jobs
-from mistral_sched.stores.sql.sessions import Sessions
-from mistral_sched.stores.sql.survey import Survey
-from mistral_sched.stores.sql.table import RowMaker, SqlTable, read_call, tokens, unless_large
-from mistral_sched.stores.sql.transactions import CallerTransactions
-from mistral_sched.stores.survey import Census, Page, Search
+from mistral_sched.stores.sql.dialects.base import Change, Expression
+from mistral_sched.stores.sql.nodes import Nodes
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Rollback
+from mistral_sched.stores.sql.reads import PER_STATEMENT, Reader
+from mistral_sched.stores.sql.rows import JOBS, Source, read_jobs
+from mistral_sched.stores.sql.transactions import Transactions
+from mistral_sched.stores.sql.view import SqlView
 
-LOG = logging.getLogger(__name__)
-
-_COLUMNS = ("id", "run_at", "key", "owner", "captured_at", "attempt", *CALL_COLUMNS)
-_CONTROLLED_COLUMNS = (*_COLUMNS, "status", "controls", "queue", "priority", "serial")
-_QUEUE = sa.bindparam("my_queue", type_=sa.String)
-_MY_QUEUE = jobs.c.queue == _QUEUE
-_UNCOUNTED = sa.bindparam("uncounted", type_=sa.Integer)
-_UNCOUNT = jobs.c.attempt - _UNCOUNTED
-_TIMER = jobs.c["id", "run_at", "crashes", "priority"]
-_CALL = list(jobs.c[CALL_COLUMNS])
-_LIVE_UNINDEXED = jobs.c.status + 0 == Status.LIVE.value
-"""As `LIVE`, but the planner cannot choose an index for it."""
-_IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
+_MAX_PAUSE = 0.02
 
 
-class SqlStore(SqlTable, Store):
+class SqlStore(Store):
+    migrations = migrate.SqlMigrations
     joins_transactions = True
     takes_schema = True  # though every dialect but PostgreSQL refuses it
+    max_edits = 1_000_000
 
     def __init__(
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
-        self._connection = connection = engines.synchronous(connection)
-        db = Database(connection, settings.store_timeout, clock, schema=settings.schema)
-        self._calls = calls = db.dialect.placed(schema.legacy_table(settings.legacy_table))
-        sessions = Sessions(db, (jobs, calls, schema.history))
-        transactions = CallerTransactions(db.dialect, sessions)
-        super().__init__(
-            db,
-            transactions,
-            jobs,
-            columns=_COLUMNS,
-            held=HELD,
-            renewed={"captured_at": db.now},
-            released={"captured_at": None, "attempt": _UNCOUNT},
-            cancelled=jobs.c.cancelled,
-            call=_CALL,
-        )
+        connection = engines.synchronous(connection)
+        self._settings = settings
+        self._db = db = Database(connection, settings.store_timeout, clock, schema=settings.schema)
+        self._dialect = dialect = db.dialect
         self.clock = db.clock
-        self._own_url = Secret(db.dialect.engine.url.render_as_string(hide_password=False))
-        self.registry = SqlRegistry(db, calls)
-        self.legacy = legacy = SqlLegacyTable(db, transactions, calls, self, settings)
-        self.keys = SqlKeys(db, self)
-        self.schedules = SqlSchedules(db, self)
-        self.admission = SqlAdmission(db)
-        self.history = history = SqlHistory(db, self, sessions, calls)
-        self.groups = SqlGroups(db, sessions, history, calls)
-        self.archive = SqlArchive(db)
-        self._sessions = sessions
-        self._legacy_time = legacy.execution_time
-        self._queries = Queries(db, transactions, calls)
-        self._survey = Survey(db, calls)
-        # Each statement is built once: that costs more than running it.
-        self._prepare_captures(db.now)
-        self._prepare_outcomes(db.now)
-        self._prepare_takeovers(db.now)
-        self._prepare_reads()
-        if hints := db.dialect.hint_line:
-            self.hint_line = functools.partial(hints, db.dialect)
-        if locks := db.dialect.lock_line:
-            self.lock_line = functools.partial(locks, db.dialect)
+        self.notifier = dialect.notifier(db.for_caller)
+        self.pause_between_batches = dialect.writers_retry_within
+        self.session_locks = dialect.session_locks
+        self.url = Secret(dialect.engine.url.render_as_string(hide_password=False))
+        self.connector = functools.partial(engines.for_child, connection)
 
-        def check_schema(link: Link) -> None:
-            migrate.ensure_current(link, db.dialect, calls)
-            legacy.inspect(link)
-            sessions.inspect(link)
+        sources = self._sources()
+        self._job_tables = [source.table for source in sources]
+        self._reader = Reader(db, sources)
+        self._nodes = Nodes(db, self._heartbeat_columns())
+        self._transactions = Transactions(db, [*self._job_tables, schema.history])
+        self._ownership = ownership.prepare(dialect, db.now)
+        self._purges = [
+            dialect.changer(Change(table, at <= db.now, order_by=[at], index=index))
+            for table, index in schema.EXPIRING.items()
+            for at in [table.c.expires_at]
+        ]
 
-        db.before_first_use = check_schema
-        if db.dialect.embedded:
+        db.before_first_use = self._inspect
+        if dialect.embedded:
             # Now, because the first use may come while the caller holds the only write lock.
             db.for_caller(lambda _: None)
 
-    @classmethod
-    def upgrade(cls, url: str, settings: Settings) -> str:
-        return migrate.upgrade(
-            url, settings.legacy_table, settings.store_timeout, schema=settings.schema
-        )
+    # What a subclass that keeps jobs in another table can change.
 
-    @classmethod
-    def upgrade_sql(cls, url: str, settings: Settings, since: str | None) -> list[str]:
-        return migrate.upgrade_sql(url, settings.legacy_table, since, settings.schema)
+    def _sources(self) -> list[Source]:
+        return [JOBS]
 
-    @classmethod
-    def downgrade(cls, url: str, settings: Settings, to: str | None) -> str:
-        return migrate.downgrade(url, settings.store_timeout, to=to, schema=settings.schema)
+    def _heartbeat_columns(self) -> list[Expression]:
+        return []
 
-    @classmethod
-    def revision(cls, url: str, settings: Settings) -> str | None:
-        return migrate.current(url, settings.store_timeout, schema=settings.schema)
+    def _inspect(self, conn: Connection) -> None:
+        migrate.ensure_current(conn, self._dialect, self._settings)
+        self._transactions.inspect(conn)
 
-    def _prepare_captures(self, now: Expression) -> None:
-        changer = self._db.dialect.changer
+    def _insert(self, conn: AnyConnection, jobs: Sequence[Job]) -> None:
+        writes.insert_jobs(self._dialect, conn, jobs)
 
-        # Not `run_at <= ...`, which would tempt the planner from the primary key.
-        due = jobs.c.run_at - seconds("ahead") <= now
-        captured = {"attempt": jobs.c.attempt + sa.case((WAITING, 1), else_=0), "captured_at": now}
-        claimed = captured | {"owner": ME}
-        claimable = _LIVE_UNINDEXED & (WAITING | MINE) & due
+    # Writing jobs.
 
-        def fields(call: Sequence[Expression]) -> list[Expression]:
-            before = jobs.c["attempt", "run_at", "crashes"]
-            after = jobs.c["controls", "failures", "cancelled"]
-            return [*before, *call, *after, when.POSTPONED]
+    def insert(
+        self, jobs: Sequence[Job], tx: Transaction = None, *, if_key_unused: bool = False
+    ) -> bool:
+        if if_key_unused:
+            [job] = jobs
+            return self._db.for_caller(lambda c: writes.insert_if_key_unused(self._dialect, c, job))
+        if tx is None:
+            self._db.for_caller(lambda conn: self._insert(conn, jobs))
+        else:
+            joined = self._transactions.join(tx, schema.jobs)
+            self._insert(joined, jobs)
+            self._transactions.note_inserted(joined.adapter, jobs)
+        return True
 
-        whole, if_small = fields(_CALL), fields(unless_large(_CALL, self._db.dialect.length))
-        self._capture = changer(Change(jobs, MINE & due, captured, whole))
-        self._claim = changer(Change(jobs, claimable, claimed, whole))
-        self._prefetch = changer(Change(jobs, MINE & due, captured, if_small))
-        self._prefetch_claim = changer(Change(jobs, claimable, claimed, if_small))
-
-    def _prepare_outcomes(self, now: Expression) -> None:
-        changer = self._db.dialect.changer
-        failed = {
-            "error": sa.bindparam("reason"),
-            "attempt": _UNCOUNT,
-            "failures": jobs.c.failures + 1 - _UNCOUNTED,
-            "captured_at": None,
-        }
-        for_good: dict[str, Any] = {"status": sa.bindparam("new_status"), "owner": None}
-        for_good["failed_at"] = sa.func.coalesce(seconds("first_failed_at"), now)
-        redacted = sa.bindparam("redacted", type_=jobs.c.context.type)
-        for_good["context"] = sa.func.coalesce(redacted, jobs.c.context)
-        self._mark_failed = changer(Change(jobs, HELD, failed | for_good))
-        self._fail_cancelled = changer(Change(jobs, HELD & jobs.c.cancelled, failed | for_good))
-        self._last_failure = sa.select(jobs.c.error, jobs.c.failed_at).where(
-            jobs.c.id == sa.bindparam("job")
-        )
-        waits = {"captured_at": None, "failed_at": None}  # a revived job has kept its `failed_at`
-        self._retry_later = changer(
-            Change(jobs, HELD & ~jobs.c.cancelled, failed | waits | {"run_at": seconds("retry_at")})
-        )
-        crashed = {"error": failed["error"], "crashes": jobs.c.crashes + 1, **waits}
-        self._redeliver = changer(Change(jobs, HELD, crashed))
-        self._set_error = changer(Change(jobs, HELD, {"error": failed["error"], "failed_at": None}))
-        later = {"run_at": seconds("retry_at"), "postponed": when.POSTPONED + 1}
-        later["error"] = sa.case((jobs.c.failed_at.is_(None), jobs.c.error))
-        self._postpone = changer(Change(jobs, HELD & ~jobs.c.cancelled, later | waits))
-        too_old = sa.and_(FAILED, ~when.SCHEDULE, jobs.c.failed_at <= now - seconds("age"))
-        self._purge = changer(Change(jobs, too_old, order_by=[jobs.c.status]))
-
-    def _prepare_takeovers(self, now: Expression) -> None:
-        changer = self._db.dialect.changer
-
-        def take(
-            where: Expression, index: str | None, *first_by: Expression, **values: Any
-        ) -> Changer:
-            crashes = jobs.c.crashes + sa.case((CAPTURED, 1), else_=0)
-            values = {"crashes": crashes, "captured_at": None, "owner": ME, **values}
-            order = (*first_by, jobs.c.run_at)
-            return changer(Change(jobs, where, values, list(_TIMER)[1:], order, index))
-
-        self._adopt = take(sa.and_(LIVE, _MY_QUEUE, _IN_SPAN, when.unowned(now)), when.QUEUE_INDEX)
-        # Each priority by name, so that its index is read only as far as the jobs are due. The
-        # `+ 0` keeps the planner off the index of all due jobs.
-        priorities = [sa.literal_column(str(n), sa.Integer) for n in range(1, MAX_PRIORITY + 1)]
-        urgent = jobs.c.priority.in_(priorities) & (jobs.c.priority > sa.literal_column("0"))
-        self._adopt_urgent = take(
-            sa.and_(
-                urgent,
-                _MY_QUEUE,
-                jobs.c.run_at <= now,
-                _LIVE_UNINDEXED,
-                when.unowned(now),
-            ),
-            None,
-            jobs.c.priority.desc(),
-        )
-        self._give_up = changer(Change(jobs, sa.and_(MINE, WAITING), {"owner": None}))
-        self._steal = take(
-            sa.and_(
-                LIVE,
-                jobs.c.run_at <= now + when.CAPTURE_MARGIN,
-                _MY_QUEUE,
-                jobs.c.owner != ME,
-                when.expired(now, seconds("expiry")) | when.overdue(now, seconds("overdue")),
-            ),
-            when.QUEUE_INDEX,
-        )
-        merges = sa.func.coalesce(jobs.c.controls, "").contains('"if_waiting":', autoescape=True)
-        merges &= ~when.SCHEDULE
-
-        @functools.lru_cache(8)
-        def revive(nodes: int) -> Changer:
-            def untried(mark: str) -> Expression:
-                return ~sa.func.coalesce(jobs.c.error, "").contains(sa.bindparam(mark))
-
-            by_any = sa.or_(sa.false(), *(untried(f"mark_{n}") for n in range(nodes)))
-            return take(
-                sa.and_(
-                    jobs.c.status == Status.UNLOADABLE.value,
-                    (when.SCHEDULE & untried("my_mark")) | (~when.SCHEDULE & by_any),
-                    when.in_queue(jobs.c.queue, _QUEUE),
-                ),
-                None,
-                status=sa.case((merges, Status.UNSETTLED.value), else_=when.LIVE_OR_BLOCKED),
-                owner=sa.case((~jobs.c.serial & ~merges, ME)),
-            )
-
-        self._revive = revive
-
-    def _prepare_reads(self) -> None:
-        self._owned = sa.select(*_TIMER).where(self._db.dialect.in_ids(jobs), MINE)
-        self._read_ahead = when.by_queue_index(
-            sa.select(*_TIMER)
-            .where(LIVE, _IN_SPAN, MINE, _MY_QUEUE)
-            .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > sa.bindparam("after_id")))
-            .order_by(jobs.c.run_at, jobs.c.id)
-            .limit(sa.bindparam("limit", type_=sa.Integer))
-        )
-
-    def _row(self, job: NewJob) -> tuple[Any, ...]:
-        attempt = 0 if job.captured_at is None else 1
-        return (job.id, job.run_at, job.key, job.owner, job.captured_at, attempt, *job.call)
-
-    def _controlled_row(self, job: NewJob) -> tuple[Any, ...]:
-        controls = job.controls or PLAIN
-        status = Status.UNSETTLED if job.keyed else Status.LIVE
-        status = status if job.settled is None else job.settled
-        text = job.controls and controls.to_json()
-        serial = controls.serial and job.keyed
-        return (*self._row(job), status.value, text, job.line, controls.priority, serial)
-
-    def _layout(self, jobs: Sequence[NewJob]) -> tuple[tuple[str, ...], RowMaker]:
-        """Plain jobs do not pay for the controls' columns."""
-        if any(job.controls for job in jobs):
-            return _CONTROLLED_COLUMNS, self._controlled_row
-        return super()._layout(jobs)
-
-    def _fail(self, link: Link, capture: Capture, failure: Failure) -> bool:
-        outcome = {
-            "new_status": (Status.UNLOADABLE if failure.unloadable else Status.FAILED).value,
-            "reason": failure.error,
-            "retry_at": failure.retry_at,
-            "uncounted": int(not failure.started),
-            "first_failed_at": None,
-            "redacted": capture.call.context,
-        }
-        if failure.unloadable:
-            for error, failed_at in link.rows(self._last_failure, {"job": capture.id}):
-                outcome["reason"] = unloadable.with_marks(error, capture, failure)
-                outcome["first_failed_at"] = failed_at
-        params = {**next(tokens([capture])), **outcome}
-        if failure.retry_at is None:
-            return bool(self._mark_failed(link, params))
-        # Its engine may not have heard yet that the job was cancelled.
-        return bool(self._retry_later(link, params) or self._fail_cancelled(link, params))
-
-    def postpone(self, capture: Capture, run_at: float) -> bool:
-        return bool(self._by_token(self._postpone, [capture], retry_at=run_at))
-
-    def redeliver(self, capture: Capture, reason: str) -> bool:
-        return bool(self._by_token(self._redeliver, [capture], reason=reason))
-
-    def _show_error(self, capture: Capture, error: str) -> None:
-        self._by_token(self._set_error, [capture], reason=error)
-
-    def _connector_for_child(self) -> Callable[[str], sa.Engine] | None:
-        return engines.for_child(self._connection)
-
-    def check_writable(self) -> None:
-        """A database checks the right to write before it finds that no row matches."""
-        writes: list[sa.Executable] = []
-        for table in (jobs, schema.nodes, schema.locks, schema.notes, schema.history, self._calls):
-            [key] = table.primary_key
-            nothing = table.select().where(sa.false())
-            writes.append(table.insert().from_select(list(table.c), nothing))
-            writes.append(table.update().values({key: key}).where(sa.false()))
-            if table is not schema.locks:
-                writes.append(table.delete().where(sa.false()))
-        self._db.for_caller(lambda link: [link.execute(write) for write in writes])
-
-    def _version_note(self) -> str | None:
-        return self._db.dialect.version_note()
-
-    def _identity(self) -> tuple[str, str]:
-        return self._db.for_caller(lambda link: self._db.dialect.identity(link, jobs))
-
-    def warnings(self) -> list[str]:
-        return self._db.for_caller(self._db.dialect.warnings)
-
-    def read_clock(self) -> None:
-        if isinstance(self.clock, RemoteClock):
-            self._db.for_engine(self._db.read_clock)
-
-    def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._capture, owner, ids, ahead)
-
-    def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._captures(self._claim, worker, ids, ahead)
-
-    def prefetch(
-        self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
-    ) -> list[Capture]:
-        return self._captures(self._prefetch_claim if claim else self._prefetch, owner, ids, ahead)
-
-    def _captures(
-        self, run: Changer, owner: str, ids: Sequence[str], ahead: float
-    ) -> list[Capture]:
+    def capture(
+        self, owner: str, ids: Sequence[str], ahead: float, *, from_anyone: bool = False
+    ) -> list[Job]:
+        run = self._ownership.capture_from_anyone if from_anyone else self._ownership.capture
         params = {"me": owner, "ids": ids, "ahead": ahead}
-        rows = self._db.for_engine(lambda link: run(link, params))
-        new = tuple.__new__  # a named tuple's own constructor would double the cost of a row
-        return [
-            new(Capture, (row[0], owner, row[1], row[2], row[3], read_call(row[4:9]), *row[9:]))
-            for row in rows
-        ]
+        return read_jobs(self._db.for_engine(lambda conn: run(conn, params)))
 
-    def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
-        return self._timers(_reader(self._owned), Claimant(owner), ids=ids)
+    def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
+        groups: dict[tuple[str | None, int], list[str]] = defaultdict(list)
+        for job in jobs:
+            # Galera's row locks hold on one node only. From another, we would abort the removal.
+            if not self._transactions.is_ending(job.id):
+                groups[job.owner, job.token].append(job.id)
+        each = [{"me": me, "old_token": token, "ids": ids} for (me, token), ids in groups.items()]
 
-    def read_ahead(self, claimant: Claimant, after: Timer, until: float, limit: int) -> list[Timer]:
-        span = {"since": after.run_at, "after_id": after.id, "until": until}
-        return self._timers(_reader(self._read_ahead), claimant, limit=limit, **span)
+        def work(conn: Connection) -> dict[str, bool]:
+            rows = (row for params in each for row in self._ownership.renew(conn, params))
+            return {job_id: bool(cancelled) for job_id, cancelled in rows}
 
-    def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
-        return self._timers(self._adopt, claimant, since=since, until=until, limit=limit)
+        return self._db.for_engine(work) if each else {}
 
-    def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:
-        return self._timers(self._adopt_urgent, claimant, limit=limit)
+    def change(
+        self, edits: Sequence[Edit], tx: Transaction = None, *, wait: bool = False
+    ) -> set[str]:
+        if tx is not None:
+            write = functools.partial(self._edit_all, edits=edits, wait=True)
+            return self._transactions.change(tx, schema.jobs, edits, write)
+        run = self._db.for_caller if wait else self._db.for_engine
+        write_group = functools.partial(writes.edit_jobs, self._dialect, wait=wait)
+        changed: set[str] = set()
+        # One call for each group, so that a conflict repeats none that is committed.
+        for group in writes.by_shape(edits):
+            try:
+                changed.update(run(functools.partial(write_group, edits=group)))
+            except InvalidJob:
+                if (escaped := list(map(writes.in_ascii, group))) == group:
+                    raise
+                changed.update(run(functools.partial(write_group, edits=escaped)))
+        return changed
+
+    def _edit_all(self, conn: AnyConnection, edits: Sequence[Edit], *, wait: bool) -> set[str]:
+        groups = writes.by_shape(edits)
+        return {
+            i for each in groups for i in writes.edit_jobs(self._dialect, conn, each, wait=wait)
+        }
+
+    def take(
+        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
+    ) -> list[Timer]:
+        times = {name: finite(value) for name, value in which._asdict().items()}
+        params = {**times, "me": owner, "my_queue": queue, "limit": limit}
+        run = self._ownership.take[type(which)]
+        return ownership.read_timers(self._db.for_engine(lambda conn: run(conn, params)))
 
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         params = {"me": owner, "ids": ids}
-        return {row[0] for row in self._db.for_engine(lambda link: self._give_up(link, params))}
+        return {row[0] for row in self._db.for_engine(lambda c: self._ownership.give_up(c, params))}
 
-    def steal(self, claimant: Claimant, expiry: float, overdue: float, limit: int) -> list[Timer]:
-        return self._timers(self._steal, claimant, expiry=expiry, overdue=overdue, limit=limit)
+    def decide(self, locks: Collection[str], plan: Callable[[View], Changes]) -> None:
+        dialect, locked = self._dialect, set[str]()
 
-    def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
-        marks = {f"mark_{n}": unloadable.mark(node_id) for n, node_id in enumerate(skip)}
-        marks["my_mark"] = unloadable.mark(claimant.owner)
-        return self._timers(self._revive(len(skip)), claimant, limit=limit, **marks)
+        def attempt(conn: Connection) -> bool:
+            """Return whether the changes were made."""
+            view = SqlView(dialect, self._reader, conn, frozenset(locked))
+            if not locks and (changes := plan(view)) == Changes():
+                return True
+            with conn.transaction():
+                if locks:
+                    writes.lock(dialect, conn, locks)
+                    changes = plan(view)
+                changed = self._edit_all(conn, changes.edits, wait=False)
+                if missed := {e.job.id: e.job for e in changes.edits if e.job.id not in changed}:
+                    found = view.get(missed)
+                    locked.update(job.id for job in found if _is_same(job, missed[job.id]))
+                    raise Rollback
+                writes.insert_jobs(dialect, conn, changes.inserts)
+                writes.put_and_delete(dialect, conn, changes.put, changes.delete)
+                return True
+            return False
 
-    def _timers(self, run: Changer, claimant: Claimant, **params: Any) -> list[Timer]:
-        params |= {"me": claimant.owner, "my_queue": claimant.queue}
-        rows = self._db.for_engine(lambda link: run(link, params))
-        return sorted(Timer(run_at, job_id, *rest) for job_id, run_at, *rest in rows)
+        give_up_at = time.monotonic() + self._db.timeout
+        for tries in itertools.count():
+            if self._db.outside_transaction(attempt):
+                return
+            if time.monotonic() > give_up_at:
+                raise StoreUnavailable(
+                    f"cannot use {dialect.location}: others kept changing or locking the same jobs "
+                    f"for {self._db.timeout:g} s (store_timeout)"
+                )
+            time.sleep(random.uniform(0, _MAX_PAUSE) if tries else 0)
 
-    def purge(self, older_than: float, limit: int) -> int:
-        params = {"age": older_than, "limit": limit}
-        return len(self._db.for_engine(lambda link: self._purge(link, params)))
+    def purge(self, limit: int) -> int:
+        params = {"limit": limit}
+        return self._db.for_engine(lambda conn: sum(len(run(conn, params)) for run in self._purges))
 
-    def announce(self, hint: Hint) -> None:
-        if self.hint_line:
-            try:
-                self._db.dialect.announce(hint.value, self._db.for_caller)
-            except SchedulerError as error:
-                LOG.debug("A hint was lost: %s", error)
+    # Reading.
 
-    def exists(self, filters: Filters, session: Session | None) -> bool:
-        return self._queries.exists(filters, session)
+    def timers(self, owner: str, queue: str, after: Timer, until: float, limit: int) -> list[Timer]:
+        span = {"since": finite(after.run_at), "after_id": after.id, "until": finite(until)}
+        params = {**span, "me": owner, "my_queue": queue, "limit": limit}
+        rows = self._db.for_engine(lambda conn: conn.tuples(self._ownership.timers, params))
+        return ownership.read_timers(rows)
 
-    def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
-        return self._queries.get(job_id, session)
+    def get(
+        self, ids: Collection[str], tx: Transaction = None, *, whole: bool = False
+    ) -> list[Job]:
+        if whole:
+            self._transactions.commits.catch_up()
+        # A caller's snapshot may be old, so it is asked only about what it may have written.
+        edited = set() if tx is None else self._transactions.written(tx).edited.intersection(ids)
+        others = set(ids) - edited
+        found: list[Job] = []
+        if others:
+            found = self._db.for_lookup(lambda conn: self._reader.get(conn, others, whole=whole))
+        if tx is not None:
+            found += self._get_in(tx, others - {job.id for job in found}, whole=whole)
+            found += self._get_in(tx, edited, whole=whole, latest=True)
+        return found
 
-    def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
-        self._transactions.catch_up()
-        return self._survey.find(search, limit, effort)
+    def _get_in(
+        self, tx: Transaction, ids: set[str], *, whole: bool = False, latest: bool = False
+    ) -> list[Job]:
+        found: list[Job] = []
+        for table in self._job_tables:
+            joined = self._transactions.join(tx, table, latest=latest and bool(ids))
+            found += self._reader.get(joined, ids - {job.id for job in found}, whole=whole)
+        return found
 
-    def census(self, effort: int) -> Census:
-        return self._survey.census(effort)
+    def find(
+        self,
+        where: Filter,
+        limit: int | None,
+        tx: Transaction = None,
+        *,
+        order: Order = "run_at",
+        reverse: bool = False,
+        after: Position | None = None,
+        max_rows: int | None = None,
+        whole: bool = False,
+    ) -> Page:
+        if whole:
+            self._transactions.commits.catch_up()
+        callers = [] if tx is None else [self._transactions.join(tx, t) for t in self._job_tables]
+        return self._reader.find(
+            where,
+            limit,
+            callers,
+            order=order,
+            reverse=reverse,
+            after=after,
+            max_rows=max_rows,
+            whole=whole,
+        )
 
-    def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
-        def write(update: sa.Update) -> bool:
-            if session is not None:
-                return self._sessions.change(session, update)
-            return self._db.for_caller(lambda link: link.execute(update).rowcount == 1)
+    def exists(self, where: Filter, tx: Transaction = None) -> bool:
+        # On our own connection: the caller's snapshot may still show a started job as waiting.
+        if self._reader.exists(where):
+            return True
+        inserted = [] if tx is None else self._transactions.written(tx).inserted
+        ids = [job.id for job in inserted if where.matches(job)]
+        # A savepoint may have undone them. The first is nearly always there, so it goes alone.
+        batches = [ids[:1], *batched(ids[1:], PER_STATEMENT)] if ids else []
+        return any(self._get_in(tx, set(some)) for some in batches)
 
-        calls, waits = self._calls, (~when.FAILED, WAITING, ~when.SCHEDULE, ~jobs.c.cancelled)
-        ours = jobs.update().where(jobs.c.id == job_id, *waits).values(run_at=run_at, owner=None)
-        theirs = calls.update().where(calls.c.id == job_id, ~calls.c.processing)
-        return write(ours) or write(theirs.values(execution_time=self._legacy_time(run_at)))
+    def count(self, where: Filter, max_rows: int | None = None) -> JobCounts:
+        return self._reader.count(where, max_rows)
 
-    def after_commit(self, session: Session, callback: Callable[[], None]) -> None:
-        self._transactions.note(self._transactions.sessions.join(session), [], callback)
+    def history(self, lookup: Lookup, limit: int) -> list[Finished]:
+        return self._reader.history(lookup, limit)
+
+    def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
+        return self._db.for_lookup(
+            lambda c: SqlView(self._dialect, self._reader, c).read(kind, keys)
+        )
+
+    # Nodes.
+
+    def register(self, node: Node) -> None:
+        self._db.expect_engine()
+        self._nodes.register(node)
+
+    def heartbeat(self, node: Node, soon: float) -> Roster:
+        return self._nodes.heartbeat(node, soon)[0]
+
+    def nodes(self) -> list[Node]:
+        return self._nodes.all()
+
+    def remove_node(self, node_id: str, heartbeat_at: float | None = None) -> bool:
+        return self._nodes.remove(node_id, heartbeat_at)
+
+    # The connection.
+
+    def after_commit(self, tx: Transaction, callback: Callable[[], None]) -> None:
+        self._transactions.adapt(tx).on_commit(callback)
+
+    def is_conflict(self, error: BaseException) -> bool:
+        causes = (error, getattr(error, "inner_exception", None))  # oslo.db wraps SQLAlchemy's
+        return any(
+            isinstance(cause, sa.exc.DBAPIError) and self._dialect.is_conflict(cause.orig or cause)
+            for cause in causes
+        )
+
+    def check(self, *, writable: bool = False) -> Diagnosis:
+        dialect = self._dialect
+        tables = [*self._job_tables, schema.nodes, schema.locks, schema.history]
+
+        def work(conn: Connection) -> Diagnosis:
+            for table in (*tables, *schema.SMALL_TABLES.values()) if writable else ():
+                _try_writes(conn, table)
+            database, server = dialect.identity(conn, schema.jobs)
+            return Diagnosis(database, server, dialect.version_note(), dialect.warnings(conn))
+
+        return self._db.for_caller(work)
 
     def close(self) -> None:
         self._db.close()
 
 
-def _reader(query: sa.Executable) -> Changer:
-    return lambda link, params: link.rows(query, params)
+def _is_same(job: Job, before: Job) -> bool:
+    return job.version == before.version and job.cancelled == before.cancelled
+
+
+def _try_writes(conn: Connection, table: sa.Table) -> None:
+    """A database checks the right to write before it finds that no row matches."""
+    [key] = table.primary_key
+    conn.execute(table.insert().from_select(list(table.c), table.select().where(sa.false())))
+    conn.execute(table.update().values({key: key}).where(sa.false()))
+    if table is not schema.locks:
+        conn.execute(table.delete().where(sa.false()))

@@ -1,138 +1,150 @@
-"""Writes in the caller's transaction, and notices when it has committed.
-
-SQLAlchemy has no event for that. A Connection's `commit` fires before the commit, and a
-Session's `after_commit` also fires for savepoints and inside an outer transaction. So we note
-the first, and a thread of ours sees the transaction end.
-"""
+"""Reaches the store's own tables through a caller's transaction, or refuses the transaction."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-import threading
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.forking import ForkAware
-from mistral_sched.pacing import Pacer
-from mistral_sched.records import NewJob
-from mistral_sched.stores.base import Session
-from mistral_sched.stores.sql.database import off_loop
-from mistral_sched.stores.sql.dialects.base import Dialect
-from mistral_sched.stores.sql.sessions import Joined, Sessions
-
-LOG = logging.getLogger(__name__)
-
-_THREAD = "mistral_sched-commits"
-_LINGER = 0.1
-_CATCH_UP = 1.0
-_STREAM_PAUSE = 0.015
-"""In a stream of commits, the jobs of so many seconds share one capture."""
-_MIN_PAUSE, _MAX_PAUSE = 0.0002, 0.005
+from mistral_sched.errors import ConfigError
+from mistral_sched.records import Edit, Job
+from mistral_sched.stores import uncommitted
+from mistral_sched.stores.base import Transaction
+from mistral_sched.stores.sql.adapters import Adapter, CommitWatcher, SqlAlchemyAdapter
+from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.sql.pool import Connection, Params, Rows
+from mistral_sched.stores.sql.schema import jobs
 
 
-@dataclass(eq=False)
-class _Written:
-    jobs: list[NewJob] = field(default_factory=list)
-    callbacks: list[Callable[[], None]] = field(default_factory=list)
+class Joined(NamedTuple):
+    """A caller's transaction, on which statements about one table run as on our own connection."""
+
+    adapter: Adapter
+    table: sa.Table
+    schemas: Mapping[str, str]
+    """For each table, the schema that holds it."""
+    prepare: Callable[[Any], sa.Executable] = lambda statement: statement
+
+    def execute(self, statement: sa.Executable, params: Params | None = None) -> Any:
+        """Name the table's schema, so that no search path or default database can mislead."""
+        schema = self.schemas.get(self.table.name)
+        named = {None: schema, self.table.schema: schema} if schema else {}
+        return self.adapter.execute(self.prepare(statement), params, named)
+
+    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+        return [tuple(row) for row in self.execute(statement, params).fetchall()]
+
+    def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> object:
+        return self.adapter.send(sql, rows)
+
+    def transaction(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
-class CallerTransactions(ForkAware):
-    def __init__(self, dialect: Dialect, sessions: Sessions) -> None:
-        self.sessions = sessions
-        self._dialect = dialect
-        self._after_fork_in_child()
-        self._watch_forks()
+@dataclass
+class Written:
+    """What a transaction has done here, including what a savepoint has undone."""
 
-    def _after_fork_in_child(self) -> None:
-        self._changed = threading.Condition()
-        self._hooked: weakref.WeakSet[sa.Connection] = weakref.WeakSet()
-        # A transaction that rolls back is simply forgotten.
-        self._open: weakref.WeakKeyDictionary[Any, _Written] = weakref.WeakKeyDictionary()
-        self._committing: list[tuple[sa.Transaction, _Written]] = []
-        self._watched = False
+    inserted: list[Job] = field(default_factory=list)
+    edited: set[str] = field(default_factory=set)
+    """The ids of the jobs that it has tried to edit."""
 
-    def note(
-        self, joined: Joined, jobs: Sequence[NewJob], after_commit: Callable[[], None]
-    ) -> None:
-        """Remember jobs that were just written."""
-        connection = joined.connection
-        if self._dialect.autocommits(connection.connection):
-            off_loop(after_commit)
-            return
-        if jobs:
-            joined.note_write()
-        with self._changed:
-            written = self._open.setdefault(connection.get_transaction(), _Written())
-            written.jobs += jobs
-            written.callbacks.append(after_commit)
-            if connection not in self._hooked:
-                self._hooked.add(connection)
-                sa.event.listen(connection, "commit", self._on_commit)
-                sa.event.listen(connection, "commit_twophase", self._on_commit)
 
-    def uncommitted(self, session: Session) -> list[NewJob]:
-        """The jobs written in the session's transaction, including any a savepoint has undone."""
-        if not self._open:
-            return []
-        transaction = self.sessions.connection_of(session).get_transaction()
-        with self._changed:
-            written = self._open.get(transaction) if transaction else None
-        return written.jobs if written else []
+class Transactions:
+    def __init__(self, db: Database, tables: Sequence[sa.Table]) -> None:
+        self.commits = CommitWatcher()
+        self._db = db
+        self._tables = tables
+        self._schemas: Mapping[str, str] = {}
+        self._identity: Hashable | None = None
+        self._checked: set[Hashable] = set()
+        self._info_key = object()
+        self._written: weakref.WeakKeyDictionary[Any, Written] = weakref.WeakKeyDictionary()
+        self._ending: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
-    def catch_up(self) -> None:
-        """Give the callbacks of ended transactions a moment, so that callers read their effects."""
-        if self._committing and threading.current_thread().name != _THREAD:
-            off_loop(self._wait_for_ended)
+    def adapt(self, tx: Transaction) -> Adapter:
+        dialect = self._db.dialect
+        adapter = tx if isinstance(tx, Adapter) else SqlAlchemyAdapter(tx, dialect, self.commits)
+        if (backend := adapter.url.get_backend_name()) not in dialect.names:
+            raise self._elsewhere(backend)
+        return adapter
 
-    def _wait_for_ended(self) -> None:
-        with self._changed:
-            ended = [entry for entry in self._committing if not entry[0].is_active]
-            self._changed.wait_for(
-                lambda: not any(entry in self._committing for entry in ended), _CATCH_UP
-            )
+    def join(self, tx: Transaction, table: sa.Table, *, latest: bool = False) -> Joined:
+        """With `latest`, statements reach rows as they are now, and not as in its snapshot.
 
-    def _on_commit(self, connection: sa.Connection, *_: object) -> None:
-        transaction = connection.get_transaction()
-        with self._changed:
-            if transaction is None or transaction not in self._open:
-                return
-            self._committing.append((transaction, self._open.pop(transaction)))
-            self._changed.notify_all()
-            if not self._watched:
-                # Not a daemon, so that a script's last commit is still announced. If no thread
-                # can start, the commit must go on all the same: the poller finds the jobs.
-                with contextlib.suppress(RuntimeError):
-                    threading.Thread(target=self._watch, name=_THREAD, daemon=False).start()
-                    self._watched = True
+        A connection is checked once for each address, so a job pays no statement for that.
+        """
+        adapter, dialect = self.adapt(tx), self._db.dialect
+        if (schemas := adapter.info.get(self._info_key)) is None:
+            schemas = adapter.info[self._info_key] = self._check(adapter)
+        joined = Joined(adapter, table, schemas)
+        if not latest:
+            return joined
+        dialect.catch_up(joined, self._db.for_caller)
+        return joined._replace(prepare=dialect.on_latest_rows)
 
-    def _watch(self) -> None:
-        pause, pacer = _MIN_PAUSE, Pacer(_STREAM_PAUSE)
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._committing, _LINGER):
-                    self._watched = False
-                    return
-                ended = [entry for entry in self._committing if not entry[0].is_active]
-            for _, written in ended:
-                for callback in written.callbacks:
-                    try:
-                        callback()
-                    except Exception:
-                        LOG.exception("Committed jobs were left for the poller")
-            if ended:
-                with self._changed:
-                    for entry in ended:
-                        self._committing.remove(entry)
-                    self._changed.notify_all()
-                pause = _MIN_PAUSE
-                if pacer.should_pause(len(ended)):
-                    time.sleep(pacer.pause)
-            else:
-                time.sleep(pause)
-                pause = min(pause * 1.25, _MAX_PAUSE)
+    def note_inserted(self, adapter: Adapter, new: Sequence[Job]) -> None:
+        if (transaction := adapter.current()) is not None:
+            uncommitted.note(transaction, adapter.session)
+            self._written.setdefault(transaction, Written()).inserted += new
+
+    def change(
+        self,
+        tx: Transaction,
+        table: sa.Table,
+        edits: Sequence[Edit],
+        write: Callable[[Joined], set[str]],
+    ) -> set[str]:
+        """Have `write` make the edits, and remember them. Both return the ids of those made."""
+        joined = self.join(tx, table, latest=True)
+        changed = write(joined)
+        if (transaction := joined.adapter.current()) is not None:
+            written = self._written.setdefault(transaction, Written())
+            written.edited.update(edit.job.id for edit in edits)
+            for edit in (edit for edit in edits if edit.job.id in changed):
+                uncommitted.note(transaction, joined.adapter.session)
+                written.inserted += edit.inserts
+                if edit.changes is None and edit.job.running:
+                    self._ending[edit.job.id] = transaction
+        return changed
+
+    def written(self, tx: Transaction) -> Written:
+        transaction = self.adapt(tx).current() if self._written else None
+        return Written() if transaction is None else self._written.get(transaction, Written())
+
+    def is_ending(self, job_id: str) -> bool:
+        """Whether an open transaction has removed this running job."""
+        return bool(getattr(self._ending.get(job_id), "is_active", False))
+
+    def inspect(self, conn: Connection) -> None:
+        """Learn where the store's tables are, and on which server."""
+        dialect = self._db.dialect
+        self._schemas = {table.name: dialect.schema_of(conn, table) for table in self._tables}
+        self._identity = next(iter(dialect.databases(conn, self._schemas)))
+
+    def _check(self, adapter: Adapter) -> Mapping[str, str]:
+        db, dialect = self._db, self._db.dialect
+        if self._identity is None:
+            db.for_caller(self.inspect)
+        address = dialect.address(adapter.raw, adapter.url)
+        if address in dialect.own_addresses or address in self._checked:
+            return self._schemas
+        theirs = dialect.databases(Joined(adapter, jobs, {}), self._schemas)
+        if self._identity not in theirs:
+            db.for_caller(self.inspect)  # a failover or a restart may have changed ours
+        if self._identity not in theirs:
+            raise self._elsewhere(adapter.url.set(query={}).render_as_string())
+        if address is not None:
+            self._checked.add(address)
+        alias = theirs[self._identity]
+        return dict.fromkeys(self._schemas, alias) if alias else self._schemas
+
+    def _elsewhere(self, where: str) -> ConfigError:
+        return ConfigError(
+            f"the session is on {where} and the jobs are in {self._db.dialect.location}; they must "
+            "share one database. Pass a session on that one, or none"
+        )

@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 import abc
+import functools
 import importlib.util
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
+from mistral_sched.stores.sessions import Notifier, SessionLocks
 from mistral_sched.stores.sql.dialects.faults import Fault
-from mistral_sched.stores.sql.lines import SqlNotifications, SqlSessionLocks
-from mistral_sched.stores.sql.pool import Link, Params, Rows
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 from mistral_sched.stores.sql.schema import MISTRAL_SCHEMA, MISTRAL_TABLES
 
 Expression = sa.ColumnElement[Any]
 Query = Any  # a Select; SQLAlchemy 2.0 and 2.1 spell its type differently
-Locking = sa.Update | sa.Delete | Query
-"""A write, or a read that locks its rows."""
-Send = Callable[[str, list[tuple[Any, ...]]], object]
-"""Runs the driver's own SQL once for each tuple of values."""
-Changer = Callable[[Link, Params], Rows]
-Inserter = Callable[[Send, list[tuple[Any, ...]]], object]
-Mover = Callable[[Link, Params, Sequence[tuple[Any, ...]]], list[str]]
-OnOwnLink = Callable[[Callable[[Link], Any]], Any]
+Statement = Callable[[AnyConnection, Params], Rows]
+"""One that is ready to run. On some databases it is several."""
+Inserter = Callable[[AnyConnection, Sequence[tuple[Any, ...]]], object]
+DeleteInto = Callable[[AnyConnection, Params, Sequence[tuple[Any, ...]]], Rows]
+OnOwnConnection = Callable[[Callable[[Connection], Any]], Any]
+GroupsOf = Callable[[Expression], list[Query]]
+"""Given a name, a query for each group of its rows. It selects their ids, in order."""
+
+LIMIT = sa.bindparam("limit", type_=sa.Integer)
+MAX_PADDED = 256
 
 
 def force_index(query: Query, table: sa.FromClause, index: str) -> Query:
-    """Or MariaDB may use only an index's first column, and read all that lies before a span."""
+    """Without a hint, MariaDB may use only an index's first column, and read all before a span."""
     for dialect in ("mysql", "mariadb"):
         query = query.with_hint(table, f"FORCE INDEX ({index})", dialect)
     return query
+
+
+def padded(count: int) -> int:
+    """The size of statement to use for so many values. Few sizes mean few statements to build."""
+    return next(size for size in (1, 4, 16, 64, MAX_PADDED) if size >= count)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,9 @@ class Change:
     """What to return after the id."""
     order_by: Sequence[Expression] | None = None
     index: str | None = None
-    """The one that gives that order."""
+    """The one that MySQL is to search."""
+    wait: bool = False
+    """Wait for a locked row. Only such a change can run in a caller's transaction."""
 
     def pick(self, dialect: Dialect) -> Query:
         query = sa.select(self.table.c.id).where(self.where)
@@ -61,7 +70,7 @@ class Change:
             return query.where(dialect.in_ids(self.table))
         if self.index:
             query = force_index(query, self.table, self.index)
-        return query.order_by(*self.order_by).limit(sa.bindparam("limit", type_=sa.Integer))
+        return query.order_by(*self.order_by).limit(LIMIT)
 
     def write(self) -> sa.Update | sa.Delete:
         if self.values is None:
@@ -83,12 +92,13 @@ class Dialect(abc.ABC):
     """Whether a batch of inserts is one statement."""
     writers_retry_within: ClassVar[float] = 0
     """Where writers poll for a lock, and form no queue, it must stay free for this long."""
-    returns_rows: ClassVar[bool] = True
-    """Whether it has DELETE ... RETURNING."""
+    deletes_into: ClassVar[bool] = False
+    """Whether it has `delete_into`."""
     on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
-    hint_line: ClassVar[type[SqlNotifications] | None] = None
-    """A dialect that has one also has `announce`."""
-    lock_line: ClassVar[type[SqlSessionLocks] | None] = None
+    max_by_id: ClassVar[int] = MAX_PADDED
+    """How many rows `by_id` can serve in one statement."""
+    session_locks: Callable[[], SessionLocks] | None = None
+    placeholder: ClassVar[str] = "%s"
     text_from_hex: ClassVar[str | None] = None
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
     max_statement: float = math.inf
@@ -100,6 +110,10 @@ class Dialect(abc.ABC):
         self.timeout = timeout
         self.connect_timeout = timeout
         self.own_addresses: set[Hashable] = set()
+        self.after_work: Callable[[Connection], None] = lambda _: None
+        """Does any upkeep, on a connection whose work is committed."""
+        self.cached: Callable[..., Any] = functools.lru_cache(512)(lambda f, *a: f(self, *a))
+        """Calls `build(self, *shape)` once. Building a statement costs more than running it."""
         self.location = url.set(query={}).render_as_string(hide_password=True)
         if host is not None and host.dialect.is_async:  # it can connect only on its event loop
             host = None
@@ -147,7 +161,7 @@ class Dialect(abc.ABC):
         """Connect as the host's engine does, with its TLS settings and hooks, outside its pool."""
         pooled = host.pool.recreate().connect()
         pooled.detach()
-        pooled.commit()  # or what its hooks have set is lost when autocommit is turned on
+        pooled.commit()  # what its hooks have set would be lost when autocommit is turned on
         return pooled.dbapi_connection
 
     @abc.abstractmethod
@@ -158,19 +172,12 @@ class Dialect(abc.ABC):
         """The socket of a driver's connection."""
 
     @abc.abstractmethod
-    def set_up(self, link: Link) -> None:
+    def set_up(self, conn: Connection) -> None:
         """Prepare a new connection of ours."""
 
-    def after_work(self, link: Link) -> None:  # noqa: B027
-        """Do any upkeep, on a link whose work is committed."""
-
     @abc.abstractmethod
-    def begin(self, link: Link) -> None:
+    def begin(self, conn: Connection) -> None:
         """Start a transaction whose locks cannot outlast a frozen process for long."""
-
-    @abc.abstractmethod
-    def autocommits(self, pooled: Any) -> bool:
-        """Whether the write just made on a caller's pooled connection is committed already."""
 
     @abc.abstractmethod
     def is_conflict(self, error: BaseException) -> bool:
@@ -180,11 +187,11 @@ class Dialect(abc.ABC):
     def permanent_fault(self, error: BaseException) -> Fault | None:
         """What a driver's error means, if it will not pass by itself."""
 
-    def translate(self, error: Exception, link: Link | None) -> SchedulerError:
+    def translate(self, error: Exception, conn: Connection | None) -> SchedulerError:
         cause = getattr(error, "orig", error)
         # Only the first line: the later ones may quote the statement's values.
         reason = str(cause).strip().partition("\n")[0][:300]
-        if link is not None and link.timed_out:
+        if conn is not None and conn.timed_out:
             reason = f"no answer in {self.timeout:g} s (store_timeout)"
         if password := self.engine.url.password:
             reason = reason.replace(password, "***")
@@ -198,19 +205,14 @@ class Dialect(abc.ABC):
     def version_note(self) -> str | None:
         return None
 
-    def warnings(self, link: Link) -> list[str]:
+    def warnings(self, conn: Connection) -> list[str]:
         return []
 
     def check_size(self, row: Iterable[object]) -> None:  # noqa: B027
         """Raise InvalidJob if no statement can carry the row."""
 
-    @abc.abstractmethod
-    def migration_lock(self, link: Link) -> AbstractContextManager[None]:
-        """Keep other upgrades out."""
-
-    def is_migration_conflict(self, error: BaseException) -> bool:
-        """Whether a migration should start over."""
-        return self.is_conflict(error)
+    def notifier(self, on_own: OnOwnConnection) -> Notifier:
+        return Notifier()
 
     # The option `schema`. Statements name it, because no search path holds behind a pooler.
 
@@ -232,13 +234,13 @@ class Dialect(abc.ABC):
 
     # Callers' connections.
 
-    def address(self, connection: sa.Connection) -> Hashable | None:
+    def address(self, raw: Any, url: sa.URL) -> Hashable | None:
         """Connections with one address reach one database. This costs no statement."""
         return None
 
     @abc.abstractmethod
     def databases(
-        self, connection: sa.Connection, schemas: Mapping[str, str]
+        self, conn: AnyConnection, schemas: Mapping[str, str]
     ) -> Mapping[Hashable, str | None]:
         """The identity of each database in reach, its own first, and any alias that it has there.
 
@@ -246,8 +248,12 @@ class Dialect(abc.ABC):
         """
 
     @abc.abstractmethod
-    def schema_of(self, link: Link, table: sa.Table) -> str:
+    def schema_of(self, conn: Connection, table: sa.Table) -> str:
         """The schema in which our own connections find the table."""
+
+    @abc.abstractmethod
+    def autocommits(self, pooled: Any) -> bool:
+        """Whether the write just made on a caller's pooled connection is committed already."""
 
     def join_savepoint(self, connection: sa.Connection) -> None:
         """See that what is written in the connection's savepoint is undone by an outer rollback."""
@@ -262,18 +268,17 @@ class Dialect(abc.ABC):
                 "rollback would not undo its jobs; turn autocommit off for this session"
             )
 
-    def identity(self, link: Link, table: sa.Table) -> tuple[str, str]:
-        """See `Store._identity`."""
-        schema = self.schema_of(link, table)
-        with link.bounded():
-            return schema, str(next(iter(self.databases(link.connection, {table.name: schema}))))
+    def identity(self, conn: Connection, table: sa.Table) -> tuple[str, str]:
+        """See `Diagnosis`."""
+        schema = self.schema_of(conn, table)
+        return schema, str(next(iter(self.databases(conn, {table.name: schema}))))
 
-    def catch_up(self, connection: sa.Connection, on_own: OnOwnLink) -> None:  # noqa: B027
+    def catch_up(self, conn: AnyConnection, on_own: OnOwnConnection) -> None:  # noqa: B027
         """Wait until the connection's server has every earlier commit."""
 
-    def on_latest_rows(self, write: Locking) -> sa.Executable:
-        """Where possible, let the write change a row that is newer than the caller's snapshot."""
-        return write
+    def on_latest_rows(self, statement: Query) -> sa.Executable:
+        """Where possible, let a write or a read reach rows newer than the caller's snapshot."""
+        return cast(sa.Executable, statement)
 
     # Expressions.
 
@@ -296,63 +301,71 @@ class Dialect(abc.ABC):
         """Match the parameter `ids`, a list."""
         return table.c.id.in_(sa.bindparam("ids", expanding=True))
 
-    @abc.abstractmethod
-    def texts(self, name: str) -> Expression:
-        """The one column of a table of texts, which the parameter `name` holds as a JSON array."""
+    def by_id(self, name: str, column: Expression, size: int) -> Expression:
+        """A value for the column that differs from row to row. `by_id_params` supplies it."""
+        arms = (
+            (sa.bindparam(f"id_{n}"), sa.bindparam(f"{name}_{n}", type_=column.type))
+            for n in range(size)
+        )
+        return sa.case(*arms, value=column.table.c.id)
 
-    @abc.abstractmethod
-    def text_in(self, name: str, key: Expression) -> Expression:
-        """The text under a key of the JSON object that the parameter `name` holds."""
+    def by_id_params(
+        self, ids: Sequence[str], values: Mapping[str, Sequence[Any]]
+    ) -> tuple[int, Params]:
+        """The size to give `by_id`, and the parameters for its names."""
+        size = padded(len(ids))
+        padding = [None] * (size - len(ids))
+        return size, {
+            f"{name}_{n}": value
+            for name, column in {"id": ids, **values}.items()
+            for n, value in enumerate([*column, *padding])
+        }
 
     # Statements.
 
-    def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
+    @abc.abstractmethod
+    def changer(self, change: Change) -> Statement: ...
+
+    @abc.abstractmethod
+    def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
+        """Read the first `limit` rows of each group of each of the `names`, and no others.
+
+        All the groups of one name are read by one statement.
+        """
+
+    @abc.abstractmethod
+    def upsert(self, table: sa.Table) -> sa.Insert:
+        """An insert that replaces any row with the same primary key."""
+
+    def delete_into(self, removal: Change, table: sa.Table) -> DeleteInto:
+        """One statement that removes rows, and adds to `table` those given for their ids."""
+        raise NotImplementedError
+
+    def send_together(self, conn: Connection, first: str, sql: str, row: Sequence[Any]) -> int:
         """Run two statements as one transaction, and return the second's count of rows."""
-        with link.transaction():
-            link.send(first, [()])
-            return int(link.send(sql, [row]).rowcount)
+        with conn.transaction():
+            conn.send(first, [()])
+            return int(conn.send(sql, [row]).rowcount)
 
-    @abc.abstractmethod
-    def changer(self, change: Change) -> Changer: ...
-
-    @abc.abstractmethod
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
-        """An insert that does nothing if the primary key is taken."""
-
-    def write_then_read(self, write: sa.Update, read: Query) -> Callable[[Link, Params], Rows]:
+    def write_then_read(self, write: sa.Update, read: Query) -> Statement:
         """Both, in as few statements as possible. The read may not see the write."""
 
-        def run(link: Link, params: Params) -> Rows:
-            link.execute(write, params)
-            return link.rows(read, params)
+        def run(conn: AnyConnection, params: Params) -> Rows:
+            conn.execute(write, params)
+            return conn.tuples(read, params)
 
         return run
 
-    def mover(self, removal: Change, table: sa.Table, columns: Sequence[str]) -> Mover:
-        """Remove rows and, for each, add to `table` the given row with the same id. Return the ids.
+    def insert_into(self, table: sa.Table, columns: Sequence[str], schema: str | None) -> str:
+        quote = self.engine.dialect.identifier_preparer.quote
+        return f"INSERT INTO {self.qualified(table, schema)} ({', '.join(map(quote, columns))})"
 
-        The first column is the id. The last is replaced by the one that `removal` returns.
-        """
-        remove, insert = self.changer(removal), self.inserter(table, columns)
-
-        def move(link: Link, params: Params, rows: Sequence[tuple[Any, ...]]) -> list[str]:
-            with link.transaction():
-                gone = {row[0]: row[1] for row in remove(link, params)}
-                if gone:
-                    insert(link.send, [(*r[:-1], gone[r[0]]) for r in rows if r[0] in gone])
-            return list(gone)
-
-        return move
-
-    def inserter(
-        self, table: sa.Table, columns: Sequence[str], schema: str | None = None
-    ) -> Inserter:
+    def inserter(self, table: sa.Table, columns: Sequence[str], schema: str | None) -> Inserter:
         """In the driver's SQL: every job pays for this, and SQLAlchemy would double the cost.
 
-        With `schema` it is for a caller's connection, whose settings are not ours to choose.
+        With `schema` it is for a caller's connection, whose character set is not ours to choose.
         """
-        quote = self.engine.dialect.identifier_preparer.quote
-        into = f"INSERT INTO {self.qualified(table, schema)} ({', '.join(map(quote, columns))})"
+        into = self.insert_into(table, columns, schema)
         insert = self._inserter(into, table, columns)
         if schema is None or self.text_from_hex is None:
             return insert
@@ -360,39 +373,24 @@ class Dialect(abc.ABC):
         names = [i for i, name in enumerate(columns) if table.c[name].info.get("any_text")]
         marks = ", ".join(self.text_from_hex if i in names else "%s" for i in range(len(columns)))
 
-        def insert_any_text(send: Send, rows: list[tuple[Any, ...]]) -> object:
+        def insert_any_text(conn: AnyConnection, rows: Sequence[tuple[Any, ...]]) -> object:
             if all(row[i] is None or row[i].isascii() for row in rows for i in names):
-                return insert(send, rows)
+                return insert(conn, rows)
             values = tuple(
                 value.encode().hex() if i in names and value else value
                 for row in rows
                 for i, value in enumerate(row)
             )
-            return send(f"{into} VALUES {', '.join([f'({marks})'] * len(rows))}", [values])
+            return conn.send(f"{into} VALUES {', '.join([f'({marks})'] * len(rows))}", [values])
 
         return insert_any_text
 
-    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        dialect = self.engine.dialect
-        mark = "?" if dialect.paramstyle == "qmark" else "%s"
-        sql = f"{into} VALUES ({', '.join([mark] * len(columns))})"
-        types = [table.c[name].type for name in columns]
-        dates = {
-            index: convert
-            for index, kind in enumerate(types)
-            if isinstance(kind, sa.DateTime)
-            and (convert := kind.dialect_impl(dialect).bind_processor(dialect))
-        }
+    @abc.abstractmethod
+    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter: ...
 
-        def converted(row: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(dates[i](value) if i in dates else value for i, value in enumerate(row))
 
-        return lambda send, rows: send(sql, list(map(converted, rows)) if dates else rows)
-
-    # Hints.
-
-    def announce(self, payload: str, on_own: OnOwnLink) -> None:
-        raise NotImplementedError
+def all_alike(values: Sequence[object]) -> bool:
+    return values[0] == values[-1] and values.count(values[0]) == len(values)
 
 
 def _is_not_a_row(record: logging.LogRecord) -> bool:

@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import itertools
+import json
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
 
+from mistral_sched.batches import batched
 from mistral_sched.errors import ConfigError, InvalidJob
 from mistral_sched.stores.sql import schema
 from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects import mysql_server as server
 from mistral_sched.stores.sql.dialects.base import (
+    LIMIT,
+    MAX_PADDED,
     Change,
-    Changer,
     Dialect,
     Expression,
-    Locking,
-    OnOwnLink,
+    GroupsOf,
+    Inserter,
+    OnOwnConnection,
+    Query,
+    Statement,
+    padded,
 )
-from mistral_sched.stores.sql.dialects.mysql_lines import NamedLocks
-from mistral_sched.stores.sql.pool import Link, Params, Rows
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 
 _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or Galera conflict
-_DONE_BY_ANOTHER = (1050, 1060, 1061, 1062, 1091)  # exists already, or is gone already
 _FAULTS = {
     **dict.fromkeys((1045, 1130, 1698), faults.LOGIN),
     **dict.fromkeys((1820, 1862, 3118, 4151), faults.LOGIN),  # password expired, account locked
@@ -40,18 +45,22 @@ _FAULTS = {
 _ROW_MARGIN = 6000  # the rest of an insert, with a key and two names in hex
 _EXAMPLE = "mysql+pymysql://user:password@host/database"
 _BY_PRIMARY_KEY = "FORCE INDEX (PRIMARY)"
+_FEW_NAMES = 4
+_NAME_COLUMN = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
 
 
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
     async_drivers = ("aiomysql", "asyncmy")
-    returns_rows = False
     on_conflict = "ON DUPLICATE KEY UPDATE"
-    lock_line = NamedLocks
     text_from_hex = "CONVERT(UNHEX(%s) USING utf8mb4)"
     _galera = False
     _checks_snapshots = False
+
+    def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
+        super().__init__(url, host, timeout)
+        self.session_locks = functools.partial(server.NamedLocks, self)
 
     def connect_args(self, driver: str) -> dict[str, Any]:
         # The read timeout bounds the handshake, which the watchdog cannot see yet.
@@ -60,26 +69,26 @@ class MySQL(Dialect):
     def fileno(self, raw: Any) -> int:
         return int(raw._sock.fileno())  # PyMySQL has no public way
 
-    def set_up(self, link: Link) -> None:
-        raw = link.raw
+    def set_up(self, conn: Connection) -> None:
+        raw = conn.raw
         raw._read_timeout = None  # the watchdog takes over
         raw.use_unicode = True
         if raw.charset != "utf8mb4":  # oslo.db asks for the three-byte utf8
-            with link.bounded():
+            with conn.bounded():
                 raw.set_character_set("utf8mb4")
-        variables = server.read_variables(link)
+        variables = server.read_variables(conn)
         server.check_version(variables["version"], self.location)
-        if not raw.db and link.execute("SELECT DATABASE()").scalar() is None:
+        if not raw.db and conn.execute("SELECT DATABASE()").scalar() is None:
             raise ConfigError(f"{self.location} names no database; add one, as in {_EXAMPLE}")
-        link.execute(server.session_settings(variables, self.timeout))
+        conn.execute(server.session_settings(variables, self.timeout))
         if variables["completion_type"] != "NO_CHAIN":
-            link.execute("COMMIT")  # SQLAlchemy's rollback on connecting has begun a transaction
+            conn.execute("COMMIT")  # SQLAlchemy's rollback on connecting has begun a transaction
         self.max_statement = int(variables["max_allowed_packet"])
         self._galera = server.is_galera(variables)
         self._checks_snapshots = "innodb_snapshot_isolation" in variables
 
-    def begin(self, link: Link) -> None:
-        link.execute("BEGIN")
+    def begin(self, conn: Connection) -> None:
+        conn.execute("BEGIN")
 
     def autocommits(self, pooled: Any) -> bool:
         return bool(pooled.driver_connection.get_autocommit())
@@ -100,27 +109,12 @@ class MySQL(Dialect):
                 f"{self.max_statement}; raise it, or store the data elsewhere and pass a reference"
             )
 
-    @contextlib.contextmanager
-    def migration_lock(self, link: Link) -> Iterator[None]:
-        """The lock goes when the upgrade closes its connection. Galera has no such lock."""
-        database = self.schema_of(link, schema.jobs).encode()
-        name = f"mistral_sched.{hashlib.md5(database, usedforsecurity=False).hexdigest()}"
-        while not self._galera and link.execute(f"SELECT GET_LOCK('{name}', 60)").scalar() == 0:
-            pass
-        yield
-
-    def is_migration_conflict(self, error: BaseException) -> bool:
-        raced = self._galera and bool(error.args) and error.args[0] in _DONE_BY_ANOTHER
-        return raced or self.is_conflict(error)
-
-    def address(self, connection: sa.Connection) -> Hashable:
-        raw: Any = connection.connection.dbapi_connection
-        if not hasattr(raw, "unix_socket"):  # not PyMySQL
-            return connection.engine.url
-        return raw.host, raw.port, raw.unix_socket, raw.db
+    def address(self, raw: Any, url: sa.URL) -> Hashable:
+        is_pymysql = hasattr(raw, "unix_socket")
+        return (raw.host, raw.port, raw.unix_socket, raw.db) if is_pymysql else url
 
     def databases(
-        self, connection: sa.Connection, schemas: Mapping[str, str]
+        self, conn: AnyConnection, schemas: Mapping[str, str]
     ) -> Mapping[Hashable, str | None]:
         """A server's databases are all in reach, for a user who may see their tables."""
         statement = sa.text(
@@ -128,18 +122,20 @@ class MySQL(Dialect):
             "WHERE table_schema = :schema AND table_name = :name"
         )
         ours = {"schema": schemas[schema.jobs.name], "name": schema.jobs.name}
-        cluster = self._galera and server.status(connection, "wsrep_cluster_state_uuid")
-        return {cluster or tuple(row): None for row in connection.execute(statement, ours)}
+        cluster = self._galera and server.status(conn, "wsrep_cluster_state_uuid")
+        return {cluster or tuple(row): None for row in conn.tuples(statement, ours)}
 
-    def schema_of(self, link: Link, table: sa.Table) -> str:
-        return str(link.execute("SELECT DATABASE()").scalar())
+    def schema_of(self, conn: Connection, table: sa.Table) -> str:
+        return str(conn.execute("SELECT DATABASE()").scalar())
 
-    def catch_up(self, connection: sa.Connection, on_own: OnOwnLink) -> None:
+    def catch_up(self, conn: AnyConnection, on_own: OnOwnConnection) -> None:
         if self._galera:
-            server.wait_for_commit(connection, on_own(server.last_commit), self.timeout)
+            server.wait_for_commit(conn, on_own(server.last_commit), self.timeout)
 
-    def on_latest_rows(self, write: Locking) -> sa.Executable:
-        return _PastSnapshot(write) if self._checks_snapshots else write
+    def on_latest_rows(self, statement: Query) -> sa.Executable:
+        if isinstance(statement, sa.Select):  # only a read that locks looks past the snapshot
+            statement = statement.with_for_update()
+        return _PastSnapshot(statement) if self._checks_snapshots else statement
 
     def server_time(self) -> Expression:
         return self.epoch(sa.literal_column("UTC_TIMESTAMP(6)"))
@@ -150,6 +146,8 @@ class MySQL(Dialect):
         return sa.type_coerce(micros.op("/")(sa.literal_column("1e6")), sa.Double)
 
     def same_text(self, column: Expression, value: Expression) -> Expression:
+        if column is schema.jobs.c.limit_name:
+            return column == sa.cast(value, sa.BINARY)
         # Collations ignore trailing spaces, if not case. The first test is for the index.
         indexed = column == value
         if column.table.name not in schema.metadata.tables:
@@ -159,19 +157,68 @@ class MySQL(Dialect):
             column = sa.cast(column, mysql.CHAR(charset="utf8mb4"))
         return indexed & (sa.cast(column, sa.BINARY) == sa.cast(value, sa.BINARY))
 
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
-        return table.insert().prefix_with("IGNORE")
+    def upsert(self, table: sa.Table) -> sa.Insert:
+        insert = mysql.insert(table)
+        return insert.on_duplicate_key_update({c.name: insert.inserted[c.name] for c in table.c})
 
-    def texts(self, name: str) -> Expression:
-        column = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
-        columns: Expression = sa.literal_column(f"'$[*]' COLUMNS ({column})")
-        return sa.func.json_table(sa.bindparam(name), columns).table_valued("value").c.value
+    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
+        """As one statement. The driver's `executemany` may split a batch, and commit each part."""
+        marks = f"({', '.join(['%s'] * len(columns))})"
+        return lambda conn, rows: conn.send(
+            f"{into} VALUES {','.join([marks] * len(rows))}",
+            [tuple(itertools.chain.from_iterable(rows))],
+        )
 
-    def text_in(self, name: str, key: Expression) -> Expression:
-        path = sa.func.concat('$."', key, '"')
-        return sa.func.json_unquote(sa.func.json_extract(sa.bindparam(name), path))
+    def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
+        """MariaDB has no lateral join, and only a subquery of one row can follow each name.
 
-    def changer(self, change: Change) -> Changer:
+        So a name that has more rows than are wanted takes a query of its own, in a UNION.
+        """
+        table = columns[0].table
+        spec: Expression = sa.literal_column(f"'$[*]' COLUMNS ({_NAME_COLUMN})")
+        names = sa.func.json_table(sa.bindparam("names"), spec).table_valued("value")
+        name, groups = names.c.value, groups_of(names.c.value)
+
+        def one(group: Query) -> Expression:
+            return cast(Expression, group.limit(1).correlate(names).scalar_subquery())
+
+        def from_names(query: Query) -> Query:
+            return query.select_from(names.join(table, sa.true())).prefix_with("STRAIGHT_JOIN")
+
+        selected = sa.select(*columns).with_hint(table, _BY_PRIMARY_KEY)
+        firsts = sa.union_all(*(from_names(selected).where(table.c.id == one(g)) for g in groups))
+        whole = sa.union_all(
+            *(from_names(group.with_only_columns(*columns).order_by(None)) for group in groups)
+        )
+        have_more = sa.select(name).where(
+            sa.or_(*(one(group.offset(LIMIT)).is_not(None) for group in groups))
+        )
+
+        @functools.cache
+        def one_by_one(size: int) -> Query:
+            each = (groups_of(sa.bindparam(f"name_{n}", type_=sa.String)) for n in range(size))
+            ids = sa.union_all(*(g.limit(LIMIT) for g in itertools.chain(*each))).subquery()
+            joined = selected.join_from(ids, table, table.c.id == ids.c.id)
+            return joined.prefix_with("STRAIGHT_JOIN")
+
+        def read(conn: AnyConnection, params: Params) -> Rows:
+            left, rows = params["names"], list[Sequence[Any]]()
+            if params["limit"] == 1:
+                return conn.tuples(firsts, {**params, "names": json.dumps(left)})
+            if len(left) > _FEW_NAMES:
+                long = {n for (n,) in conn.tuples(have_more, {**params, "names": json.dumps(left)})}
+                if short := [name for name in left if name not in long]:
+                    rows += conn.tuples(whole, {**params, "names": json.dumps(short)})
+                left = list(long)
+            for some in batched(left, MAX_PADDED):
+                size = padded(len(some))
+                named = {f"name_{n}": name for n, name in itertools.zip_longest(range(size), some)}
+                rows += conn.tuples(one_by_one(size), {**params, **named})
+            return rows
+
+        return read
+
+    def changer(self, change: Change) -> Statement:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
         table, values = change.table, change.values or {}
         after = [values.get(getattr(column, "name", ""), column) for column in change.returning]
@@ -179,17 +226,17 @@ class MySQL(Dialect):
             sa.select(table.c.id, *(_as_expression(value).label(None) for value in after))
             .with_hint(table, _BY_PRIMARY_KEY)
             .where(self.in_ids(table), change.where)
-            .with_for_update(skip_locked=True)
+            .with_for_update(skip_locked=not change.wait)
         )
         write = self._write_by_id(change)
 
-        def by_id(link: Link, params: Params) -> Rows:
+        def by_id(conn: AnyConnection, params: Params) -> Rows:
             if not params["ids"]:
                 return []
-            with link.transaction():
-                rows = link.rows(lock, params)
+            with conn.transaction():
+                rows = conn.tuples(lock, params)
                 if rows:
-                    link.execute(write, {**params, "ids": [row[0] for row in rows]})
+                    conn.execute(write, {**params, "ids": [row[0] for row in rows]})
             return rows
 
         if change.order_by is None:
@@ -197,24 +244,24 @@ class MySQL(Dialect):
         search = change.pick(self)
         search_on = search.where(table.c.id.not_in(sa.bindparam("seen", expanding=True)))
 
-        def first_few(link: Link, params: Params) -> Rows:
+        def first_few(conn: AnyConnection, params: Params) -> Rows:
             # Searching takes no locks, and is all that an idle engine pays.
-            ids = [row[0] for row in link.rows(search, params)]
+            ids = [row[0] for row in conn.tuples(search, params)]
             if not ids:
                 return []
             rows: list[Sequence[Any]] = []
             seen: list[str] = []
             wanted = params["limit"]
-            with link.transaction():
+            with conn.transaction():
                 while True:
-                    taken = by_id(link, {**params, "ids": ids})
+                    taken = by_id(conn, {**params, "ids": ids})
                     rows += taken
                     if len(ids) < wanted or len(taken) == wanted:
                         return rows
                     # Others have locked or taken some. A short answer must mean "no more".
                     seen += ids
                     wanted -= len(taken)
-                    found = link.rows(search_on, {**params, "seen": seen, "limit": wanted})
+                    found = conn.tuples(search_on, {**params, "seen": seen, "limit": wanted})
                     ids = [row[0] for row in found]
 
         return first_few
@@ -223,6 +270,8 @@ class MySQL(Dialect):
         """Without the hint a small table is scanned, and the scan waits for others' locks."""
         if change.values is not None:
             return change.write().with_hint(_BY_PRIMARY_KEY).where(self.in_ids(change.table))
+        if change.wait:  # a caller's transaction must be told the schema, which text cannot be
+            return change.write().where(self.in_ids(change.table))
         quote = self.engine.dialect.identifier_preparer.quote
         name = quote(change.table.name)
         # A statement that reads only the key may scan it, hint or no hint. So read another column.
@@ -242,12 +291,12 @@ class _PastSnapshot(sa.Executable, sa.ClauseElement):
 
     inherit_cache = False
 
-    def __init__(self, write: Locking) -> None:
+    def __init__(self, write: Query) -> None:
         self.write = write
 
 
 @compiles(_PastSnapshot)
 def _compile(element: _PastSnapshot, compiler: Any, **options: Any) -> str:
     write = compiler.process(element.write, **options)
-    compiler.isupdate = compiler.isdelete = False  # or SQLAlchemy takes us for the write itself
+    compiler.isupdate = compiler.isdelete = False  # SQLAlchemy would take us for the write
     return f"SET STATEMENT innodb_snapshot_isolation = OFF FOR {write}"

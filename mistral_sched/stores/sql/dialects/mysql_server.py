@@ -1,18 +1,18 @@
-"""Makes MySQL, MariaDB and Galera behave alike, whatever their settings."""
+"""Makes MySQL, MariaDB and Galera behave alike, whatever their settings. Also session locks."""
 
 from __future__ import annotations
 
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import sqlalchemy as sa
 
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.stores.sql.dialects import faults
-from mistral_sched.stores.sql.lines import PING_AFTER
-from mistral_sched.stores.sql.pool import MAX_IDLE, Link
+from mistral_sched.stores.sql.pool import MAX_IDLE, AnyConnection, Connection
+from mistral_sched.stores.sql.sessions import LOCK_WAIT, PING_AFTER, SqlSessionLocks
 
 _OLDEST = {"MariaDB": (10, 6), "MySQL": (8, 0, 4)}  # the first with SKIP LOCKED and JSON_TABLE
 _QUOTING_MODES = {"ANSI_QUOTES", "NO_BACKSLASH_ESCAPES"}  # SQLAlchemy has adapted to these
@@ -31,10 +31,10 @@ _FIXED = {
 }
 
 
-def read_variables(link: Link) -> dict[str, str]:
+def read_variables(conn: Connection) -> dict[str, str]:
     """Those that the server lacks are left out. Percona has `wsrep_on` only for a session."""
     names = ", ".join(f"'{name}'" for name in (*_READ, *_FIXED, "idle_transaction_timeout"))
-    rows = link.rows(f"SHOW SESSION VARIABLES WHERE Variable_name IN ({names})")
+    rows = conn.rows(f"SHOW SESSION VARIABLES WHERE Variable_name IN ({names})")
     return {row[0]: row[1] for row in rows}
 
 
@@ -69,25 +69,52 @@ def is_galera(variables: Mapping[str, str]) -> bool:
     return variables.get("wsrep_on") == "ON"
 
 
-def status(connection: sa.Connection, name: str) -> str:
-    row = connection.exec_driver_sql(f"SHOW GLOBAL STATUS LIKE '{name}'").first()
-    return "" if row is None else str(row[1])
+def status(conn: AnyConnection, name: str) -> str:
+    rows = conn.tuples(sa.text(f"SHOW GLOBAL STATUS LIKE '{name}'"))
+    return str(rows[0][1]) if rows else ""
 
 
-def last_commit(link: Link) -> int:
+def last_commit(conn: Connection) -> int:
     """The number of the cluster's latest commit."""
-    link.execute("SELECT 1")  # unlike SHOW, this waits for the node to catch up
-    with link.bounded():
-        return int(status(link.connection, "wsrep_last_committed"))
+    conn.execute("SELECT 1")  # unlike SHOW, this waits for the node to catch up
+    return int(status(conn, "wsrep_last_committed"))
 
 
-def wait_for_commit(connection: sa.Connection, number: int, timeout: float) -> None:
+def wait_for_commit(conn: AnyConnection, number: int, timeout: float) -> None:
     """By polling, because `wsrep_sync_wait` does nothing within a transaction."""
     give_up_at, pause = time.monotonic() + timeout, 0.001
-    while int(status(connection, "wsrep_last_committed")) < number:
+    while int(status(conn, "wsrep_last_committed")) < number:
         if time.monotonic() > give_up_at:
             raise StoreUnavailable(
                 f"the session's Galera node did not catch up in {timeout:g} s (store_timeout)"
             )
         time.sleep(pause)
         pause = min(2 * pause, 0.05)
+
+
+class NamedLocks(SqlSessionLocks):
+    def usable(self) -> bool:
+        """A proxy reports a made-up id when a client connects. Galera's locks are per node."""
+        with self._session() as conn:
+            direct = conn.execute("SELECT CONNECTION_ID()").scalar() == conn.raw.thread_id()
+            galera = conn.execute("SHOW SESSION VARIABLES LIKE 'wsrep_on'").all()
+        return direct and all(row.Value == "OFF" for row in galera)
+
+    def take(self, name: str) -> bool:
+        with self._session() as conn:
+            return bool(conn.execute(sa.select(sa.func.get_lock(_lock(name), 0))).scalar())
+
+    def held(self, names: Sequence[str]) -> set[str]:
+        with self._session() as conn:
+            free = conn.rows(sa.select(*(sa.func.is_free_lock(_lock(name)) for name in names)))[0]
+        return {name for name, is_free in zip(names, free, strict=True) if not is_free}
+
+    def wait_for_release(self, name: str) -> bool:
+        got = sa.func.get_lock(_lock(name), LOCK_WAIT)
+        statement = sa.select(getattr(sa.func, "if")(got, sa.func.release_lock(_lock(name)), 0))
+        with self._session() as conn:
+            return bool(conn.execute(statement, blocks_for=LOCK_WAIT).scalar())
+
+
+def _lock(name: str) -> str:
+    return f"mistral_sched.{name}"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import math
 import re
 import sys
-import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -20,25 +20,23 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.records import Secret
 from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects.base import (
+    LIMIT,
     Change,
-    Changer,
+    DeleteInto,
     Dialect,
     Expression,
+    GroupsOf,
     Inserter,
-    Mover,
-    OnOwnLink,
+    OnOwnConnection,
     Query,
-    Send,
+    Statement,
+    all_alike,
 )
 from mistral_sched.stores.sql.dialects.postgresql_hosts import Primary, count_hosts
-from mistral_sched.stores.sql.dialects.postgresql_lines import CHANNEL, AdvisoryLocks, ListenSession
-from mistral_sched.stores.sql.pool import Link, Params, Rows
+from mistral_sched.stores.sql.dialects.postgresql_sessions import AdvisoryLocks, PgNotifier
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 from mistral_sched.stores.sql.schema import MISTRAL_SCHEMA, MISTRAL_TABLES
 
-# "m_sched2". Version 0.1.0 waits for "m_sched" within a statement, which an index build would
-# wait for in turn.
-TRY_MIGRATION_LOCK = f"SELECT pg_try_advisory_xact_lock({0x6D5F736368656432})"
-_LOCK_POLL = 0.1
 _CONFLICTS = ("40001", "40P01", "55P03")  # serialization failure, deadlock, lock timeout
 _FAULTS = {
     "42501": faults.NO_GRANT,
@@ -82,7 +80,7 @@ _to_json = json.JSONEncoder(
 ).encode
 
 
-class _IdList(sa.TypeDecorator[Sequence[str]]):
+class _TextArray(sa.TypeDecorator[Sequence[str]]):
     """A list sent as one array literal, which is far cheaper to send and parse than its items."""
 
     impl = sa.Text
@@ -96,8 +94,8 @@ class PostgreSQL(Dialect):
     names = ("postgresql",)
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
     async_drivers = ("asyncpg", "psycopg_async")
-    hint_line = ListenSession
-    lock_line = AdvisoryLocks
+    deletes_into = True
+    max_by_id = 10_000
     text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
 
     def __init__(
@@ -107,6 +105,7 @@ class PostgreSQL(Dialect):
         self._hosts = count_hosts(url)
         self._primary = Primary()
         super().__init__(url, host, timeout)
+        self.session_locks = functools.partial(AdvisoryLocks, self)
         if self._hosts > 1:
             if not url.host:
                 self.location += f" on {','.join(url.normalized_query['host'])}"
@@ -131,48 +130,49 @@ class PostgreSQL(Dialect):
     def fileno(self, raw: Any) -> int:
         return int(raw.fileno())
 
-    def set_up(self, link: Link) -> None:
-        raw = link.raw
+    def set_up(self, conn: Connection) -> None:
+        raw = conn.raw
         if hasattr(raw, "prepare_threshold"):
             raw.prepare_threshold = None  # a plan kept from an empty table goes bad in a burst
         if (version := raw.info.server_version) < _OLDEST:
             shown = f"{version // 10000}.{version // 100 % 100}"
             raise faults.too_old(self.location, "PostgreSQL", shown, "9.6")
         if raw.info.parameter_status("client_encoding") != "UTF8":  # poolers keep this one
-            link.execute("SET client_encoding = 'UTF8'")
+            conn.execute("SET client_encoding = 'UTF8'")
             if hasattr(raw, "set_client_encoding"):  # psycopg2 does not notice
                 raw.set_client_encoding("UTF8")
-        self._name_schemas(link)
+        self._name_schemas(conn)
         names = ("extra_float_digits", *_SESSION_TIMEOUTS)
         settings = ", ".join(f"current_setting('{name}', true)" for name in names)
         question = f"SELECT pg_backend_pid(), {_STARTED_AT}, {settings}"
-        pid, started_at, digits, *timeouts = link.rows(question)[0]
+        pid, started_at, digits, *timeouts = conn.rows(question)[0]
         if self._hosts > 1:
-            self._primary.note(link, started_at)
+            self._primary.note(conn, started_at)
         rounds = int(digits) < (1 if version >= 12_00_00 else 3)
         if pid != raw.info.backend_pid:  # a pooler, which would give our settings to others
-            link.needs_transaction = rounds
+            conn.needs_transaction = rounds
             return
         if rounds:
-            link.execute(f"SET {_EXACT_FLOATS}")
+            conn.execute(f"SET {_EXACT_FLOATS}")
         for name, value in zip(_SESSION_TIMEOUTS, timeouts, strict=True):
             if value not in (None, "0"):  # it would end the sessions that hold locks, or listen
-                link.execute(f"SET {name} = 0")
+                conn.execute(f"SET {name} = 0")
 
-    def _name_schemas(self, link: Link) -> None:
+    def _name_schemas(self, conn: Connection) -> None:
         if self.schema is None:
             return
         question = sa.text(f"{_SCHEMA_OF} to_regclass(:name)")
-        mistrals = link.execute(question, {"name": MISTRAL_TABLES[0]}).scalar()
+        mistrals = conn.execute(question, {"name": MISTRAL_TABLES[0]}).scalar()
         schemas = {None: self.schema, MISTRAL_SCHEMA: mistrals}
-        link.connection.execution_options(schema_translate_map=schemas)
+        conn.sqlalchemy.execution_options(schema_translate_map=schemas)
 
-    def begin(self, link: Link) -> None:
-        link.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+    def begin(self, conn: Connection) -> None:
         limit = math.ceil(self.timeout * 1000)
-        link.execute(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
-        if link.needs_transaction:
-            link.execute(f"SET LOCAL {_EXACT_FLOATS}")
+        conn.execute(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; "
+            f"SET LOCAL idle_in_transaction_session_timeout = {limit}"
+            + (f"; SET LOCAL {_EXACT_FLOATS}" if conn.needs_transaction else "")
+        )
 
     def autocommits(self, pooled: Any) -> bool:
         return bool(pooled.dbapi_connection.autocommit)
@@ -185,51 +185,35 @@ class PostgreSQL(Dialect):
             return _FAULTS.get(code)
         return next((f for text, f in _REFUSALS.items() if re.search(text, str(error))), None)
 
-    @contextlib.contextmanager
-    def migration_lock(self, link: Link) -> Iterator[None]:
-        """Held by a transaction, as a pooler needs, so on a second connection.
+    def notifier(self, on_own: OnOwnConnection) -> PgNotifier:
+        return PgNotifier(self, on_own)
 
-        CREATE INDEX CONCURRENTLY runs outside a transaction, and waits for every statement that
-        began before it. So others poll for the lock: one that blocked would deadlock with it.
-        """
-        if link.execute("SELECT pg_backend_pid()").scalar() == link.raw.info.backend_pid:
-            link.execute("SET statement_timeout = 0")  # a pooler would give this to others
-        with contextlib.closing(Link(self)) as holder:
-            while True:
-                with holder.transaction():
-                    if holder.execute(TRY_MIGRATION_LOCK).scalar():
-                        holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-                        yield
-                        return
-                time.sleep(_LOCK_POLL)
-
-    def warnings(self, link: Link) -> list[str]:
+    def warnings(self, conn: Connection) -> list[str]:
         return [
             f"process {pid} has held a snapshot for {seconds / 60:.0f} min. Until it ends, vacuum "
             "cannot remove finished jobs, and searches for jobs grow slower"
-            for pid, seconds in link.rows(_OLD_SNAPSHOT)
+            for pid, seconds in conn.rows(_OLD_SNAPSHOT)
         ]
 
-    def address(self, connection: sa.Connection) -> Hashable:
-        info = getattr(connection.connection.dbapi_connection, "info", None)
-        return (info.host, info.port, info.dbname) if info else connection.engine.url
+    def address(self, raw: Any, url: sa.URL) -> Hashable:
+        info = getattr(raw, "info", None)
+        return (info.host, info.port, info.dbname) if info else url
 
     def databases(
-        self, connection: sa.Connection, schemas: Mapping[str, str]
+        self, conn: AnyConnection, schemas: Mapping[str, str]
     ) -> Mapping[Hashable, str | None]:
         """No two servers start in the same microsecond, not even a server and its copy."""
-        identity = connection.exec_driver_sql(f"SELECT {_STARTED_AT}, current_database()").one()
-        return {tuple(identity): None}
+        return {tuple(conn.tuples(sa.text(f"SELECT {_STARTED_AT}, current_database()"))[0]): None}
 
-    def schema_of(self, link: Link, table: sa.Table) -> str:
+    def schema_of(self, conn: Connection, table: sa.Table) -> str:
         statement = sa.text(f"{_SCHEMA_OF} CAST(:name AS regclass)")
-        return str(link.rows(statement, {"name": self.qualified(table)})[0][0])
+        return str(conn.rows(statement, {"name": self.qualified(table)})[0][0])
 
-    def identity(self, link: Link, table: sa.Table) -> tuple[str, str]:
+    def identity(self, conn: Connection, table: sa.Table) -> tuple[str, str]:
         """A standby has its primary's system identifier, and a server made from a dump has not."""
         query = f"SELECT system_identifier, current_database(), {_STARTED_AT}"
-        system, name, started_at = link.rows(sa.text(f"{query} FROM pg_control_system()"))[0]
-        return f"{system} {name} {self.schema_of(link, table)}", str(started_at)
+        system, name, started_at = conn.rows(sa.text(f"{query} FROM pg_control_system()"))[0]
+        return f"{system} {name} {self.schema_of(conn, table)}", str(started_at)
 
     def server_time(self) -> Expression:
         return self.epoch(sa.func.statement_timestamp())
@@ -243,25 +227,32 @@ class PostgreSQL(Dialect):
     def in_ids(self, table: sa.Table) -> Expression:
         # The subquery hides the list's length from the planner, which then always uses the index.
         array = postgresql.ARRAY(sa.Text)
-        ids = sa.select(sa.cast(sa.bindparam("ids", type_=_IdList), array)).scalar_subquery()
+        ids = sa.select(sa.cast(sa.bindparam("ids", type_=_TextArray), array)).scalar_subquery()
         return table.c.id == sa.any_(sa.cast(ids, array))
 
-    def texts(self, name: str) -> Expression:
-        array = sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSON)
-        return sa.func.json_array_elements_text(array).table_valued("value").c.value
+    def by_id(self, name: str, column: Expression, size: int) -> Expression:
+        return sa.cast(_jsonb(name).op("->>")(column.table.c.id), _uncollated(column.type))
 
-    def text_in(self, name: str, key: Expression) -> Expression:
-        return sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSONB).op("->>")(key)
+    def by_id_params(
+        self, ids: Sequence[str], values: Mapping[str, Sequence[Any]]
+    ) -> tuple[int, Params]:
+        """One JSON object for each name, which serves any number of rows."""
+        objects = {name: dict(zip(ids, column, strict=True)) for name, column in values.items()}
+        return 0, {name: Secret(_to_json(by_id)) for name, by_id in objects.items()}
 
-    def send_together(self, link: Link, first: str, sql: str, row: Sequence[Any]) -> int:
+    def send_together(self, conn: Connection, first: str, sql: str, row: Sequence[Any]) -> int:
         if self.engine.dialect.driver != "psycopg2":  # psycopg 3 sends one statement at a time
-            return super().send_together(link, first, sql, row)
-        return int(link.send(f"{first}; {sql}", [row]).rowcount)
+            return super().send_together(conn, first, sql, row)
+        return int(conn.send(f"{first}; {sql}", [row]).rowcount)
 
-    def changer(self, change: Change) -> Changer:
-        return functools.partial(_fetch, self._unless_locked(change))
+    def changer(self, change: Change) -> Statement:
+        statement = self._write(change)
+        return lambda conn, params: conn.tuples(statement, params)
 
-    def _unless_locked(self, change: Change) -> Query:
+    def _write(self, change: Change) -> Query:
+        if change.wait:
+            write = change.write().where(self.in_ids(change.table), change.where)
+            return write.returning(change.table.c.id, *change.returning)
         picked = change.pick(self).with_for_update(skip_locked=True).correlate(None)
         key: Expression = change.table.c.id
         if change.order_by is None:
@@ -276,82 +267,83 @@ class PostgreSQL(Dialect):
             .returning(change.table.c.id, *change.returning)
         )
 
-    def mover(self, removal: Change, table: sa.Table, columns: Sequence[str]) -> Mover:
-        """In one statement. As in `_inserter`, what the rows share is sent once."""
-        gone = self._unless_locked(removal).cte("gone")
-        document = sa.cast(sa.bindparam("rows", type_=sa.Text), postgresql.JSONB)
+    def delete_into(self, removal: Change, table: sa.Table) -> DeleteInto:
+        """As in `_inserter`, what the rows share is sent once."""
+        gone, names = self._write(removal).cte("gone"), table.c.keys()[1:]
         # OFFSET 0 has each row looked up once, and not once for each column.
-        source = sa.select(gone, document.op("->")(gone.c.id).label("r")).offset(0).subquery()
+        found = _jsonb("rows").op("->")(gone.c.id).label("r")
+        source = sa.select(gone, found).offset(0).subquery()
 
         @functools.lru_cache(64)
-        def statement(*varying: str) -> sa.Insert:
+        def statement(*varying: str) -> Query:
             fields: list[Expression] = []
-            for name in columns[1:-1]:
+            for name in names:
                 kind = _uncollated(table.c[name].type)
                 value: Expression = sa.bindparam(f"shared_{name}", type_=kind)
                 if name in varying:
                     value = source.c.r.op("->>")(sa.literal_column(str(varying.index(name))))
                 fields.append(sa.cast(value, kind))
-            rows = sa.select(source.c.id, *fields, source.c[columns[-1]])
-            return table.insert().from_select(columns, rows).returning(table.c.id)
+            rows = sa.select(source.c.id, *fields).where(source.c.r.is_not(None))
+            return sa.select(gone).add_cte(table.insert().from_select(table.c, rows).cte("kept"))
 
-        def move(link: Link, params: Params, rows: Sequence[tuple[Any, ...]]) -> list[str]:
-            ids, *fields, _ = zip(*rows, strict=True)
-            named = dict(zip(columns[1:-1], fields, strict=True))
-            varying = {name: values for name, values in named.items() if not _all_alike(values)}
-            by_id = dict(zip(ids, zip(*varying.values(), strict=True), strict=False))
+        def run(conn: AnyConnection, params: Params, rows: Sequence[tuple[Any, ...]]) -> Rows:
+            ids, *fields = zip(*rows, strict=True)
+            named = dict(zip(names, fields, strict=True))
+            varying = {name: values for name, values in named.items() if not all_alike(values)}
+            by_id = dict(itertools.zip_longest(ids, zip(*varying.values(), strict=True)))
             shared = {f"shared_{name}": values[0] for name, values in named.items()}
-            params = {**params, **shared, "rows": _to_json(by_id)}
-            return [job_id for (job_id,) in _fetch(statement(*varying), link, params)]
+            return conn.tuples(statement(*varying), {**params, **shared, "rows": _to_json(by_id)})
 
-        return move
+        return run
 
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
-        # Some versions of SQLAlchemy keep the count of rows only if told to.
-        return (
-            postgresql.insert(table)
-            .on_conflict_do_nothing()
-            .execution_options(preserve_rowcount=True)
-        )
+    def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
+        array = sa.cast(sa.bindparam("names", type_=sa.Text), postgresql.JSON)
+        names = sa.func.json_array_elements_text(array).table_valued("value")
+        firsts = sa.union_all(
+            *(
+                group.with_only_columns(*columns).limit(LIMIT).correlate(names)
+                for group in groups_of(names.c.value)
+            )
+        ).lateral()
+        statement = sa.select(firsts).join_from(names, firsts, sa.true())
+        return lambda conn, p: conn.tuples(statement, {**p, "names": json.dumps(p["names"])})
 
-    def write_then_read(self, write: sa.Update, read: Query) -> Callable[[Link, Params], Rows]:
+    def upsert(self, table: sa.Table) -> sa.Insert:
+        insert = postgresql.insert(table)
+        values = {column.name: insert.excluded[column.name] for column in table.c}
+        return insert.on_conflict_do_update(index_elements=table.primary_key, set_=values)
+
+    def write_then_read(self, write: sa.Update, read: Query) -> Statement:
         statement = read.add_cte(write.cte("written"))
-        return lambda link, params: link.rows(statement, params)
+        return lambda conn, params: conn.tuples(statement, params)
 
     def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
         """What rows share is sent once, and the rest as one JSON document: cheap to parse."""
-        insert_one = super()._inserter(into, table, columns)
+        insert_one = f"{into} VALUES ({', '.join(['%s'] * len(columns))})"
         types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
-        def insert(send: Send, rows: list[tuple[Any, ...]]) -> object:
+        def insert(conn: AnyConnection, rows: Sequence[tuple[Any, ...]]) -> object:
             if len(rows) == 1:
-                return insert_one(send, rows)
+                return conn.send(insert_one, rows)
             fields, shared = [], []
             varying: list[tuple[Any, ...]] = []
             for kind, values in zip(types, zip(*rows, strict=True), strict=True):
-                if _all_alike(values):
+                if all_alike(values):
                     fields.append(f"%s::{kind}")
                     shared.append(values[0])
                 else:
                     fields.append(f"(r ->> {len(varying)})::{kind}")
                     varying.append(values)
             sql = f"{into} SELECT {', '.join(fields)} FROM jsonb_array_elements(%s::jsonb) AS r"
-            return send(sql, [(*shared, Secret(_to_json(list(zip(*varying, strict=True)))))])
+            # With nothing varying, the rows have one id, and must be refused for it.
+            document = _to_json(list(zip(*varying, strict=True)) or [()] * len(rows))
+            return conn.send(sql, [(*shared, Secret(document))])
 
         return insert
 
-    def announce(self, payload: str, on_own: OnOwnLink) -> None:
-        on_own(lambda link: link.send("SELECT pg_notify(%s, %s)", [(CHANNEL, payload)]))
 
-
-def _fetch(statement: sa.Executable, link: Link, params: Params) -> Rows:
-    """The driver's tuples need no conversion, and are cheaper than SQLAlchemy's rows."""
-    with link.execute(statement, params) as result:
-        return result.cursor.fetchall()
-
-
-def _all_alike(values: Sequence[object]) -> bool:
-    return values[0] == values[-1] and values.count(values[0]) == len(values)
+def _jsonb(name: str) -> Expression:
+    return sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.JSONB)
 
 
 def is_conflict(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.stores.sql.pool import Link
+from mistral_sched.stores.sql.pool import Connection
 
 _HOST = r"(?:\[[0-9A-Fa-f:.]+\]|[\w.-]+)(?::\d+)?"
 _URL = re.compile(rf"(postgres[\w+]*://(?:[^@]*@)?)({_HOST}(?:,{_HOST})+)((?:[/?].*)?)")
@@ -37,7 +37,7 @@ class Primary:
 
     def __init__(self) -> None:
         self._address = ("", "")
-        self._links: dict[weakref.ref[Link], object] = {}
+        self._conns: dict[weakref.ref[Connection], object] = {}
 
     def connect(self, dialect: Any, _record: object, args: Any, params: dict[str, Any]) -> Any:
         """Try the last primary first: a frozen host before it would cost a timeout each time."""
@@ -56,12 +56,12 @@ class Primary:
             self._address = order[(first + 1) % len(order)]
             raise
 
-    def note(self, link: Link, identity: object) -> None:
-        """If a new link has found another server, cut those to the old: it may never answer."""
-        self._address = (link.raw.info.host, str(link.raw.info.port))
-        self._links[weakref.ref(link)] = identity
-        for ref, theirs in self._links.copy().items():
+    def note(self, conn: Connection, identity: object) -> None:
+        """On finding another server, cut the connections to the old one: it may never answer."""
+        self._address = (conn.raw.info.host, str(conn.raw.info.port))
+        self._conns[weakref.ref(conn)] = identity
+        for ref, theirs in self._conns.copy().items():
             if (old := ref()) is None or theirs != identity:
-                self._links.pop(ref, None)
+                self._conns.pop(ref, None)
                 if old is not None:
                     old.interrupt()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import os
 import sqlite3
 import stat
 import sys
-from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -15,11 +17,21 @@ from urllib.parse import unquote, urlsplit
 import sqlalchemy as sa
 
 from mistral_sched.errors import ConfigError
-from mistral_sched.stores.sql.dialects import faults, sqlite_file, sqlite_lines, sqlite_savepoints
-from mistral_sched.stores.sql.dialects.base import Change, Changer, Dialect, Expression, OnOwnLink
+from mistral_sched.stores.sessions import Notifier
+from mistral_sched.stores.sql.dialects import faults, sqlite_file, sqlite_sessions
+from mistral_sched.stores.sql.dialects.base import (
+    LIMIT,
+    Change,
+    Dialect,
+    Expression,
+    GroupsOf,
+    Inserter,
+    OnOwnConnection,
+    Statement,
+)
 from mistral_sched.stores.sql.dialects.sqlite_pipes import SUPPORTED, PipeFolder
 from mistral_sched.stores.sql.dialects.sqlite_wal import Checkpoints, has_reset_bug
-from mistral_sched.stores.sql.pool import Link
+from mistral_sched.stores.sql.pool import AnyConnection, Connection
 
 _FAULTS = {
     "unable to open database file": faults.BAD_FILE,
@@ -29,17 +41,19 @@ _FAULTS = {
     "no such column": faults.NO_TABLE,
 }
 
+_hooked: weakref.WeakSet[sa.Connection] = weakref.WeakSet()
+_kept_open: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 class SQLite(Dialect):
     names = ("sqlite",)
-    writers_retry_within = 0.03
     drivers = {"pysqlite": "sqlite3"}  # noqa: RUF012
     async_drivers = ("aiosqlite",)
     embedded = True
     survives_fork = False  # a child would inherit SQLite's record of locks that it does not hold
     atomic_insert = False
-    hint_line = sqlite_lines.PipeNotifications if SUPPORTED else None
-    lock_line = sqlite_lines.PipeLocks if SUPPORTED else None
+    writers_retry_within = 0.03
+    placeholder = "?"
 
     def __init__(self, url: sa.URL, host: sa.Engine | None, timeout: float) -> None:
         if not url.database or ":memory:" in url.database or url.query.get("mode") == "memory":
@@ -61,6 +75,10 @@ class SQLite(Dialect):
             Checkpoints(self) if has_reset_bug(sqlite3.sqlite_version_info) else None
         )
         super().__init__(url, host, timeout)
+        if self._checkpoints:
+            self.after_work = self._checkpoints.make_if_due
+        if SUPPORTED:
+            self.session_locks = functools.partial(sqlite_sessions.PipeLocks, self)
         sa.event.listen(self.engine, "do_connect", self._create_file)
 
     def _create_file(self, *_: object) -> None:
@@ -80,17 +98,16 @@ class SQLite(Dialect):
     def fileno(self, raw: Any) -> None:
         return None
 
-    def set_up(self, link: Link) -> None:
-        link.execute(f"PRAGMA busy_timeout = {round(self.timeout * 1000)}")
-        link.execute("PRAGMA journal_mode = WAL").close()
-        link.execute("PRAGMA synchronous = FULL")
-        link.execute("PRAGMA secure_delete = ON").close()  # or erased tokens stay in free pages
+    def set_up(self, conn: Connection) -> None:
+        conn.execute(f"PRAGMA busy_timeout = {round(self.timeout * 1000)}")
+        conn.execute("PRAGMA journal_mode = WAL").close()
+        conn.execute("PRAGMA synchronous = FULL")
+        conn.execute("PRAGMA secure_delete = ON").close()  # or erased tokens stay in free pages
         if self._checkpoints:
-            self._checkpoints.set_up(link)
+            self._checkpoints.set_up(conn)
 
-    def after_work(self, link: Link) -> None:
-        if self._checkpoints:
-            self._checkpoints.make_if_due(link)
+    def notifier(self, on_own: OnOwnConnection) -> Notifier:
+        return sqlite_sessions.PipeNotifier(self) if SUPPORTED else Notifier()
 
     def version_note(self) -> str | None:
         if not self._checkpoints:
@@ -100,7 +117,7 @@ class SQLite(Dialect):
             "avoid; if others write to this file, upgrade to 3.51.3, 3.50.7 or 3.44.6"
         )
 
-    def warnings(self, link: Link) -> list[str]:
+    def warnings(self, conn: Connection) -> list[str]:
         mode, folders = self._file.stat().st_mode, self._file.parents
         reachable = os.name == "posix" and all(f.stat().st_mode & stat.S_IXOTH for f in folders)
         warning = (
@@ -109,17 +126,24 @@ class SQLite(Dialect):
         )
         return [warning] if reachable and mode & stat.S_IROTH else []
 
-    def begin(self, link: Link) -> None:
-        link.execute("BEGIN IMMEDIATE")  # the busy timeout does not cover a read turned write
+    def begin(self, conn: Connection) -> None:
+        conn.execute("BEGIN IMMEDIATE")  # the busy timeout does not cover a read turned write
 
     def autocommits(self, pooled: Any) -> bool:
         return not pooled.driver_connection.in_transaction
 
     def join_savepoint(self, connection: sa.Connection) -> None:
-        if sqlite_savepoints.driver_autocommits(connection):
+        """Keep the release of a savepoint from committing the caller's transaction.
+
+        By default Python's driver sends BEGIN only before a change of rows. A savepoint that comes
+        earlier is then itself the transaction, and releasing it commits, whatever the caller does
+        next. By the time we see the session, it is too late to send BEGIN.
+        """
+        if _driver_autocommits(connection):
             self._require_begin(connection)
-        else:
-            sqlite_savepoints.keep_transaction_open(connection)
+        elif connection not in _hooked:
+            _hooked.add(connection)
+            sa.event.listen(connection, "release_savepoint", _before_release)
 
     def is_conflict(self, error: BaseException) -> bool:
         return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)
@@ -127,21 +151,18 @@ class SQLite(Dialect):
     def permanent_fault(self, error: BaseException) -> faults.Fault | None:
         return _FAULTS.get(str(error).partition(":")[0])
 
-    def migration_lock(self, link: Link) -> AbstractContextManager[None]:
-        return link.transaction()
-
     def databases(
-        self, connection: sa.Connection, schemas: Mapping[str, str]
+        self, conn: AnyConnection, schemas: Mapping[str, str]
     ) -> Mapping[Hashable, str | None]:
-        files = connection.exec_driver_sql("PRAGMA database_list").all()
+        files = conn.tuples(sa.text("PRAGMA database_list"))
         return {os.path.realpath(path): alias for _, alias, path in files if path}
 
-    def schema_of(self, link: Link, table: sa.Table) -> str:
+    def schema_of(self, conn: Connection, table: sa.Table) -> str:
         return "main"
 
-    def identity(self, link: Link, table: sa.Table) -> tuple[str, str]:
+    def identity(self, conn: Connection, table: sa.Table) -> tuple[str, str]:
         """Not the path: containers may mount one file at two paths, or two files at one."""
-        file = Path(super().identity(link, table)[1]).stat()
+        file = Path(super().identity(conn, table)[1]).stat()
         return str(file.st_ino), str(file.st_dev)
 
     def server_time(self) -> None:
@@ -152,20 +173,50 @@ class SQLite(Dialect):
         seconds = sa.func.strftime("%s", sa.func.substr(column, 1, 19))
         return sa.cast(seconds, sa.Double) + sa.cast(sa.func.substr(column, 20), sa.Double)
 
-    def insert_if_absent(self, table: sa.Table) -> sa.Insert:
-        return table.insert().prefix_with("OR IGNORE")
-
-    def texts(self, name: str) -> Expression:
-        return sa.func.json_each(sa.bindparam(name)).table_valued("value").c.value
-
-    def text_in(self, name: str, key: Expression) -> Expression:
-        return sa.func.json_extract(sa.bindparam(name), '$."' + key + '"')
-
-    def changer(self, change: Change) -> Changer:
+    def changer(self, change: Change) -> Statement:
         key = change.table.c.id
         picked = change.pick(self).correlate(None)
         statement = change.write().where(key.in_(picked)).returning(key, *change.returning)
-        return lambda link, params: link.rows(statement, params)
+        return lambda conn, params: conn.tuples(statement, params)
 
-    def announce(self, payload: str, on_own: OnOwnLink) -> None:
-        sqlite_lines.broadcast(self.pipes, payload)
+    def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
+        table = columns[0].table
+        names = sa.func.json_each(sa.bindparam("names")).table_valued("value")
+        selected = sa.select(*columns).join_from(names, table, sa.true())
+        firsts = (group.limit(LIMIT).correlate(names) for group in groups_of(names.c.value))
+        statement = sa.union_all(*(selected.where(table.c.id.in_(ids)) for ids in firsts))
+        return lambda conn, p: conn.tuples(statement, {**p, "names": json.dumps(p["names"])})
+
+    def upsert(self, table: sa.Table) -> sa.Insert:
+        return table.insert().prefix_with("OR REPLACE")
+
+    def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
+        sql, dialect = f"{into} VALUES ({', '.join('?' * len(columns))})", self.engine.dialect
+        dates = {
+            index: convert
+            for index, kind in enumerate(table.c[name].type for name in columns)
+            if isinstance(kind, sa.DateTime)
+            and (convert := kind.dialect_impl(dialect).bind_processor(dialect))
+        }
+
+        def converted(row: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(dates[i](value) if i in dates else value for i, value in enumerate(row))
+
+        return lambda conn, rows: conn.send(sql, list(map(converted, rows)) if dates else rows)
+
+
+def _driver_autocommits(connection: sa.Connection) -> bool:
+    """Whether the driver never sends BEGIN."""
+    driver: Any = connection.connection.driver_connection
+    driver = getattr(driver, "_conn", driver)  # aiosqlite does not pass `autocommit` on
+    mode = getattr(driver, "autocommit", None)  # from Python 3.12, and -1 unless it was set
+    return mode if isinstance(mode, bool) else driver.isolation_level is None
+
+
+def _before_release(connection: sa.Connection, name: str, _context: None) -> None:
+    """RELEASE ends the latest savepoint of a name. Give it a twin, and the first one stays open."""
+    transaction, savepoint = connection.get_transaction(), connection.get_nested_transaction()
+    outermost = savepoint is not None and savepoint._previous_nested is None
+    if outermost and transaction not in _kept_open and not _driver_autocommits(connection):
+        connection.dialect.do_savepoint(connection, name)
+        _kept_open.add(transaction)

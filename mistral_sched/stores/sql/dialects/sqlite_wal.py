@@ -15,7 +15,7 @@ import time
 import weakref
 from pathlib import Path
 
-from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Link, Server
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Server
 
 LOG = logging.getLogger(__name__)
 
@@ -34,42 +34,42 @@ class Checkpoints:
         self._dialect = dialect
         self._log = Path()
         self._look_at = 0.0
-        self._changes: weakref.WeakKeyDictionary[Link, int] = weakref.WeakKeyDictionary()
+        self._changes: weakref.WeakKeyDictionary[Connection, int] = weakref.WeakKeyDictionary()
 
-    def set_up(self, link: Link) -> None:
-        link.execute("PRAGMA wal_autocheckpoint = 0").close()
+    def set_up(self, conn: Connection) -> None:
+        conn.execute("PRAGMA wal_autocheckpoint = 0").close()
         # The file shrinks to this when the log restarts, so a larger file means a full log.
-        link.execute(f"PRAGMA journal_size_limit = {MAX_LOG}").close()
-        self._log = Path(f"{link.rows('PRAGMA database_list')[0][2]}-wal")
+        conn.execute(f"PRAGMA journal_size_limit = {MAX_LOG}").close()
+        self._log = Path(f"{conn.rows('PRAGMA database_list')[0][2]}-wal")
 
-    def make_if_due(self, link: Link) -> None:
-        """It raises nothing, because the link's work is committed. A later write tries again."""
+    def make_if_due(self, conn: Connection) -> None:
+        """Never raises, because the connection's work is committed. A later write tries again."""
         if time.monotonic() < self._look_at:
             return
-        changes = link.raw.total_changes
-        if changes == self._changes.get(link, 0):
+        changes = conn.raw.total_changes
+        if changes == self._changes.get(conn, 0):
             return
-        self._changes[link] = changes
+        self._changes[conn] = changes
         try:
             if self._log.stat().st_size > MAX_LOG:
-                self._make(link)
+                self._make(conn)
         except DRIVER_ERRORS as error:
             LOG.debug("A checkpoint is put off: %s", error)
         else:
             self._look_at = time.monotonic() + _LOOK_EVERY
 
-    def _make(self, link: Link) -> None:
+    def _make(self, conn: Connection) -> None:
         """It takes two connections, because one that is in a transaction cannot checkpoint.
 
         A FULL checkpoint would not do: if the write lock is busy, it goes on without it.
         """
-        link.execute("PRAGMA busy_timeout = 0").close()
+        conn.execute("PRAGMA busy_timeout = 0").close()
         try:
-            link.execute("BEGIN IMMEDIATE")
+            conn.execute("BEGIN IMMEDIATE")
         finally:
-            link.execute(f"PRAGMA busy_timeout = {round(self._dialect.timeout * 1000)}").close()
+            conn.execute(f"PRAGMA busy_timeout = {round(self._dialect.timeout * 1000)}").close()
         try:
-            with contextlib.closing(Link(self._dialect)) as second:
+            with contextlib.closing(Connection(self._dialect)) as second:
                 second.rows("PRAGMA wal_checkpoint(PASSIVE)")
         finally:
-            link.execute("ROLLBACK")
+            conn.execute("ROLLBACK")

@@ -7,6 +7,7 @@ writes to: a peer that waits to read it is woken, by the end of the file, when t
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import selectors
@@ -20,11 +21,11 @@ import sqlalchemy as sa
 
 from mistral_sched.errors import SchedulerError, StoreUnavailable
 from mistral_sched.forking import ForkAware
-from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.sessions import Hint, Notifications, Notifier
 from mistral_sched.stores.sql.dialects.sqlite_pipes import PipeFolder
-from mistral_sched.stores.sql.lines import PING_AFTER, SqlNotifications, SqlSession, SqlSessionLocks
 from mistral_sched.stores.sql.pool import Server
 from mistral_sched.stores.sql.schema import nodes
+from mistral_sched.stores.sql.sessions import PING_AFTER, SqlSession, SqlSessionLocks
 
 LOG = logging.getLogger(__name__)
 
@@ -38,8 +39,13 @@ class ServerWithPipes(Server, Protocol):
     pipes: PipeFolder
 
 
-def broadcast(folder: PipeFolder, payload: str) -> None:
-    folder.broadcast(_HINTS, f"{payload}\n".encode())
+class PipeNotifier(Notifier):
+    def __init__(self, dialect: ServerWithPipes) -> None:
+        self.listen = functools.partial(PipeNotifications, dialect)
+        self._folder = dialect.pipes
+
+    def send(self, hint: Hint) -> None:
+        self._folder.broadcast(_HINTS, f"{hint.value}\n".encode())
 
 
 class _PipeSession(SqlSession, ForkAware):
@@ -123,7 +129,7 @@ class _PipeSession(SqlSession, ForkAware):
         self._close_files()
 
 
-class PipeNotifications(_PipeSession, SqlNotifications):
+class PipeNotifications(_PipeSession, Notifications):
     def receive(self) -> set[Hint]:
         self._check_interrupt()
         if self._own(self._name or f"{uuid.uuid4().hex}{_HINTS}"):
@@ -193,5 +199,5 @@ class _Roster(SqlSession):
         return True
 
     def ids(self) -> list[str]:
-        with self._session() as link:
-            return [row[0] for row in link.rows(sa.select(nodes.c.id))]
+        with self._session() as conn:
+            return [row[0] for row in conn.rows(sa.select(nodes.c.id))]

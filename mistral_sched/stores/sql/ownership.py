@@ -1,0 +1,99 @@
+"""The statements by which engines take, capture and keep jobs."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from mistral_sched.controls import MAX_PRIORITY
+from mistral_sched.records import Call, State, Timer
+from mistral_sched.stores.base import Overdue, Unowned, Urgent
+from mistral_sched.stores.sql import conditions as when
+from mistral_sched.stores.sql.conditions import CAPTURED, ME, MINE, READY, WAITING, number, seconds
+from mistral_sched.stores.sql.dialects.base import (
+    LIMIT,
+    Change,
+    Dialect,
+    Expression,
+    Statement,
+    force_index,
+)
+from mistral_sched.stores.sql.pool import Rows
+from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, unless_large
+from mistral_sched.stores.sql.schema import jobs
+
+_TIMER = jobs.c["id", "run_at", "crashes", "priority", "tick"]
+_MY_QUEUE = jobs.c.queue == when.text("my_queue")
+_IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
+_QUEUE_INDEX = "scheduled_jobs_queue"
+
+
+class Ownership(NamedTuple):
+    """In each statement, the parameter `me` is the engine."""
+
+    capture: Statement
+    capture_from_anyone: Statement
+    renew: Statement
+    give_up: Statement
+    take: dict[type[Any], Statement]
+    """For each kind of search. Its fields are the parameters."""
+    timers: sa.Executable
+
+
+def prepare(dialect: Dialect, now: Expression) -> Ownership:
+    # Not `run_at <= ...`, which would tempt the planner from the primary key.
+    due = jobs.c.run_at - seconds("ahead") <= now
+    is_new = sa.case((WAITING, number(1)), else_=number(0))
+    captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
+    fields = [*jobs.c[BRIEF_COLUMNS[1:-1]], *unless_large(jobs.c[Call._fields], dialect.length)]
+    anyones = when.unindexed_state(number(State.READY)) & (WAITING | MINE)
+    held = MINE & CAPTURED & (jobs.c.token == sa.bindparam("old_token"))
+    timers = (
+        sa.select(*_TIMER)
+        .where(READY, _IN_SPAN, MINE, _MY_QUEUE)
+        .where((jobs.c.run_at > seconds("since")) | (jobs.c.id > when.text("after_id")))
+        .order_by(jobs.c.run_at, jobs.c.id)
+        .limit(LIMIT)
+    )
+    return Ownership(
+        dialect.changer(Change(jobs, MINE & due, captured, fields)),
+        dialect.changer(Change(jobs, anyones & due, captured | {"owner": ME}, fields)),
+        dialect.changer(Change(jobs, held, {"captured_at": now}, [jobs.c.cancelled])),
+        dialect.changer(Change(jobs, MINE & WAITING, {"owner": None})),
+        _searches(dialect, now),
+        force_index(timers, jobs, _QUEUE_INDEX),
+    )
+
+
+def _searches(dialect: Dialect, now: Expression) -> dict[type[Any], Statement]:
+    def take(where: Expression, index: str, *first_by: Expression) -> Statement:
+        crashes = jobs.c.crashes + sa.case((CAPTURED, number(1)), else_=number(0))
+        values = {"crashes": crashes, "captured_at": None, "owner": ME}
+        order = (*first_by, jobs.c.run_at)
+        where = READY & _MY_QUEUE & where
+        return dialect.changer(Change(jobs, where, values, _TIMER[1:], order, index))
+
+    urgent = sa.and_(
+        # Each priority by name, so that its index is read only as far as the jobs are due.
+        jobs.c.priority.in_([number(n) for n in range(1, MAX_PRIORITY + 1)]),
+        jobs.c.priority > number(0),
+        jobs.c.run_at <= now,
+        # Always true. MySQL searches the index of limits, where this leads it to the jobs that have
+        # no limit. Those that have one and are ready are few, since each holds a slot.
+        jobs.c.limit_name.is_(None) | (jobs.c.limit_name >= sa.literal_column("''")),
+    )
+    overdue = sa.and_(
+        jobs.c.run_at <= now + when.CAPTURE_MARGIN,
+        jobs.c.owner != ME,
+        when.expired(now, seconds("captured")) | when.overdue(now, seconds("waiting")),
+    )
+    return {
+        Unowned: take(_IN_SPAN & when.unowned(now), _QUEUE_INDEX),
+        Urgent: take(urgent & when.unowned(now), "scheduled_jobs_limit", jobs.c.priority.desc()),
+        Overdue: take(overdue, _QUEUE_INDEX),
+    }
+
+
+def read_timers(rows: Rows) -> list[Timer]:
+    return sorted(Timer(row[1], row[0], row[2], row[3], row[4] == 1) for row in rows)

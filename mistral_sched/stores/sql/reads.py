@@ -1,0 +1,317 @@
+"""Finding and counting jobs, and finding records.
+
+A search splits the jobs into parts that each lie in due order in one index, and reads only the
+start of each. All sources are read in one statement, so a job that moves is seen exactly once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from mistral_sched.batches import batched
+from mistral_sched.records import Finished, Job, State
+from mistral_sched.stores.queries import (
+    Filter,
+    JobCounts,
+    Lookup,
+    Order,
+    Page,
+    Position,
+    Tally,
+    stage_of,
+)
+from mistral_sched.stores.sql import conditions as when
+from mistral_sched.stores.sql.conditions import Shape
+from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.sql.dialects.base import (
+    LIMIT,
+    Dialect,
+    Expression,
+    Query,
+    force_index,
+)
+from mistral_sched.stores.sql.pool import AnyConnection, Params
+from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, COLUMNS, JOBS, Source, read_jobs
+from mistral_sched.stores.sql.schema import history, jobs
+from mistral_sched.stores.sql.transactions import Joined
+
+PER_STATEMENT = 2000
+_NO_LIMIT = 2**31 - 1
+_BY_NAME = ("key", "limit_name")
+_INDEXED_IN_HISTORY = ("key", "recurring", "func_name")  # the likeliest to be rare first
+
+
+class _Search(NamedTuple):
+    """The shape of a `find`."""
+
+    where: Shape
+    order: Order
+    reverse: bool
+    has_after: bool
+    has_horizon: bool = False
+    whole: bool = False
+
+
+class Reader:
+    def __init__(self, db: Database, sources: Sequence[Source]) -> None:
+        self._db = db
+        self._dialect = db.dialect
+        self._sources = {source.table: source for source in sources}
+
+    def get(self, conn: AnyConnection, ids: Collection[str], *, whole: bool) -> list[Job]:
+        statement = self._dialect.cached(self._by_ids, self._tables(conn), whole)
+        batches = batched(list(ids), PER_STATEMENT)
+        return [job for some in batches for job in read_jobs(conn.tuples(statement, {"ids": some}))]
+
+    def _by_ids(self, dialect: Dialect, tables: Sequence[sa.Table], whole: bool) -> Query:
+        parts = [
+            force_index(_select(self._sources[table], whole), table, "PRIMARY").where(
+                dialect.in_ids(table)
+            )
+            for table in tables
+        ]
+        return sa.union_all(*parts) if len(parts) > 1 else parts[0]
+
+    def _tables(self, conn: AnyConnection | None) -> tuple[sa.Table, ...]:
+        """A statement in a caller's transaction names one schema, and so reads one table."""
+        return (conn.table,) if isinstance(conn, Joined) else (*self._sources,)
+
+    def exists(self, where: Filter) -> bool:
+        shape, params = self._shape(where)
+        statement = self._dialect.cached(self._any, shape)
+        return bool(self._db.for_caller(lambda conn: conn.tuples(statement, params))[0][0])
+
+    def _any(self, dialect: Dialect, shape: Shape) -> Query:
+        found = []
+        for table, source in self._sources.items():
+            order = ["state", "run_at"]
+            if "key" in shape.given or ("has_key", False) in shape.flags:
+                order = ["key", "state"]
+            elif "limit_name" in shape.given:
+                order = ["state", "limit_name"]
+            indexed = [jobs.c[name] for name in order]
+            if source is not JOBS:
+                indexed = [source.columns["key"] if "key" in order else source.due]
+            if states := _states(shape, source):
+                where = [when.in_states(states, source), *shape.all(dialect, source)]
+                found.append(when.any_row(table, indexed, *where))
+        return sa.select(sa.or_(sa.false(), *found))
+
+    def find(
+        self,
+        where: Filter,
+        limit: int | None,
+        callers: Sequence[Joined],
+        *,
+        order: Order,
+        reverse: bool,
+        after: Position | None,
+        max_rows: int | None,
+        whole: bool,
+    ) -> Page:
+        shape, params = self._shape(where)
+        search = _Search(shape, order, reverse, after is not None)
+        params |= _position("after", after)
+        horizon = None if max_rows is None else self._horizon(search, params, max_rows)
+        search = search._replace(has_horizon=horizon is not None, whole=whole)
+        params |= _position("horizon", horizon)
+        params["limit"] = _NO_LIMIT if limit is None else min(limit + 1, _NO_LIMIT)
+
+        def read(conn: AnyConnection) -> list[Job]:
+            statement = self._dialect.cached(self._page, self._tables(conn), search)
+            return [] if statement is None else read_jobs(conn.tuples(statement, params))
+
+        found = self._db.for_caller(read)
+        if callers:  # a caller sees its own new jobs, and may not see others'
+            by_id = {job.id: job for job in (*(j for conn in callers for j in read(conn)), *found)}
+            found = sorted(by_id.values(), key=lambda j: (getattr(j, order), j.id), reverse=reverse)
+        if limit is None or len(found) <= limit:
+            return Page(found, horizon)
+        last = found[limit - 1]
+        return Page(found[:limit], Position(getattr(last, order), last.id))
+
+    def _horizon(self, search: _Search, params: Params, max_rows: int) -> Position | None:
+        """How far `max_rows` reaches, if the search may pass over jobs and there are more."""
+        statement = self._dialect.cached(self._last_in_reach, search)
+        if statement is None:
+            return None
+        given = {**params, "limit": max_rows, "skip": max_rows - 1}
+        rows = self._db.for_caller(lambda conn: conn.execute(statement, given).all())
+        return Position(rows[0][-1], rows[0][0]) if rows else None
+
+    def _last_in_reach(self, dialect: Dialect, search: _Search) -> Query | None:
+        if not search.where.unindexed(dialect, JOBS):
+            return None
+        names = dict.fromkeys(("id", search.order))
+        parts = [
+            part.with_only_columns(*(source.columns[name].label(name) for name in names))
+            for source, part in self._parts(self._sources, search)
+        ]
+        return _merge(parts, search).offset(sa.bindparam("skip")).limit(1) if parts else None
+
+    def _page(self, dialect: Dialect, tables: Sequence[sa.Table], search: _Search) -> Query | None:
+        parts = []
+        for source, part in self._parts(tables, search):
+            where = search.where.unindexed(dialect, source)
+            if search.has_horizon:
+                where.append(_beside(source, search, "horizon"))
+            parts.append(part.where(*where))
+        return _merge(parts, search).limit(LIMIT) if parts else None
+
+    def _parts(
+        self, tables: Collection[sa.Table], search: _Search
+    ) -> Iterator[tuple[Source, Query]]:
+        """In order, and narrowed by all that an index can answer."""
+        shape, way = search.where, sa.desc if search.reverse else sa.asc
+        for source in map(self._sources.__getitem__, tables):
+            query = _select(source, search.whole).where(*shape.indexed(self._dialect, source))
+            if search.has_after:
+                query = query.where(_beside(source, search, "after"))
+            first = _sorted_by(source, search.order)
+            if search.order in _BY_NAME:
+                query = query.where(first.is_not(None))
+            ties = [source.columns["id"]] if search.order in ("run_at", "failed_at") else []
+            # A source has a constant for a column that it lacks, and SQL cannot sort by that.
+            can_sort = source is JOBS or search.order in ("run_at", "id", "key")
+            query = query.order_by(*map(way, [first, *ties] if can_sort else ties))
+            states = _states(shape, source)
+            if search.order == "id" and states:
+                yield source, query.where(when.in_states(states, source))
+                continue
+            for state in states:
+                part = query.where(when.in_states([state], source))
+                yield source, _by_best_index(part, source, shape, state, search.order)
+
+    def count(self, where: Filter, max_rows: int | None) -> JobCounts:
+        self._db.clock.sync(0)
+        now, (shape, params) = self._db.clock.earliest(), self._shape(where)
+        spans, statement = self._dialect.cached(self._counts, shape, max_rows is not None)
+        params |= {**when.due_times(now=now), "limit": max_rows}
+        rows = self._db.for_caller(lambda conn: conn.tuples(statement, params)) if spans else []
+        tallies, read = [], Counter[int]()
+        for span, queue, running, count, first in rows:
+            state, due = spans[span]
+            tallies.append(Tally(queue, stage_of(state, running=running, due=due), count, first))
+            read[span] += count
+        full = [spans[span] for span, count in read.items() if count == max_rows]
+        capped = {stage_of(state, running=False, due=due) for state, due in full}
+        if "due" in capped:  # running jobs lie among the due ones
+            capped.add("running")
+        return JobCounts(now, tallies, capped)
+
+    def _counts(
+        self, dialect: Dialect, shape: Shape, is_capped: bool
+    ) -> tuple[list[tuple[State, bool]], Query]:
+        """Each span is a state, and whether its jobs are due. Each row names its span."""
+        spans, counts = list[tuple[State, bool]](), []
+        for source in self._sources.values():
+            column, is_due = source.columns, source.due <= when.due_time(source, "now")
+            running = sa.case(
+                (column["captured_at"].is_(None), when.number(0)), else_=when.number(1)
+            )
+            fields = (column["queue"].label("queue"), column["run_at"].label("run_at"))
+            query = sa.select(*fields, running.label("running")).select_from(source.table)
+            query = query.where(*shape.all(dialect, source))
+            if is_capped:
+                query = query.order_by(source.due).limit(LIMIT)
+            for state in _states(shape, source):
+                part = query.where(when.in_states([state], source))
+                part = _by_best_index(part, source, shape, state, "run_at")
+                sides = {True: part}
+                if state in (State.READY, State.HELD_UNTIL_DUE):
+                    sides = {True: part.where(is_due), False: part.where(~is_due)}
+                for due, side in sides.items():
+                    queue, run_at, runs = side.subquery().c
+                    tally = (queue, runs, sa.func.count(), sa.func.min(run_at))
+                    counts.append(sa.select(when.number(len(spans)), *tally).group_by(queue, runs))
+                    spans.append((state, due))
+        return spans, sa.union_all(*counts)
+
+    def _shape(self, where: Filter) -> tuple[Shape, dict[str, Any]]:
+        if where.running:  # such a job is due, which lets an index bound the search
+            self._db.clock.sync(math.inf)
+            soon = self._db.clock.latest() + when.CAPTURE_MARGIN
+            where = where._replace(due_by=soon if where.due_by is None else min(where.due_by, soon))
+        return Shape.of(where)
+
+    def history(self, lookup: Lookup, limit: int) -> list[Finished]:
+        at, same_text = history.c.finished_at, self._dialect.same_text
+        # The `+ 0` keeps the planner on an index that gives the order.
+        query = sa.select(history).where(history.c.expires_at + 0 > self._db.now)
+        given = [name for name in _INDEXED_IN_HISTORY if getattr(lookup, name) is not None]
+        for name in given:
+            query = query.where(same_text(history.c[name], sa.literal(getattr(lookup, name))))
+        if lookup.id is not None:
+            query = query.where(history.c.id == lookup.id)
+        else:
+            index = given[0] if given else "finished"
+            query = force_index(query, history, f"scheduler_history_{index}")
+        if place := lookup.before:
+            query = query.where(at <= place.value, (at < place.value) | (history.c.id < place.id))
+        query = query.order_by(at.desc(), history.c.id.desc()).limit(limit)
+        return [Finished(*row) for row in self._db.for_caller(lambda conn: conn.rows(query))]
+
+
+def _select(source: Source, whole: bool) -> Query:
+    names = COLUMNS if whole else BRIEF_COLUMNS
+    return sa.select(*(source.columns[name].label(name) for name in names)).select_from(
+        source.table
+    )
+
+
+def _states(shape: Shape, source: Source) -> list[State]:
+    is_running = ("running", True) in shape.flags
+    wanted = [s for s in source.states if s in shape.states or not shape.states]
+    return [state for state in wanted if state is State.READY or not is_running]
+
+
+def _sorted_by(source: Source, order: Order) -> Expression:
+    return source.due if order == "run_at" else source.columns[order]
+
+
+def _by_best_index(query: Query, source: Source, shape: Shape, state: State, order: Order) -> Query:
+    if source is not JOBS or "key" in shape.given or "limit_name" in shape.given:
+        return query
+    index = "queue" if len(shape.each("queues")) == 1 else "due"
+    if order == "limit_name":
+        index = "limit"
+    elif order == "key" and state is not State.HELD_NEW:  # those are few, and quicker to sort
+        index = "key"
+    return force_index(query, jobs, f"scheduled_jobs_{index}")
+
+
+def _position(name: str, place: Position | None) -> Params:
+    if place is None:
+        return {}
+    value = {name: place.value} if isinstance(place.value, str) else {}
+    return {f"{name}_id": place.id, **(value or when.due_times(**{name: float(place.value)}))}
+
+
+def _beside(source: Source, search: _Search, name: Literal["after", "horizon"]) -> Expression:
+    """The jobs that come after a position, or that come no later than the horizon."""
+    column, job_id, tie = _sorted_by(source, search.order), source.columns["id"], f"{name}_id"
+    value = when.due_time(source, name) if search.order == "run_at" else sa.bindparam(name)
+    rising, is_horizon = search.reverse == (name == "horizon"), name == "horizon"
+
+    def past(left: Expression, right: Expression, *, or_at: bool) -> Expression:
+        if rising:
+            return left >= right if or_at else left > right
+        return left <= right if or_at else left < right
+
+    if search.order not in ("run_at", "failed_at"):
+        return past(column, when.text(tie) if search.order == "id" else value, or_at=is_horizon)
+    return past(column, value, or_at=True) & (
+        past(column, value, or_at=False) | past(job_id, when.text(tie), or_at=is_horizon)
+    )
+
+
+def _merge(parts: Sequence[Query], search: _Search) -> Query:
+    """The first `limit` rows of every part, all in order."""
+    way = sa.desc if search.reverse else sa.asc
+    merged = sa.union_all(*(sa.select(part.limit(LIMIT).subquery()) for part in parts))
+    return merged.order_by(*map(way, dict.fromkeys((search.order, "id"))))

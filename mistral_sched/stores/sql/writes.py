@@ -1,0 +1,246 @@
+"""Inserts and edits, in batches, on a connection of ours or in a caller's transaction."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from operator import length_hint
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from mistral_sched.errors import InvalidJob
+from mistral_sched.records import NOT_FAILED, Edit, Finished, Job, Row
+from mistral_sched.stores.sql import conditions as when
+from mistral_sched.stores.sql.dialects.base import (
+    Change,
+    DeleteInto,
+    Dialect,
+    Expression,
+    Statement,
+    all_alike,
+)
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
+from mistral_sched.stores.sql.rows import rows_of
+from mistral_sched.stores.sql.schema import SMALL_TABLES, history, jobs, locks
+
+_LOCKS = 4096
+_STATEMENT_BYTES = 1_000_000
+_ROW_BYTES = 120
+"""What a row takes besides its text."""
+_MAX_ROWS = 10_000
+
+
+def insert_jobs(dialect: Dialect, conn: AnyConnection, new: Sequence[Job]) -> None:
+    if new:
+        insert_rows(dialect, conn, jobs, *rows_of(new))
+
+
+def insert_records(dialect: Dialect, conn: AnyConnection, records: Sequence[Finished]) -> None:
+    if records:
+        insert_rows(dialect, conn, history, Finished._fields, records)
+
+
+def insert_rows(
+    dialect: Dialect,
+    conn: AnyConnection,
+    table: sa.Table,
+    columns: tuple[str, ...],
+    rows: Sequence[tuple[Any, ...]],
+) -> None:
+    """All of them or none."""
+    insert = dialect.cached(Dialect.inserter, table, columns, conn.schemas.get(table.name))
+    chunks = _chunks(dialect, rows, _MAX_ROWS)
+    if len(rows) == 1 or (len(chunks) == 1 and dialect.atomic_insert):
+        insert(conn, rows)
+        return
+    with conn.transaction():
+        for chunk in chunks:
+            insert(conn, rows[chunk])
+
+
+def insert_if_key_unused(dialect: Dialect, conn: Connection, job: Job) -> bool:
+    """Where the driver can send the lock with the insert, it costs one round trip."""
+    columns, [row] = rows_of([job])
+    _chunks(dialect, [row], 1)  # checks its size
+    sql = dialect.cached(_guarded_insert, columns)
+    return dialect.send_together(conn, _lock(dialect, [job.key or ""]), sql, (*row, job.key)) == 1
+
+
+def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> str:
+    key, mark = dialect.engine.dialect.identifier_preparer.quote("key"), dialect.placeholder
+    states = ", ".join(str(int(state)) for state in NOT_FAILED)
+    return (
+        f"{dialect.insert_into(jobs, columns, None)} SELECT {', '.join([mark] * len(columns))} "
+        f"WHERE NOT EXISTS (SELECT 1 FROM {dialect.qualified(jobs)} AS rivals "
+        f"WHERE {key} = {mark} AND state IN ({states}))"
+    )
+
+
+def lock(dialect: Dialect, conn: Connection, names: Iterable[str]) -> None:
+    """Until the transaction ends. By a write, because Galera sees only writes conflict."""
+    conn.send(_lock(dialect, names), [()])
+
+
+def _lock(dialect: Dialect, names: Iterable[str]) -> str:
+    rows = sorted({zlib.crc32(name.encode()) % _LOCKS for name in names})
+    values = ", ".join(f"({row})" for row in rows)
+    return (
+        f"INSERT INTO {dialect.qualified(locks)} (id) VALUES {values} "
+        f"{dialect.on_conflict} turn = NOT {locks.name}.turn"
+    )
+
+
+def put_and_delete(
+    dialect: Dialect, conn: Connection, put: Sequence[Row | Finished], delete: Sequence[Row]
+) -> None:
+    insert_records(dialect, conn, [row for row in put if isinstance(row, Finished)])
+    for kind, table in SMALL_TABLES.items():
+        if keys := [row[0] for row in delete if isinstance(row, kind)]:
+            conn.execute(table.delete().where(table.c[0].in_(keys)))
+        rows = list({row[0]: row for row in put if isinstance(row, kind)}.values())
+        for chunk in _chunks(dialect, rows, _MAX_ROWS):
+            upsert = dialect.cached(type(dialect).upsert, table)
+            conn.execute(upsert, [row._asdict() for row in rows[chunk]])
+
+
+def by_shape(edits: Iterable[Edit]) -> Iterable[list[Edit]]:
+    """Group the edits that one statement can make. Their values and tokens may differ."""
+    groups: dict[object, list[Edit]] = defaultdict(list)
+    for edit in edits:
+        job, changes = edit.job, edit.changes
+        holder = None if job.captured_at is None else job.owner or ""
+        written = None if changes is None else (job.cancelled, *changes)
+        groups[job.state, holder, written].append(edit)
+    return groups.values()
+
+
+def edit_jobs(
+    dialect: Dialect, conn: AnyConnection, edits: Sequence[Edit], *, wait: bool
+) -> list[str]:
+    """Make edits of one shape, as one transaction. Return the ids of the jobs changed."""
+    olds, changes, records, inserts = zip(*edits, strict=True)
+    job, names = olds[0], None if changes[0] is None else tuple(changes[0])
+    ids, values = [old.id for old in olds], {"old_token": [old.token for old in olds]}
+    for name in names or ():
+        column = [each[name] for each in changes]
+        values[f"new_{name}"] = list(map(int, column)) if name == "state" else column
+    varying = tuple(name for name, column in values.items() if not all_alike(column))
+    params = {name: column[0] for name, column in values.items() if name not in varying}
+    params |= {"old_state": int(job.state), "me": job.owner or "", "old_cancelled": job.cancelled}
+
+    has_records, has_inserts = any(records), any(inserts)
+    # Records that are sent with the removal are in our character set, which a caller's may not be.
+    moves = has_records and names is None and dialect.deletes_into and not conn.schemas
+    sized: Sequence[Iterable[object]] = [()] * len(ids)
+    if names or has_records:
+        sized = [(*(c or {}).values(), *(r or ())) for c, r in zip(changes, records, strict=True)]
+    chunks = _chunks(dialect, sized, dialect.max_by_id if varying else _MAX_ROWS)
+
+    changed: list[str] = []
+    is_one_statement = len(chunks) == 1 and not has_inserts and (moves or not has_records)
+    with contextlib.nullcontext() if is_one_statement else conn.transaction():
+        for chunk in chunks:
+            size, given = 0, {**params, "ids": ids[chunk]}
+            if varying:
+                size, more = dialect.by_id_params(
+                    ids[chunk], {n: values[n][chunk] for n in varying}
+                )
+                given.update(more)
+            shape = _Shape(names, job.captured_at is not None, varying, size, wait)
+            if moves and (kept := list(filter(None, records[chunk]))):
+                rows = dialect.cached(_move, shape)(conn, given, kept)
+            else:
+                rows = dialect.cached(_edit, shape, wait and len(ids) == 1)(conn, given)
+            changed += [row[0] for row in rows]
+        if not is_one_statement:
+            made = list(map(dict(zip(ids, edits, strict=True)).__getitem__, changed))
+            insert_records(dialect, conn, [] if moves else [e.record for e in made if e.record])
+            insert_jobs(dialect, conn, [new for edit in made for new in edit.inserts])
+    return changed
+
+
+class _Shape(NamedTuple):
+    names: tuple[str, ...] | None
+    """The columns written, or None for a removal."""
+    running: bool
+    varying: tuple[str, ...]
+    """The parameters that differ from job to job."""
+    size: int
+    wait: bool
+
+
+def _change(dialect: Dialect, shape: _Shape) -> Change:
+    def value(prefix: str, name: str) -> Expression:
+        column, parameter = jobs.c[name], f"{prefix}_{name}"
+        if parameter in shape.varying:
+            return dialect.by_id(parameter, column, shape.size)
+        return sa.bindparam(parameter, type_=column.type)
+
+    held = when.CAPTURED & (sa.func.coalesce(jobs.c.owner, "") == when.ME)
+    same_version = sa.and_(
+        when.unindexed_state(value("old", "state")),
+        jobs.c.token == value("old", "token"),
+        held if shape.running else when.WAITING,
+    )
+    if shape.names is None:
+        return Change(jobs, same_version, wait=shape.wait)
+    where = same_version & (jobs.c.cancelled == value("old", "cancelled"))
+    values = {name: value("new", name) for name in shape.names} or {"token": jobs.c.token}
+    return Change(jobs, where, values, wait=shape.wait)
+
+
+def _edit(dialect: Dialect, shape: _Shape, by_count: bool) -> Statement:
+    """`by_count` is for one job. Its count of rows tells enough, so even MySQL needs no read."""
+    change = _change(dialect, shape)
+    if not by_count:
+        return dialect.changer(change)
+    write = change.write().where(jobs.c.id == when.text("job_id"), change.where)
+
+    def run(conn: AnyConnection, params: Params) -> Rows:
+        [job_id] = params["ids"]
+        return [(job_id,)] * int(conn.execute(write, {**params, "job_id": job_id}).rowcount)
+
+    return run
+
+
+def _move(dialect: Dialect, shape: _Shape) -> DeleteInto:
+    return dialect.delete_into(_change(dialect, shape), history)
+
+
+def in_ascii(edit: Edit) -> Edit:
+    """With its error escaped, for a database whose character set lacks something in it."""
+
+    def escaped(error: str) -> str:
+        return error.encode("ascii", "backslashreplace").decode()
+
+    if edit.changes and edit.changes.get("error"):
+        edit = edit._replace(changes={**edit.changes, "error": escaped(edit.changes["error"])})
+    if edit.record and edit.record.error:
+        edit = edit._replace(record=edit.record._replace(error=escaped(edit.record.error)))
+    return edit
+
+
+def _chunks(dialect: Dialect, rows: Sequence[Iterable[object]], most: int) -> list[slice]:
+    """Split rows among statements. Raise InvalidJob for one that no statement can carry."""
+    full = min(_STATEMENT_BYTES, dialect.max_statement // 3)  # escaping may double the text
+    texts = sum(map(length_hint, itertools.chain.from_iterable(rows)))
+    if len(rows) <= most and texts + len(rows) * _ROW_BYTES <= full:
+        return [slice(None)] if rows else []
+    chunks, start, used = [], 0, 0
+    for index, row in enumerate(rows):
+        size = _ROW_BYTES + sum(map(length_hint, row))
+        if size > full:
+            try:
+                dialect.check_size(row)
+            except InvalidJob as error:
+                error.index = index
+                raise
+        if used and (used + size > full or index - start == most):
+            chunks.append(slice(start, index))
+            start, used = index, 0
+        used += size
+    return [*chunks, slice(start, None)]
