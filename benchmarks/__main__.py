@@ -57,7 +57,7 @@ class Benchmark:
     def _trial(self, scenario: str, name: str, options: dict[str, Any]) -> Figures:
         entry = _ENTRIES[name]
         with (
-            self._databases.fresh(entry.store) as db,
+            self._databases.fresh(entry.store, released=entry.released) as db,
             Trial(entry, options, db, self._quick) as trial,
         ):
             return SCENARIOS[scenario].run(trial) | {report.OPTIONS: options}

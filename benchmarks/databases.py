@@ -51,10 +51,10 @@ class Databases(contextlib.ExitStack):
         self.versions: dict[str, str] = {}
 
     @contextlib.contextmanager
-    def fresh(self, store: str) -> Iterator[Database | EtcdDatabase]:
+    def fresh(self, store: str, *, released: bool = False) -> Iterator[Database | EtcdDatabase]:
         with contextlib.ExitStack() as stack:
             if store == "etcd":  # one for each trial, lest it pay for the history of the others
-                etcd = EtcdDatabase(stack.enter_context(Etcd()))
+                etcd = EtcdDatabase(stack.enter_context(Etcd()), released)
                 self.versions[store] = etcd.version
                 yield etcd
                 return

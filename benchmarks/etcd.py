@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from mistral_sched.stores.etcd import address, layout, ops
+from mistral_sched.stores.etcd import address, ops
+from mistral_sched.stores.migrations import REVISION
 from tests.support.etcd import Etcd
 
 
 class EtcdDatabase:
     """A table is a directory of the store's layout."""
 
-    def __init__(self, server: Etcd) -> None:
+    def __init__(self, server: Etcd, released: bool) -> None:
         self.url = server.url
         self.version = server.post("maintenance/status")["version"]
         self._server = server
-        self._root = layout.Layout(address.parse(server.url).prefix).root
+        folder = "" if released else f"{REVISION}/"
+        self._root = f"{address.parse(server.url).prefix}/:{folder}"
 
     def check_durable(self) -> None:
         """Unless started with a flag that is never passed here, etcd syncs every commit."""

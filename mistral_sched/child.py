@@ -206,9 +206,7 @@ class _Server:
         for stream in (sys.stdout, sys.stderr):  # a later job may get this process killed
             with contextlib.suppress(Exception):
                 stream.flush()
-        left_running = (
-            self._left_running(threads) if state.timed_out or state.told_to_stop else None
-        )
+        stopped = state.timed_out or state.told_to_stop
         settings = self._set_up.settings
         kept = keep_for(state.options, settings)
         return messages.Ended(
@@ -222,7 +220,7 @@ class _Server:
             used_scheduler=current_job.used_scheduler,
             memory=_resident_memory() if settings.process_max_memory else 0,
             exception=None if raised is None else messages.PackedException.of(raised),
-            left_running=left_running,
+            left_running=self._left_running(threads) if stopped else None,
         )
 
     def _left_running(self, earlier: list[threading.Thread]) -> bool:

@@ -219,9 +219,8 @@ class RemoteExecutor(Executor):
         """Learn from the store which jobs have been captured, or cancelled."""
         sent, settings = self._in_flight.jobs(), self._settings
         ids = [*self._running_suspects, *(job.timer.id for job in sent)]
-        stored = [
-            job for some in batched(ids, settings.batch_size) for job in self._store.get(some)
-        ]
+        batches = batched(ids, settings.batch_size)
+        stored = [job for batch in batches for job in self._store.get(batch)]
         least = settings.suspect_after_crashes
         suspects = {job.id for job in stored if job.running and job.crashes >= least}
         self._room_wanted |= bool(self._running_suspects - suspects)

@@ -97,4 +97,4 @@ def test_a_bad_backend_url_is_explained_without_its_password(url, options, remed
 
 def test_a_host_that_uses_tooz_may_keep_the_scheduler_out_of_it(url):
     with create_scheduler(url, backend_url="not even a URL", coordinator="store") as scheduler:
-        assert [node.coordinator for node in scheduler.store.registry.nodes()] == ["session-lock"]
+        assert [node.coordinator for node in scheduler.store.nodes()] == ["session-lock"]

@@ -1,46 +1,11 @@
-"""An executor in a package of its own, with a directory as its broker."""
+"""The manual's executor, in a package of its own."""
 
 import subprocess
 import sys
-
-PLUG_IN = """
 from pathlib import Path
 
-from mistral_sched.executors.remote import Outlet, RemoteDriver
-from mistral_sched.loop import Loop
-
-
-class Spool(Outlet, Loop):
-    def __init__(self, queue, intake=None):
-        super().__init__()
-        self.directory, self.intake = Path(queue), intake
-        self.directory.mkdir(exist_ok=True)
-
-    def send(self, ids):
-        for job_id in ids:
-            (self.directory / job_id).touch()
-
-    def depth(self):
-        return len(list(self.directory.iterdir()))
-
-    def close(self):
-        pass
-
-    def run_once(self):
-        files = sorted(self.directory.iterdir())[: self.intake.queue.room()]
-        self.intake.take([file.name for file in files])
-        for file in files:
-            file.unlink(missing_ok=True)
-        return 0.01
-
-
-class SpoolDriver(RemoteDriver):
-    def outlet(self, queue):
-        return Spool(queue)
-
-    def consumer(self, intake):
-        return Spool(intake.queue.name, intake)
-"""
+PAGE = Path(__file__).parents[2] / "docs" / "how-to" / "write-a-backend.md"
+PLUG_IN = PAGE.read_text().partition("# spool.py\n")[2].partition("```")[0]
 SCRIPT = """
 from mistral_sched import SchedulerJob, create_scheduler, current_job
 

@@ -90,7 +90,7 @@ def test_ordinary_workers_run_jobs_beside_their_own_tasks(cluster, broker, site,
     journal.open_gate("running")
     assert worker.wait(PATIENCE) == 0
     assert engine.get(running.id) is None
-    assert [node.role for node in engine.store.registry.nodes()] == ["engine"]
+    assert [node.role for node in engine.store.nodes()] == ["engine"]
 
 
 @pytest.mark.stores("postgresql", "sqlite")

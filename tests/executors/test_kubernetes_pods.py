@@ -5,9 +5,10 @@ import sqlite3
 
 import pytest
 
-from mistral_sched import SchedulerJob
+from mistral_sched import Limit, SchedulerJob
 from mistral_sched.executors.kubernetes.pods import read_pod
 from mistral_sched.records import Node
+from mistral_sched.rules.states import has_slot
 from tests.support import plain_jobs as jobs
 from tests.support.kubernetes import MockApi, container
 from tests.support.manual import ManualEngine
@@ -33,8 +34,7 @@ class Site:
         engine = ManualEngine(url or self.url, self.clock, **options)
         [engine.pods] = (each for each in engine.engine.feeding_loops if hasattr(each, "_keeper"))
         if server:
-            marks = engine.pods._marks
-            marks = marks._replace(store=f"{marks.store.partition('/')[0]}/{server}")
+            marks = engine.pods._marks._replace(server=server)
             engine.pods._marks = engine.pods._keeper._marks = marks
         self.engines.append(engine)
         return engine
@@ -59,7 +59,7 @@ class Site:
         def has_caught_up():
             listing.apply_news()
             real = (read_pod(pod, engine.pods._marks) for pod in self.api.pods.values())
-            return listing._watch.ended or set(real) == set(listing.pods.values())
+            return listing._watch.ended or set(filter(None, real)) == set(listing.pods.values())
 
         if listing._watch:
             wait_until(has_caught_up)
@@ -78,15 +78,22 @@ class Site:
         [name] = self.pods_of(job)
         return job, name
 
+    def wait_for_pod(self, job, delivery):
+        def names():
+            return [name for name in self.pods_of(job) if name.endswith(f"-{delivery}")]
+
+        self.run_until(names)
+        return names()[0]
+
     def pods_of(self, job):
         return [name for name in self.api.pods if job.id in name]
 
-    def claim(self, engine, job, name):
+    def capture(self, engine, job, name):
         """Do as the pod's process would."""
         uid, store = self.api.pods[name]["metadata"]["uid"], engine.scheduler.store
-        store.registry.register(Node(uid, name, role="worker"))
+        store.register(Node(uid, name, role="worker"))
         self.api.set_status(name, RUNNING)
-        return store.claim(uid, [job.id], 0)
+        return store.capture(uid, [job.id], 0, from_anyone=True)
 
     def copy(self):
         with (
@@ -139,8 +146,8 @@ def test_a_pod_that_never_ran_costs_no_delivery(api, site, status, why):
     assert 3 <= api.requests.count("POST") <= 9
     site.run(15)
     site.run_until(lambda: name in api.pods)
-    [capture] = site.claim(engine, job, name)
-    assert (capture.attempt, capture.crashes) == (1, 0)
+    [captured] = site.capture(engine, job, name)
+    assert (captured.attempt, captured.crashes) == (1, 0)
 
 
 def test_lasting_rejections_are_reported_until_a_pod_starts(api, site):
@@ -154,18 +161,51 @@ def test_lasting_rejections_are_reported_until_a_pod_starts(api, site):
     site.run_until(lambda: "OutOfcpu" in str(engine.pods.report()["pods"]))
 
     site.run_until(lambda: name in api.pods)
-    site.claim(engine, job, name)
+    site.capture(engine, job, name)
     site.run_until(lambda: not engine.pods.report()["troubles"])
 
 
 @pytest.mark.parametrize("status", [container(terminated={"exitCode": 1}), RUNNING])
-def test_a_container_that_runs_and_never_claims_costs_a_delivery(api, site, status):
+def test_a_container_that_runs_and_never_captures_costs_a_delivery(api, site, status):
     engine = site.start()
     job, name = site.launch(engine)
     api.set_status(name, status)
     site.run(30)
 
     assert engine.scheduler.get(job.id).attempt == 1
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_loss_that_two_engines_see_is_counted_once(api, site, captured):
+    engine, peer = site.start(), site.start()
+    job, name = site.launch(engine)
+    if captured:
+        site.capture(engine, job, name)
+    api.set_status(name, CRASHED)
+
+    for each in (engine, peer):
+        each.pods._keeper._record_end(read_pod(api.pods[name], each.pods._marks))
+
+    [stored] = engine.scheduler.store.get([job.id])
+    assert (stored.attempt, stored.crashes, stored.running) == (1, 1, False)
+    site.run_until(lambda: any(pod.endswith("-2") for pod in api.pods))
+
+
+def test_a_job_gets_a_pod_only_once_it_has_a_slot_and_a_crash_frees_that(api, site):
+    engine = site.start(start_timeout=3600, max_deliveries=1)
+    limited = SchedulerJob(func_name=jobs.fail, limit=Limit("api", concurrent=1))
+    first, second = engine.scheduler.schedule_many([limited] * 2)
+
+    for delivery in (1, 2):
+        name = site.wait_for_pod(first, delivery)
+        site.run(3)
+        assert not site.pods_of(second)
+        [captured] = site.capture(engine, first, name)
+        assert has_slot(captured)
+        api.set_status(name, CRASHED)
+
+    site.wait_for_pod(second, 1)
+    assert "last delivery" in engine.scheduler.get(first.id).error
 
 
 def test_a_pod_on_a_lost_node_does_not_keep_its_name_for_ever(api, site):
@@ -234,8 +274,8 @@ def test_the_engines_of_a_copy_leave_the_originals_pods_alone(api, site, origina
     original = site.start(keep_failed_pods=True, **patient)
     launched = [site.launch(original) for _ in range(3)]
     (pending, _), running, crashed = launched
-    site.claim(original, *running)
-    site.claim(original, *crashed)
+    site.capture(original, *running)
+    site.capture(original, *crashed)
     copy = site.copy()
     api.set_status(crashed[1], CRASHED)
     names = {name for _, name in launched} | {site.launch(original)[1]}
@@ -257,7 +297,7 @@ def test_a_peer_with_another_address_adopts_a_pod(api, site, tmp_path):
     (tmp_path / "link.db").symlink_to(tmp_path / "jobs.db")
     peer = site.start(f"sqlite:///{tmp_path}/link.db", start_timeout=3600)
     site.run(60)
-    site.claim(peer, job, name)
+    site.capture(peer, job, name)
     assert api.requests.count("POST") == 1
 
     api.set_status(name, CRASHED)
@@ -278,25 +318,13 @@ def test_after_a_failover_a_pod_is_adopted_from_an_engine_that_was_seen_alive(ap
     site.run_until(lambda: not api.pods)
 
 
-def as_made_by_0_2_0(api, name):
-    metadata = api.pods.pop(name)["metadata"]
-    del metadata["annotations"]["mistral-sched/store"]
-    deployment = metadata["labels"]["mistral-sched/deployment"]
-    metadata["name"] = f"job-{deployment[:8]}-{metadata['annotations']['mistral-sched/job']}-1"
-    api.add({"metadata": metadata})
-    return metadata["name"]
-
-
-@pytest.mark.parametrize("origin", ["0.2.0", "another server"])
-def test_a_pod_of_doubtful_origin_is_deleted_only_once_it_is_abandoned(api, site, origin):
+def test_a_pod_from_another_server_is_deleted_only_once_it_is_abandoned(api, site):
     old = site.start(server="old")
     launched = [site.launch(old) for _ in range(2)]
     site.kill(old)
-    if origin == "0.2.0":
-        launched = [(job, as_made_by_0_2_0(api, name)) for job, name in launched]
     (job, running), (_, pending) = launched
     engine = site.start(engine_timeout=3600, captured_job_timeout=3600)
-    site.claim(engine, job, running)
+    site.capture(engine, job, running)
     site.run(60)
     assert running in api.pods
     assert pending not in api.pods

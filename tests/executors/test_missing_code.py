@@ -6,7 +6,9 @@ import pytest
 
 from mistral_sched import SchedulerJob, create_scheduler
 from mistral_sched.executors.kubernetes.worker import PodWorker
-from mistral_sched.records import Claimant
+from mistral_sched.records import State
+from mistral_sched.stores.base import Unowned
+from mistral_sched.stores.queries import Filter
 from tests.executors.test_celery import Site
 from tests.support.waiting import wait_until
 
@@ -45,9 +47,10 @@ def test_a_new_celery_worker_runs_those_of_any_queue(cluster, broker, journal):
 def test_a_pod_tries_them_on_behalf_of_its_engine(url):
     scheduler = create_scheduler(url)
     store, stored = scheduler.store, scheduler.schedule(SchedulerJob(func_name="tests.missing"))
-    assert store.adopt(Claimant("old"), 0, 1e18, 1)
+    assert store.take("old", "default", Unowned(0, 1e18), 1)
 
     PodWorker(scheduler, None).run(stored.id, 1)
 
-    assert [len(store.revive(Claimant(me), [me], 9)) for me in ("old", "new")] == [0, 1]
+    untried = [Filter(states=(State.UNLOADABLE,), untried_by=(me,)) for me in ("old", "new")]
+    assert [len(store.find(where, 9).jobs) for where in untried] == [0, 1]
     scheduler.stop()

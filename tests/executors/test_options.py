@@ -84,7 +84,7 @@ def test_a_bad_transport_url_is_refused_and_not_quoted(url):
 def test_options_that_cannot_work(url, options, message):
     with pytest.raises(ConfigError, match=message):
         create_scheduler(url, **options).start()
-    assert create_scheduler(url).store.registry.nodes() == []
+    assert create_scheduler(url).store.nodes() == []
 
 
 def test_register_checks_the_app(url):

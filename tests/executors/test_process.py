@@ -223,7 +223,7 @@ def test_a_hook_that_cannot_reach_a_child_is_refused_at_the_start(cluster, start
     with pytest.raises(ConfigError, match=message):
         start(**hooks)
 
-    assert cluster.client.store.registry.nodes() == []
+    assert cluster.client.store.nodes() == []
 
 
 @pytest.mark.parametrize("guard", ['__name__ == "__main__"', "True"])

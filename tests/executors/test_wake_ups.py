@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from mistral_sched import ConfigError, create_scheduler
+from mistral_sched.executors.amqp.hints import BrokerNotifier
 from tests.support.clusters import NO_HEARTBEATS
 from tests.support.waiting import wait_until
 
@@ -20,10 +21,10 @@ def test_the_broker_alone_brings_a_clients_job_to_a_local_executor(cluster, jour
         client.schedule(cluster.job(name))
         assert journal.wait_for("end", name).pid == engine.pid
 
-    relay = client.store.announce.__self__
-    wait_until(lambda: relay._publisher.connected)
+    notifier = client.store.notifier
+    wait_until(lambda: notifier._publisher.connected)
     client.stop()
-    wait_until(lambda: not relay._publisher.connected and not relay._busy)
+    wait_until(lambda: not notifier._publisher.connected and not notifier._busy)
 
 
 @pytest.mark.stores("sqlite")
@@ -31,7 +32,8 @@ def test_a_store_with_wake_ups_of_its_own_keeps_them(cluster):
     cluster.options |= NO_HEARTBEATS | {"broker_wake_ups": True, "transport_url": "amqp://unused"}
     store = cluster.scheduler().store
 
-    assert store.announce.__self__ is store
+    assert not isinstance(store.notifier, BrokerNotifier)
+    assert store.notifier.listen
 
 
 @pytest.mark.stores("sqlite")

@@ -104,7 +104,7 @@ def test_the_controls_hold_and_the_queues_size_bounds_the_pods(cluster, journal,
     assert not any(b"secret-argument" in request.body for request in site.proxy.requests)
     site.wait_for_no_pods()
     assert (len(created(site)), len(site.proxy.seen("DELETE"))) == (4, 4)
-    assert len(cluster.client.store.registry.nodes()) == 1
+    assert len(cluster.client.store.nodes()) == 1
 
 
 @pytest.mark.stores("sqlite")
@@ -132,7 +132,7 @@ def test_a_peer_adopts_the_pod_of_a_dead_engine(cluster, journal, site, start, w
     site.proxy.down = False
     start()
     if when == "pending":
-        soon(lambda: len(cluster.client.store.registry.nodes()) == 1)
+        soon(lambda: len(cluster.client.store.nodes()) == 1)
         pod = site.admin.pods()[name]
         pod["spec"]["schedulingGates"] = []
         site.admin.call("PUT", f"pods/{name}", pod)
@@ -162,7 +162,7 @@ def test_celery_and_pods_are_both_adopted(cluster, journal, site):
             journal.wait_for("start", f"{queue}-running")
         engine()
         first.kill()
-        soon(lambda: [n.role for n in cluster.client.store.registry.nodes()].count("engine") == 1)
+        soon(lambda: [n.role for n in cluster.client.store.nodes()].count("engine") == 1)
         journal.open_gate("all")
         cluster.drain()
         site.wait_for_no_pods()

@@ -7,6 +7,7 @@ import math
 import zlib
 from collections.abc import Container
 from dataclasses import dataclass
+from typing import Any
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.engine.engine import Engine
@@ -285,8 +286,9 @@ def _after_end(job: Job, pod: Pod, fate: str, now: float) -> Edit | None:
         if pod.last_log_line and not pod.hindered:  # it was logged by us, and not by the job
             fate = f"{fate}; {pod.last_log_line}"
         return _after_no_start(job, pod, fate)
-    if job.attempt == pod.delivery and job.state in NOT_FAILED:  # a takeover has counted the crash
-        return Edit(job, {"error": storable(reason), "failed_at": None})
+    if job.attempt == pod.delivery and job.state in NOT_FAILED:  # the crash is counted already
+        unowned = {"owner": None} if job.owner == pod.uid else {}
+        return Edit(job, _shown(reason) | unowned)
     return None
 
 
@@ -294,12 +296,15 @@ def _after_no_start(job: Job, pod: Pod, fate: str) -> Edit:
     if not pod.hindered:
         return _lose_delivery(job, pod, f"its pod {pod.name} {fate}")
     # Nothing is counted, so the job's next pod will have the same name.
-    return Edit(job, {"error": storable(f"its pod never ran it, and {fate}"), "failed_at": None})
+    return Edit(job, _shown(f"its pod never ran it, and {fate}"))
 
 
 def _lose_delivery(job: Job, pod: Pod, reason: str) -> Edit:
     """Raising the token and the attempt keeps out a pod that is only late."""
     attempt = max(job.attempt, pod.delivery)
     counts = {"token": job.token + 1, "attempt": attempt, "crashes": job.crashes + 1}
-    error = {"error": storable(reason), "failed_at": None}
-    return Edit(job, waiting_again(job) | counts | error | {"owner": None})
+    return Edit(job, waiting_again(job) | counts | _shown(reason) | {"owner": None})
+
+
+def _shown(reason: str) -> dict[str, Any]:
+    return {"error": storable(reason), "failed_at": None}

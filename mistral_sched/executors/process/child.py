@@ -113,11 +113,8 @@ class Child(ForkAware):
         if not isinstance(ended, messages.Ended):
             attempt.told_to_stop = attempt.should_stop
             return Crashed(f"its process {self._fate()}")
-        attempt.result, attempt.told_to_stop, self._memory = (
-            ended.result,
-            ended.told_to_stop,
-            ended.memory,
-        )
+        self._memory = ended.memory
+        attempt.result, attempt.told_to_stop = ended.result, ended.told_to_stop
         attempt.conflicted, attempt.left_open = ended.conflicted, ended.left_open
         if ended.failure and ended.exception:
             attempt.exception = ended.exception.unpack(ended.failure.error)
@@ -139,9 +136,8 @@ class Child(ForkAware):
                 return message
             if message is _COMPLETED:
                 attempt.completed = True
-                if (
-                    attempt.lost and not attempt.timed_out
-                ):  # the renewer found it gone before we heard why
+                # A renewal may have found the job gone before we heard why.
+                if attempt.lost and not attempt.timed_out:
                     attempt.lost, attempt.should_stop = False, attempt.cancelled
             if kill_at == math.inf and attempt.should_stop:
                 kill_at = time.monotonic() + self._settings.kill_grace
