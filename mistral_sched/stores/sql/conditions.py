@@ -110,7 +110,7 @@ class Shape(NamedTuple):
         """Return the parameters too."""
         params: dict[str, Any] = {}
         flags = []
-        for name, value in zip(Filter._fields, where, strict=True):
+        for name, value in where._asdict().items():
             if value is None or name == "states":
                 continue
             if isinstance(value, bool):

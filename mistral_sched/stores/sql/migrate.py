@@ -17,7 +17,7 @@ from mistral_sched.stores.migrations import REVISION, Migrations
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects import dialect_for
 from mistral_sched.stores.sql.dialects.base import Dialect
-from mistral_sched.stores.sql.pool import Link
+from mistral_sched.stores.sql.pool import Connection
 from mistral_sched.stores.sql.schema import VERSION_TABLE
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class SqlMigrations(Migrations):
         self.settings = settings
 
     def current(self) -> str | None:
-        def read(connection: Link, location: str) -> str | None:
+        def read(connection: Connection, location: str) -> str | None:
             with connection.bounded():
                 return read_revision(connection.connection, self.settings.schema)[0]
 
@@ -54,10 +54,10 @@ class SqlMigrations(Migrations):
 
         return self._connected(lambda c, at: env.downgrade(c.connection, at, self.settings, to))
 
-    def _connected(self, work: Callable[[Link, str], T]) -> T:
+    def _connected(self, work: Callable[[Connection, str], T]) -> T:
         db = Database(self._connection, self.settings.store_timeout, schema=self.settings.schema)
 
-        def run(connection: Link) -> T:
+        def run(connection: Connection) -> T:
             if self._database is not None:
                 quote = db.dialect.engine.dialect.identifier_preparer.quote
                 connection.execute(f"USE {quote(self._database)}")
@@ -72,7 +72,7 @@ def upgrade(connection: str | sa.Engine, *, to: str = REVISION, **options: Any) 
     return SqlMigrations(connection, load_settings(**options)).upgrade(to)
 
 
-def ensure_current(connection: Link, dialect: Dialect, settings: Settings) -> None:
+def ensure_current(connection: Connection, dialect: Dialect, settings: Settings) -> None:
     """Raise unless this version can use the schema. An embedded database is upgraded instead."""
     with connection.bounded():
         revision = usable_revision(connection.connection, dialect.location, dialect.schema)

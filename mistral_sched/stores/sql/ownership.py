@@ -23,7 +23,7 @@ from mistral_sched.stores.sql.pool import Rows
 from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, unless_large
 from mistral_sched.stores.sql.schema import jobs
 
-_TIMER = jobs.c["id", "run_at", "crashes", "priority", "tick"]
+_TIMER = [*jobs.c["id", "run_at", "crashes", "priority", "tick"]]
 _MY_QUEUE = jobs.c.queue == when.text("my_queue")
 _IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
 _QUEUE_INDEX = "scheduled_jobs_queue"
@@ -46,7 +46,7 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     due = jobs.c.run_at - seconds("ahead") <= now
     is_new = sa.case((WAITING, number(1)), else_=number(0))
     captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
-    fields = [*jobs.c[BRIEF_COLUMNS[1:-1]], *unless_large(jobs.c[Call._fields], dialect.length)]
+    fields = [*jobs.c[BRIEF_COLUMNS[1:-1]], *unless_large([*jobs.c[Call._fields]], dialect.length)]
     anyones = when.unindexed_state(number(State.READY)) & (WAITING | MINE)
     held = MINE & CAPTURED & (jobs.c.token == sa.bindparam("old_token"))
     timers = (

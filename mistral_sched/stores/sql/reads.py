@@ -94,7 +94,7 @@ class Reader:
                 order = ["key", "state"]
             elif "limit_name" in shape.given:
                 order = ["state", "limit_name"]
-            indexed = [jobs.c[name] for name in order]
+            indexed = [source.columns[name] for name in order]
             if source is not JOBS:
                 indexed = [source.columns["key"] if "key" in order else source.due]
             if states := _states(shape, source):

@@ -18,12 +18,10 @@ from mistral_sched.records import (
     LimitUsage,
     LostNode,
     PausedQueue,
-    Row,
     Schedule,
     State,
 )
 
-REVISION = "0003"
 VERSION_TABLE = "mistral_sched_version"
 VIEW = "scheduled_jobs_view"
 DEFAULT_LEGACY_TABLE = "delayed_calls"
@@ -269,7 +267,7 @@ copies = sa.Table(
     **TABLE_OPTIONS,
 )
 
-SMALL_TABLES: dict[type[Row], sa.Table] = {
+SMALL_TABLES: dict[type[Any], sa.Table] = {
     Schedule: schedules,
     PausedQueue: queues,
     LimitUsage: limits,

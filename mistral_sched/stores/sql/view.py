@@ -90,7 +90,7 @@ def _first(dialect: Dialect, by: str, shape: Shape) -> Statement:
             return queries
         return [each.where(_is_in(state)) for each in queries for state in shape.states or State]
 
-    return dialect.first_of_each(groups_of, jobs.c[BRIEF_COLUMNS])
+    return dialect.first_of_each(groups_of, [*jobs.c[BRIEF_COLUMNS]])
 
 
 def _slots(dialect: Dialect) -> Query:

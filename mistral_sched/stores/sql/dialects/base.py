@@ -303,7 +303,7 @@ class Dialect(abc.ABC):
 
     def by_id(self, name: str, column: Expression, size: int) -> Expression:
         """A value for the column that differs from row to row. `by_id_params` supplies it."""
-        arms = (
+        arms: Iterable[Any] = (
             (sa.bindparam(f"id_{n}"), sa.bindparam(f"{name}_{n}", type_=column.type))
             for n in range(size)
         )

@@ -284,7 +284,8 @@ class PostgreSQL(Dialect):
                     value = source.c.r.op("->>")(sa.literal_column(str(varying.index(name))))
                 fields.append(sa.cast(value, kind))
             rows = sa.select(source.c.id, *fields).where(source.c.r.is_not(None))
-            return sa.select(gone).add_cte(table.insert().from_select(table.c, rows).cte("kept"))
+            kept = table.insert().from_select(table.c.keys(), rows)
+            return sa.select(gone).add_cte(kept.cte("kept"))
 
         def run(conn: AnyConnection, params: Params, rows: Sequence[tuple[Any, ...]]) -> Rows:
             ids, *fields = zip(*rows, strict=True)
