@@ -34,14 +34,14 @@ class SqlMigrations(Migrations):
     def current(self) -> str | None:
         def read(connection: Connection, location: str) -> str | None:
             with connection.bounded():
-                return read_revision(connection.connection, self.settings.schema)[0]
+                return read_revision(connection.sqlalchemy, self.settings.schema)[0]
 
         return self._connected(read)
 
     def upgrade(self, to: str = REVISION) -> str:
         from mistral_sched.migrations import env
 
-        return self._connected(lambda c, at: env.upgrade(c.connection, at, self.settings, to))
+        return self._connected(lambda c, at: env.upgrade(c.sqlalchemy, at, self.settings, to))
 
     def upgrade_sql(self, since: str | None) -> list[str]:
         from mistral_sched.migrations import env
@@ -52,7 +52,7 @@ class SqlMigrations(Migrations):
     def downgrade(self, to: str | None) -> str:
         from mistral_sched.migrations import env
 
-        return self._connected(lambda c, at: env.downgrade(c.connection, at, self.settings, to))
+        return self._connected(lambda c, at: env.downgrade(c.sqlalchemy, at, self.settings, to))
 
     def _connected(self, work: Callable[[Connection, str], T]) -> T:
         db = Database(self._connection, self.settings.store_timeout, schema=self.settings.schema)
@@ -75,13 +75,13 @@ def upgrade(connection: str | sa.Engine, *, to: str = REVISION, **options: Any) 
 def ensure_current(connection: Connection, dialect: Dialect, settings: Settings) -> None:
     """Raise unless this version can use the schema. An embedded database is upgraded instead."""
     with connection.bounded():
-        revision = usable_revision(connection.connection, dialect.location, dialect.schema)
+        revision = usable_revision(connection.sqlalchemy, dialect.location, dialect.schema)
     if revision is not None and revision >= REVISION:
         return
     if dialect.embedded:
         from mistral_sched.migrations import env
 
-        env.upgrade(connection.connection, dialect.location, settings, REVISION)
+        env.upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
         return
     if revision is None:
         problem = "has no scheduler tables"
