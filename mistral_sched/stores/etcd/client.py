@@ -50,10 +50,13 @@ class Reply(NamedTuple):
 
 
 class Client(ForkAware):
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(
+        self, address: Address, timeout: float, check: Callable[[Client], None] | None = None
+    ) -> None:
+        """`check` runs before each `read` or `write`, until it has passed once."""
         self.address = address
         self.timeout = timeout
-        self.before_first_use: Callable[[], object] | None = None
+        self._check = check
         self._member = 0
         self._compare_at = 0.0
         self._token: str | None = None
@@ -102,9 +105,9 @@ class Client(ForkAware):
         return self._checked({"compare": conditions, "success": ops}, repeatable=False)
 
     def _checked(self, request: Op, *, repeatable: bool) -> Reply:
-        if check := self.before_first_use:
-            check()
-            self.before_first_use = None
+        if check := self._check:
+            check(self)
+            self._check = None
         return self.transact(request, repeatable=repeatable)
 
     def transact(self, request: Op, *, repeatable: bool) -> Reply:

@@ -1,166 +1,159 @@
-"""What is kept under which key.
+"""What is kept under which key. Each begins with the URL's prefix and `/:0003/`.
 
-    job/<id>                                      the job's record, with its call if that is short
-    call/<id>                                     a long call, written once
-    due/<shelf>/<queue>/<owner>/<entry>           every job
-    key/<shelf>/<key>/<entry>                     jobs with a key, and schedules
-    urgent/<shelf>/<queue>/<owner>/<rank>/<entry> live jobs with a priority
-    turn/<key>/<entry>                            the serial job that is let through
-    cancelled/<key>/<entry>                       cancelled as they ran, and waiting to be dropped
-    failed/<entry>                                failed jobs, by when they failed
-    note/<name>   note-due/<entry>                pauses, the use of limits, and wake-ups
-    ended/<id>   ended-by/<index>/<entry>         the records of finished jobs, and their indexes
-    node/<id>   hint/<name>   lock/<number>   version
+    job/<id>                                       a job, as a JSON object without its defaults
+    long/<id>/<field>                              a long field, which few writes have to touch
+    due/<folder>/<queue>/<owner>/<entry>           every job
+    tick/<folder>/<queue>/<owner>/<entry>          ticks again, so that counts can leave them out
+    urgent/<folder>/<queue>/<owner>/<rank>/<entry> ready jobs with a priority
+    limit/<folder>/<name>/<queue>/<rank>/<entry>   jobs with a limit
+    key/<folder>/<key>/<entry>                     jobs with a key
+    turn/<key>/<entry>                             the serial job whose turn it is
+    cancelled/<entry>                              cancelled jobs
+    failed/<entry>                                 jobs by when they failed
+    <table>/<key>/                                 a record, or a row of a small table
+    history-by/<field>/<value>/<entry>             records by when they finished
+    expires/<table>/<entry>                        records and rows by when they expire
+    node/<id>   hint/<name>   lock/<number>
 
-An entry is a time and an id, in a form that sorts by both; its value is empty. The entries that
-differ in nothing else make up a *run*, which a range read returns in due order. A job's entries
-follow from its record, and change in the same transaction.
+A *folder* is a job's state, or `running`. An *entry* is a time and an id, in a form that sorts by
+both; its value is empty. The entries that differ in nothing else make up a *run*, which a range
+read returns in order. A job's entries follow from its fields, and change in the same transaction.
 """
 
 from __future__ import annotations
 
-import enum
+import dataclasses
 import json
+import operator
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from mistral_sched.controls import MAX_PRIORITY, PLAIN
-from mistral_sched.records import SCHEDULE_PREFIX, Call, Capture, NewJob, Timer
-from mistral_sched.stores.etcd import ops
-from mistral_sched.stores.etcd.ops import END, Item, Op, Span
+from mistral_sched import records
+from mistral_sched.controls import MAX_PRIORITY
+from mistral_sched.records import UNREAD, Call, Finished, Job, Node, Row, Secret, State
+from mistral_sched.rules.keys import PAST_KEY
+from mistral_sched.stores.etcd.ops import END, Item, Span
+from mistral_sched.stores.migrations import REVISION
+from mistral_sched.stores.queries import Filter, Lookup
 
-REVISION = "0001"
+R = TypeVar("R", bound=Row | Finished | Node)
+
 NOBODY = "-"
-SCHEDULES = "!/"
-"""In `key/`, stands in place of a key."""
-_SHORT_CALL = 512
+FOLDERS = {state: state.name.lower() for state in State}
+READY, RUNNING = FOLDERS[State.READY], "running"
+STATES = {folder: state for state, folder in FOLDERS.items()} | {RUNNING: State.READY}
+TABLES: dict[type[Row | Finished], str] = {
+    Finished: "history",
+    records.Schedule: "schedules",
+    records.PausedQueue: "queues",
+    records.LimitUsage: "limits",
+    records.LostNode: "lost-nodes",
+    records.CopyReceipt: "copies",
+}
+MAY_BE_LONG = ("arguments", "serializers", "context", "error", "progress")
+LONG = 512
+"""A field with more characters has a key of its own, where its JSON need not be escaped."""
+
+_HISTORY_INDEXES = ("key", "recurring", "func_name")  # the likeliest to be rare first
+_LOCKS = 4096
+_MAX_MARKS = 64
 _TIME_WIDTH = 16
+_SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 
 _to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_FIELDS = [field.name for field in dataclasses.fields(Job) if field.name not in ("id", "call")]
+_fields_of = operator.attrgetter(*_FIELDS)
+_NAMES = (*Call._fields, *_FIELDS)
+_DEFAULTS = (*[None] * len(Call._fields), None, *(f.default for f in dataclasses.fields(Job)[3:]))
 
 
-class Shelf(str, enum.Enum):
-    WAITING = "w"
-    RUNNING = "r"
-    UNSETTLED = "n"
-    BLOCKED = "b"
-    FAILED = "f"
-    UNLOADABLE = "u"
+class Stored(NamedTuple):
+    """The value of a job's key."""
+
+    job: Job
+    """Its long fields are None. Nobody changes this object."""
+    long: tuple[str, ...] = ()
+    revision: int = 0
+
+    def to_job(self, long_fields: Mapping[str, str] | None = None) -> Job:
+        """A copy for a caller, with the long fields that have been read."""
+        fields = dict(long_fields or {})
+        if "context" in fields:
+            fields["context"] = Secret(fields["context"])
+        if any(name in Call._fields and name not in fields for name in self.long):
+            fields |= {"arguments": UNREAD}
+        return self.job.changed(fields)
 
 
-LIVE = (Shelf.WAITING, Shelf.RUNNING)
-PARKED = (Shelf.UNSETTLED, Shelf.BLOCKED)
-PENDING = (Shelf.WAITING, *PARKED)
-FAILED = (Shelf.FAILED, Shelf.UNLOADABLE)
+def dump_job(stored: Stored) -> str:
+    job = stored.job
+    columns = zip(_NAMES, (*job.call, *_fields_of(job)), _DEFAULTS, strict=True)
+    fields = {name: value for name, value, default in columns if value != default}
+    if job.state is not State.READY:
+        fields["state"] = FOLDERS[job.state]
+    if stored.long:
+        fields["long"] = stored.long
+    return _to_json(fields)
 
 
-class Record(NamedTuple):
-    id: str
-    revision: int
-    """That of its key when it was read; 0 if it has yet to be stored."""
-    shelf: Shelf
-    run_at: float
-    func_name: str
-    call: list[str | None] | None
-    """The call's other fields, unless they are under a key of their own."""
-    key: str | None
-    owner: str | None
-    captured_at: float | None
-    attempt: int
-    controls: str | None
-    queue: str
-    priority: int
-    serial: bool
-    crashes: int = 0
-    failures: int = 0
-    cancelled: bool = False
-    failed_at: float | None = None
-    error: str | None = None
-    postponed: int = 0
-    progress: str | None = None
-    """These two are stored only when set, since version 0.1.0 cannot read them."""
-
-    @property
-    def is_schedule(self) -> bool:
-        return self.id.startswith(SCHEDULE_PREFIX)
-
-    @property
-    def timer(self) -> Timer:
-        return Timer(self.run_at, self.id, self.crashes, self.priority)
-
-    @property
-    def entering(self) -> Shelf:
-        """Where it enters or re-enters: only settling may let a serial job through."""
-        return Shelf.BLOCKED if self.serial else Shelf.WAITING
-
-    def held_by(self, capture: Capture) -> bool:
-        token = (capture.owner, capture.attempt)
-        return self.shelf is Shelf.RUNNING and (self.owner, self.attempt) == token
-
-    def uncaptured(self, shelf: Shelf = Shelf.WAITING) -> Record:
-        return self._replace(shelf=shelf, captured_at=None)
+def load_job(item: Item) -> Stored:
+    fields = {**json.loads(item.value)}
+    if "context" in fields:
+        fields["context"] = Secret(fields["context"])
+    call = Call(fields.pop("func_name"), *[fields.pop(name, None) for name in Call._fields[1:]])
+    state, long = STATES[fields.pop("state", READY)], tuple(fields.pop("long", ()))
+    return Stored(Job(last_part(item.key), call=call, state=state, **fields), long, item.revision)
 
 
-class Edit(NamedTuple):
-    """Without `old` a job is added, and without `new` removed."""
-
-    old: Record | None
-    new: Record | None
-    call: Call | None = None
-    """Given if the job is added, or its call changes."""
-    besides: Sequence[Op] = ()
-    """Other writes, made in the same transaction."""
+def dump_row(row: Row | Finished | Node) -> str:
+    fields, defaults = row._asdict().items(), row._field_defaults.items()
+    return _to_json(dict(field for field in fields if field not in defaults))
 
 
-def addition(job: NewJob) -> Edit:
-    controls, captured, keyed = job.controls or PLAIN, job.captured_at is not None, job.keyed
-    record = Record(
-        job.id,
-        0,
-        Shelf.UNSETTLED if keyed else Shelf.RUNNING if captured else Shelf.WAITING,
-        job.run_at,
-        job.call.func_name,
-        short_call(job.call),
-        job.key,
-        job.owner,
-        job.captured_at,
-        int(captured),
-        job.controls and controls.to_json(),
-        job.line,
-        controls.priority,
-        controls.serial and keyed,
-    )
-    return Edit(None, record, job.call)
+def load_row(kind: type[R], item: Item) -> R:
+    row: Any = kind(**json.loads(item.value))
+    loaded: R = row._replace(queues=tuple(row.queues)) if kind is Node else row
+    return loaded
 
 
-def short_call(call: Call) -> list[str | None] | None:
-    rest = list(call[1:])
-    return rest if sum(len(text) for text in rest if text) <= _SHORT_CALL else None
+def folder_of(job: Job) -> str:
+    return RUNNING if job.running and job.state is State.READY else FOLDERS[job.state]
 
 
-def parse(job_id: str, item: Item) -> Record:
-    shelf, *fields = json.loads(item.value)
-    return Record(job_id, item.revision, Shelf(shelf), *fields)
+def folders_for(where: Filter) -> list[str]:
+    return [
+        folder
+        for folder, state in STATES.items()
+        if state in (where.states or State) and where.running in (None, folder == RUNNING)
+    ]
 
 
 def entry(moment: float, job_id: str = "") -> str:
-    """The bits of a float that is not negative sort as the float does."""
-    return struct.pack(">d", max(0.0, moment)).hex() + job_id
-
-
-def entry_of(key: str) -> str:
-    return key.rpartition("/")[2]
-
-
-def id_of(key: str) -> str:
-    return entry_of(key)[_TIME_WIDTH:]
+    """With these bits flipped, those of a float sort as the float does."""
+    (bits,) = struct.unpack(">Q", struct.pack(">d", moment + 0.0))
+    return f"{bits ^ (_ALL_BITS if bits & _SIGN else _SIGN):016x}{job_id}"
 
 
 def time_of(key: str) -> float:
-    moment: float = struct.unpack(">d", bytes.fromhex(entry_of(key)[:_TIME_WIDTH]))[0]
-    return moment
+    bits = int(last_part(key)[:_TIME_WIDTH], 16)
+    bits ^= _SIGN if bits & _SIGN else _ALL_BITS
+    return float(struct.unpack(">d", struct.pack(">Q", bits))[0])
+
+
+def id_of(key: str) -> str:
+    return last_part(key)[_TIME_WIDTH:]
+
+
+def last_part(key: str) -> str:
+    return key.rpartition("/")[2]
+
+
+def queue_of(key: str) -> str:
+    """For a run or an entry under `due/`, `tick/` or `limit/`."""
+    return key.split("/")[-3]
 
 
 def between(run: str, since: float, until: float) -> Span:
@@ -168,79 +161,79 @@ def between(run: str, since: float, until: float) -> Span:
     return Span(run + entry(since), run + entry(until, END))
 
 
-def segment(text: str | None) -> str:
+def segment(text: str) -> str:
     """Any text, as one part of a key."""
-    return f"{NOBODY}/" if text is None else f"={quote(text, safe='')}/"
+    return f"={quote(text, safe='', errors='surrogatepass')}/"
+
+
+def marks(node_ids: Iterable[str]) -> list[str]:
+    """They stand where an unloadable job's owner would, so a node can skip those it has tried."""
+    return sorted(f"{zlib.crc32(node_id.encode()):08x}" for node_id in node_ids)
 
 
 class Layout:
     def __init__(self, prefix: str) -> None:
-        self.root = root = f"{prefix}/:"  # no prefix holds a colon, so none lies within our keys
+        self.base = f"{prefix}/:"  # no prefix holds a colon, so none lies within our keys
+        self.version = f"{self.base}version"
+        self.root = root = f"{self.base}{REVISION}/"
         self.jobs = f"{root}job/"
-        self.calls = f"{root}call/"
+        self.long = f"{root}long/"
         self.turns = f"{root}turn/"
         self.cancelled = f"{root}cancelled/"
         self.failed = f"{root}failed/"
         self.nodes = f"{root}node/"
         self.hints = f"{root}hint/"
-        self.locks = f"{root}lock/"
-        self.notes = f"{root}note/"
-        self.notes_due = f"{root}note-due/"
-        self.ended = f"{root}ended/"
-        self.ended_by = f"{root}ended-by/"
-        self.version = f"{root}version"
-        self.due = {shelf: f"{root}due/{shelf.value}/" for shelf in Shelf}
-        self.keyed = {shelf: f"{root}key/{shelf.value}/" for shelf in Shelf}
-        self.urgent = {shelf: f"{root}urgent/{shelf.value}/" for shelf in LIVE}
+        self.due, self.ticks, self.urgent, self.limited, self.keyed = (
+            {folder: f"{root}{index}/{folder}/" for folder in STATES}
+            for index in ("due", "tick", "urgent", "limit", "key")
+        )
+        self.tables = {kind: f"{root}{name}/" for kind, name in TABLES.items()}
+        self.expiring = {
+            kind: f"{root}expires/{name}/"
+            for kind, name in TABLES.items()
+            if "expires_at" in kind._fields
+        }
 
-    def entries(self, job: Record | None) -> list[str]:
-        if job is None:
-            return []
-        shelf, name = job.shelf, entry(job.run_at, job.id)
-        # An unloadable job has no owner, and is sought by its function.
-        holder = segment(job.func_name) if shelf is Shelf.UNLOADABLE else f"{job.owner or NOBODY}/"
-        keys = [f"{self.due[shelf]}{job.queue}/{holder}{name}"]
-        if job.is_schedule:
-            keys.append(self.keyed[shelf] + SCHEDULES + name)
-        elif job.failed_at is not None:
-            keys.append(self.failed + entry(job.failed_at, job.id))
+    def lock(self, name: str) -> str:
+        """Names share a fixed number of keys, so that none is left behind."""
+        return f"{self.root}lock/{zlib.crc32(segment(name).encode()) % _LOCKS}"
+
+    def row(self, kind: type[Row | Finished], key: str) -> str:
+        return self.tables[kind] + segment(key)
+
+    def job_entries(self, job: Job) -> list[str]:
+        folder, name = folder_of(job), entry(job.run_at, job.id)
+        owner, rank = job.owner or NOBODY, MAX_PRIORITY - job.priority
+        if job.state is State.UNLOADABLE and job.tried_by:
+            owner = "+".join(marks(job.tried_by.split()[-_MAX_MARKS:]))
+        keys = [f"{self.due[folder]}{job.queue}/{owner}/{name}"]
+        if job.tick:
+            keys.append(f"{self.ticks[folder]}{job.queue}/{owner}/{name}")
+        if job.priority and job.state is State.READY:
+            keys.append(f"{self.urgent[folder]}{job.queue}/{owner}/{rank:03}/{name}")
+        if job.limit_name is not None:
+            limit = self.limited[folder] + segment(job.limit_name)
+            keys.append(f"{limit}{job.queue}/{rank:03}/{name}")
         if job.key is not None:
-            keys.append(self.keyed[shelf] + segment(job.key) + name)
-            if job.serial and shelf in LIVE:
+            keys.append(self.keyed[folder] + segment(job.key) + name)
+            if job.serial and job.state in PAST_KEY:
                 keys.append(self.turns + segment(job.key) + name)
-        if job.cancelled and shelf in PENDING:
-            keys.append(self.cancelled + segment(job.key) + name)
-        if job.priority and shelf in LIVE:
-            rank = MAX_PRIORITY - job.priority
-            keys.append(f"{self.urgent[shelf]}{job.queue}/{holder}{rank:03}/{name}")
+        if job.cancelled:
+            keys.append(self.cancelled + name)
+        if job.failed_at is not None:
+            keys.append(self.failed + entry(job.failed_at, job.id))
         return keys
 
-    def writes(self, edit: Edit) -> list[Op]:
-        old, new, call, besides = edit
-        before, after = self.entries(old), self.entries(new)
-        writes = [ops.delete(key) for key in before if key not in after]
-        writes += [ops.put(key) for key in after if key not in before]
-        if new is not None:
-            # The id and the revision are the key's. See `Record.progress` for the last two.
-            fields = new[2:] if new.postponed or new.progress else new[2:-2]
-            writes.append(ops.put(self.jobs + new.id, _to_json(fields)))
-            if call is not None and new.call is None:
-                writes.append(ops.put(self.calls + new.id, pack_call(call)))
-        if old is not None:
-            if new is None:
-                writes.append(ops.delete(self.jobs + old.id))
-            if old.call is None and (new is None or new.call is not None):
-                writes.append(ops.delete(self.calls + old.id))
-        return [*writes, *besides]
+    def row_entries(self, row: Row | Finished) -> list[str]:
+        keys = []
+        if (expires_at := getattr(row, "expires_at", None)) is not None:
+            keys.append(self.expiring[type(row)] + entry(expires_at, segment(row[0])[1:-1]))
+        if isinstance(row, Finished):
+            keys += [run + entry(row.finished_at, row.id) for run in self.history_runs(row)]
+        return keys
 
-
-def pack_call(call: Call) -> str:
-    """The arguments come last and as they are: escaping JSON again could double its size."""
-    _, factory_name, arguments, serializers, context = call
-    return f"{_to_json([factory_name, serializers, context, arguments is None])}\n{arguments or ''}"
-
-
-def unpack_call(value: bytes) -> list[str | None]:
-    head, _, arguments = value.decode().partition("\n")
-    factory_name, serializers, context, no_arguments = json.loads(head)
-    return [factory_name, None if no_arguments else arguments, serializers, context]
+    def history_runs(self, values: Finished | Lookup) -> list[str]:
+        """The runs that hold the records with these values, the shortest first."""
+        given = ((name, getattr(values, name)) for name in _HISTORY_INDEXES)
+        runs = [f"{name}/{segment(text)}" for name, text in given if text is not None]
+        return [f"{self.root}history-by/{run}" for run in (*runs, "all/")]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Op = dict[str, Any]
 
 END = "\x7f"
 """Sorts after every character that a key may hold."""
-_OVERHEAD = 32  # bytes of framing around a key
 
 
 class Item(NamedTuple):
     key: str
     value: bytes
     revision: int
+    created: int
+
+    @property
+    def text(self) -> str:
+        return self.value.decode(errors="surrogatepass")
 
 
 class Span(NamedTuple):
@@ -34,7 +38,7 @@ class Span(NamedTuple):
 
 
 def encode(text: str) -> str:
-    return b2a_base64(text.encode(), newline=False).decode()
+    return b2a_base64(text.encode(errors="surrogatepass"), newline=False).decode()
 
 
 def get(key: str) -> Op:
@@ -61,14 +65,18 @@ def delete(key: str) -> Op:
     return {"request_delete_range": {"key": encode(key)}}
 
 
+def delete_all(span: Span) -> Op:
+    return {"request_delete_range": {"key": encode(span.start), "range_end": encode(span.end)}}
+
+
 def unchanged(key: str, revision: int) -> Op:
     """A condition. Revision 0 means that the key does not exist."""
     return {"key": encode(key), "target": 2, "mod_revision": revision}
 
 
-def holds(key: str, value: str) -> Op:
-    """A condition: the key exists, with this value."""
-    return {"key": encode(key), "target": 3, "value": encode(value)}
+def unchanged_since(key: str, revision: int) -> Op:
+    """A condition that needs no read of the key: it has not been put since this revision."""
+    return {"key": encode(key), "target": 2, "result": 2, "mod_revision": revision + 1}
 
 
 def when(conditions: Sequence[Op], then: Sequence[Op]) -> Op:
@@ -76,16 +84,13 @@ def when(conditions: Sequence[Op], then: Sequence[Op]) -> Op:
     return {"request_txn": {"compare": conditions, "success": then}}
 
 
-def size(writes: Iterable[Op]) -> int:
-    """About what these puts and deletes add to a request, and no less."""
-    fields = (text for op in writes for request in op.values() for text in request.values())
-    return sum(len(text) * 3 // 4 + _OVERHEAD // 2 for text in fields)
-
-
 def items(reply: Op) -> list[Item]:
     return [
         Item(
-            a2b_base64(kv["key"]).decode(), a2b_base64(kv.get("value", "")), int(kv["mod_revision"])
+            a2b_base64(kv["key"]).decode(),
+            a2b_base64(kv.get("value", "")),
+            int(kv["mod_revision"]),
+            int(kv["create_revision"]),
         )
         for kv in reply["response_range"].get("kvs", ())
     ]

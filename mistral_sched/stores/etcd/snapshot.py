@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from mistral_sched.batches import batched
-from mistral_sched.records import UNREAD, Call, Secret
+from mistral_sched.records import Finished, Job, Row
 from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.client import Client
-from mistral_sched.stores.etcd.layout import Layout, Record
+from mistral_sched.stores.etcd.layout import MAY_BE_LONG, Layout, Stored
 from mistral_sched.stores.etcd.ops import END, Item, Op, Span
 
 LOG = logging.getLogger(__name__)
 
+T = TypeVar("T")
+R = TypeVar("R", bound=Row | Finished)
+
 _PROBE = 16
-_CALLS_PER_READ = 16  # each may be as long as a request
+_LONG_PER_READ = 16  # each value may be as long as a request
 
 
 class Snapshot:
@@ -24,13 +29,12 @@ class Snapshot:
 
     def __init__(self, client: Client, keys: Layout) -> None:
         self._client = client
-        self._keys = keys
+        self.keys = keys
         self.revision = 0
 
     def read(self, reads: Sequence[Op], per_request: int | None = None) -> list[Op]:
-        step = per_request or self._client.address.max_txn_ops
         replies = []
-        for some in batched(reads, step):
+        for some in batched(reads, per_request or self._client.address.max_txn_ops):
             if self.revision:
                 for read in some:
                     read["request_range"]["revision"] = self.revision
@@ -39,18 +43,18 @@ class Snapshot:
             replies += reply.parts
         return replies
 
-    def item(self, key: str) -> Item | None:
-        return next(iter(ops.items(self.read([ops.get(key)])[0])), None)
+    def items(self, reads: Sequence[Op], per_request: int | None = None) -> list[Item]:
+        return [item for reply in self.read(reads, per_request) for item in ops.items(reply)]
 
-    def scan(self, spans: Iterable[Span], limit: int, **options: object) -> list[list[str]]:
+    def scan(self, spans: Iterable[Span], limit: int = 0, **options: object) -> list[list[str]]:
         """The first keys of each span."""
         replies = self.read([ops.scan(span, limit, **options) for span in spans])
         return [[item.key for item in ops.items(reply)] for reply in replies]
 
-    def first(self, spans: Iterable[Span], limit: int) -> list[str]:
-        """The ids of the first jobs in these spans of runs, in due order."""
-        keys = sorted((key for run in self.scan(spans, limit) for key in run), key=layout.entry_of)
-        return [layout.id_of(key) for key in keys[:limit]]
+    def first_ids(self, spans: Iterable[Span], limit: int) -> list[str]:
+        """Of the first jobs in these spans of runs, in due order."""
+        keys = (key for page in self.scan(spans, limit) for key in page)
+        return [layout.id_of(key) for key in sorted(keys, key=layout.last_part)[:limit]]
 
     def runs(self, roots: Iterable[str], known: Collection[str] = ()) -> list[str]:
         """The runs under these prefixes, leaving out what lies under the `known` ones."""
@@ -69,49 +73,56 @@ class Snapshot:
             gaps = ahead
         return sorted(found)
 
-    def records(self, ids: Sequence[str]) -> list[Record]:
+    def stored(self, ids: Iterable[str]) -> list[Stored]:
         """In the order given, without those that are gone."""
-        replies = self.read([ops.get(self._keys.jobs + job_id) for job_id in ids])
-        return self.parse(item for reply in replies for item in ops.items(reply))
+        items = self.items([ops.get(self.keys.jobs + job_id) for job_id in ids])
+        return list(_loaded(items, layout.load_job))
 
-    def parse(self, items: Iterable[Item]) -> list[Record]:
-        records = []
-        for item in items:
-            try:
-                records.append(layout.parse(item.key.removeprefix(self._keys.jobs), item))
-            except (ValueError, TypeError):  # it must not hold up the jobs around it
-                LOG.warning("The value of %r is corrupt, and is passed over", item.key)
-        return records
+    def whole(
+        self, jobs: Sequence[Stored], fields: Sequence[str] = MAY_BE_LONG, budget: float = math.inf
+    ) -> list[Job]:
+        """Read these long fields, until `budget` bytes have been read.
 
-    def with_calls(
-        self, records: Sequence[Record], budget: float = math.inf
-    ) -> list[tuple[Record, Call]]:
-        """Fetch the long calls. A job that has gone since its record was read is left out.
-
-        Once `budget` bytes have been fetched, the remaining calls are left unread.
+        A job is left out if it has lost one of them since its own key was read.
         """
-        long = [record.id for record in records if record.call is None]
-        fetched: dict[str, Sequence[str | None]] = {}
-        for some in batched(long, _CALLS_PER_READ):
+        wanted = [(job.job.id, name) for job in jobs for name in job.long if name in fields]
+        found: dict[str, dict[str, str]] = {}
+        gone = set()
+        for some in batched(wanted, _LONG_PER_READ):
             if budget <= 0:
-                fetched |= dict.fromkeys(some, (None, UNREAD, None, None))
-                continue
-            replies = self.read([ops.get(self._keys.calls + job_id) for job_id in some])
-            for job_id, reply in zip(some, replies, strict=True):
-                for item in ops.items(reply):
-                    fetched[job_id] = layout.unpack_call(item.value)
-                    budget -= len(item.value)
-        pairs = ((record, record.call or fetched.get(record.id)) for record in records)
-        return [(record, _call(record.func_name, *rest)) for record, rest in pairs if rest]
+                break
+            replies = self.read([ops.get(f"{self.keys.long}{i}/{name}") for i, name in some])
+            for (job_id, name), items in zip(some, map(ops.items, replies), strict=True):
+                if items:
+                    found.setdefault(job_id, {})[name] = items[0].text
+                    budget -= len(items[0].value)
+                else:
+                    gone.add(job_id)
+        return [job.to_job(found.get(job.job.id)) for job in jobs if job.job.id not in gone]
 
-
-def _call(func_name: str, *rest: str | None) -> Call:
-    factory_name, arguments, serializers, context = rest
-    secret = None if context is None else Secret(context)
-    return Call(func_name, factory_name, arguments, serializers, secret)
+    def rows(self, kind: type[R], keys: Iterable[str] | None) -> list[R]:
+        """In the order given. A row's long fields follow it, under its key."""
+        roots = [self.keys.tables[kind]] if keys is None else [self.keys.row(kind, k) for k in keys]
+        per_request = _LONG_PER_READ if kind is Finished else None
+        items = self.items([ops.scan(Span.under(root)) for root in roots], per_request)
+        long = {item.key: item for item in items if not item.key.endswith("/")}
+        rows: list[R] = []
+        load: Callable[[Item], Any] = functools.partial(layout.load_row, kind)
+        for row in _loaded((item for item in items if item.key not in long), load):
+            arguments = long and long.get(f"{self.keys.row(kind, row[0])}arguments")
+            rows.append(row._replace(arguments=arguments.text) if arguments else row)
+        return rows
 
 
 def gaps_in(root: str, known: Collection[str]) -> list[Span]:
     skipped = sorted(prefix for prefix in known if prefix.startswith(root))
     starts = [root, *(prefix + END for prefix in skipped)]
     return list(map(Span, starts, [*skipped, root + END]))
+
+
+def _loaded(items: Iterable[Item], load: Callable[[Item], T]) -> Iterator[T]:
+    for item in items:
+        try:
+            yield load(item)
+        except (ValueError, TypeError, KeyError):  # it must not hold up the values around it
+            LOG.warning("The value of %r is corrupt, and is passed over", item.key)

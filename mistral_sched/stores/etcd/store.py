@@ -2,288 +2,262 @@
 
 from __future__ import annotations
 
-import functools
-import logging
+import contextlib
 import math
 from collections.abc import Callable, Collection, Sequence
+from urllib.parse import unquote
 
+from mistral_sched.batches import batched
 from mistral_sched.clock import Clock, StoreClock
 from mistral_sched.config.settings import Settings
-from mistral_sched.errors import InvalidJob, SchedulerError, SchemaError
-from mistral_sched.job import StoredJob
-from mistral_sched.records import Call, Capture, Claimant, Failure, NewJob, Timer
-from mistral_sched.stores import unloadable
-from mistral_sched.stores.base import Filters, Session, Store
-from mistral_sched.stores.etcd import address, layout, ops
-from mistral_sched.stores.etcd.admission import EtcdAdmission
-from mistral_sched.stores.etcd.archive import EtcdArchive
-from mistral_sched.stores.etcd.client import Client
-from mistral_sched.stores.etcd.groups import EtcdGroups
-from mistral_sched.stores.etcd.history import EtcdHistory
-from mistral_sched.stores.etcd.keys import EtcdKeys
-from mistral_sched.stores.etcd.layout import LIVE, PENDING, REVISION, Record, Shelf
-from mistral_sched.stores.etcd.queries import Queries, is_job_id
-from mistral_sched.stores.etcd.registry import EtcdRegistry
-from mistral_sched.stores.etcd.schedules import EtcdSchedules
+from mistral_sched.errors import InvalidJob
+from mistral_sched.records import (
+    Call,
+    Edit,
+    Finished,
+    Job,
+    Node,
+    Roster,
+    Row,
+    Schedule,
+    Secret,
+    State,
+    Timer,
+    new_ids,
+)
+from mistral_sched.stores.base import (
+    NO_SESSIONS,
+    Changes,
+    Diagnosis,
+    Overdue,
+    R,
+    Store,
+    Transaction,
+    Unowned,
+    Urgent,
+    View,
+)
+from mistral_sched.stores.etcd import address, layout, migrating, ops, search
+from mistral_sched.stores.etcd.client import Client, Compacted
+from mistral_sched.stores.etcd.layout import MAY_BE_LONG, READY, RUNNING
+from mistral_sched.stores.etcd.notifier import EtcdNotifier
+from mistral_sched.stores.etcd.ops import END, Span
+from mistral_sched.stores.etcd.owners import Owners
 from mistral_sched.stores.etcd.snapshot import Snapshot
-from mistral_sched.stores.etcd.table import Decision, Table
-from mistral_sched.stores.etcd.takeovers import Takeovers
-from mistral_sched.stores.etcd.watch import Watch
-from mistral_sched.stores.lines import Hint
-from mistral_sched.stores.survey import Census, Page, Search
+from mistral_sched.stores.etcd.table import Table, Txn
+from mistral_sched.stores.etcd.view import EtcdView, applies
+from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
 
-LOG = logging.getLogger(__name__)
-
-_PREFETCH_BYTES = 2**22
+_CAPTURE_BYTES = 2**22
+_ROOM_TO_RUN = 32 * 1024  # bytes beside a schedule's arguments: for a run's fields, or its last run
+_PURGE_STEP = 100
 
 
 class EtcdStore(Store):
+    migrations = migrating.EtcdMigrations
+    joins_transactions = False
+
     def __init__(self, connection: str, settings: Settings, clock: Clock | None = None) -> None:
-        self._client = client = Client(address.parse(connection), settings.store_timeout)
-        self._table = table = Table(client)
+        where = address.parse(connection)
+        self._client = Client(where, settings.store_timeout, migrating.require_current)
+        self._table = Table(self._client)
+        self._keys = self._table.keys
         self.clock = StoreClock(clock or Clock())  # etcd has none to offer
-        self.registry = registry = EtcdRegistry(table, self.clock)
-        self.keys = EtcdKeys(table)
-        self.schedules = EtcdSchedules(table, self.clock)
-        self.admission = EtcdAdmission(table, registry)
-        self.history = history = EtcdHistory(table, self.clock)
-        self.groups = EtcdGroups(table, history, self.clock)
-        self.archive = EtcdArchive(table)
-        self.hint_line = functools.partial(Watch, client, table.keys.hints)
-        self._takeovers = Takeovers(table, registry, self.clock)
-        self._queries = Queries(table)
-        client.before_first_use = self._ensure_current
+        self._owners = Owners(self._table, self.clock)
+        self.max_edits = self._table.max_conditions
+        self.notifier = EtcdNotifier(self._client, self._keys.hints)
+        self.session_locks = None
+        self.url = Secret(connection)
+        self.connector = lambda: None
 
-    @classmethod
-    def upgrade(cls, url: str, settings: Settings) -> str:
-        cls(url, settings)._ensure_current()
-        return REVISION
+    # Writing jobs.
 
-    @classmethod
-    def revision(cls, url: str, settings: Settings) -> str | None:
-        return cls(url, settings)._stored_revision()
+    def insert(
+        self, jobs: Sequence[Job], tx: Transaction = None, *, if_key_unused: bool = False
+    ) -> bool:
+        if if_key_unused:
+            return False
+        txn = Txn(self._keys)
+        for job in jobs:
+            txn.insert(job)
+        return self._table.commit(txn)
 
-    def _stored_revision(self) -> str | None:
-        request = {"success": [ops.get(self._table.keys.version)]}
-        items = ops.items(self._client.transact(request, repeatable=True).parts[0])
-        return items[0].value.decode(errors="replace") if items else None
-
-    def _ensure_current(self) -> None:
-        """There is nothing to create but a note of the layout."""
-        revision, key = self._stored_revision(), self._table.keys.version
-        if revision is None:
-            request = {"compare": [ops.unchanged(key, 0)], "success": [ops.put(key, REVISION)]}
-            self._client.transact(request, repeatable=True)
-        elif revision != REVISION:
-            raise SchemaError(
-                f"{self._client.address} has schema {revision!r}, and this version needs "
-                f"{REVISION}; upgrade the mistral-sched package, or use another prefix"
-            )
-
-    def insert(self, jobs: Sequence[NewJob]) -> None:
-        self._table.commit([layout.addition(job) for job in jobs])
-
-    # Captured jobs.
-
-    def capture(self, owner: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._capture(owner, ids, ahead, from_anyone=False)
-
-    def claim(self, worker: str, ids: Sequence[str], ahead: float) -> list[Capture]:
-        return self._capture(worker, ids, ahead, from_anyone=True)
-
-    def prefetch(
-        self, owner: str, ids: Sequence[str], ahead: float, *, claim: bool = False
-    ) -> list[Capture]:
-        return self._capture(owner, ids, ahead, from_anyone=claim, budget=_PREFETCH_BYTES)
-
-    def read_call(self, capture: Capture) -> Call | None:
-        found = self._table.view(lambda view: view.with_calls(view.records([capture.id])))
-        return found[0][1] if found else None
-
-    def _capture(
-        self,
-        owner: str,
-        ids: Sequence[str],
-        ahead: float,
-        *,
-        from_anyone: bool,
-        budget: float = math.inf,
-    ) -> list[Capture]:
-        def decide(job: Record) -> Decision:
-            now, waiting = self.clock.earliest(), job.shelf is Shelf.WAITING
-            if job.run_at - ahead > now or not (job.owner == owner or (from_anyone and waiting)):
+    def capture(
+        self, owner: str, ids: Sequence[str], ahead: float, *, from_anyone: bool = False
+    ) -> list[Job]:
+        def rule(job: Job) -> Edit | None:
+            now, waits = self.clock.earliest(), not job.running
+            ours = job.owner == owner or (from_anyone and waits)
+            if not (ours and job.state is State.READY and job.run_at - ahead <= now):
                 return None
-            attempt = job.attempt + waiting
-            return job._replace(shelf=Shelf.RUNNING, owner=owner, captured_at=now, attempt=attempt)
+            counts = {"token": job.token + waits, "attempt": job.attempt + waits}
+            return Edit(job, {"owner": owner, "captured_at": now, **counts})
 
-        jobs = self._table.change(ids, decide)
-        return [
-            Capture(
-                job.id,
-                owner,
-                job.attempt,
-                job.run_at,
-                job.crashes,
-                call,
-                job.controls,
-                job.failures,
-                job.cancelled,
-                job.postponed,
-            )
-            for job, call in self._table.view(lambda snapshot: snapshot.with_calls(jobs, budget))
-        ]
+        captured = self._table.change(ids, rule)
+        jobs = self._table.read(lambda view: view.whole(captured, Call._fields, _CAPTURE_BYTES))
+        for job in jobs:
+            job.error = job.progress = None
+        return jobs
 
-    def renew(self, captures: Sequence[Capture]) -> dict[str, bool]:
-        jobs = self._if_held(captures, lambda job: job._replace(captured_at=self.clock.earliest()))
-        return {job.id: job.cancelled for job in jobs}
+    def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
+        versions = {job.id: job.version for job in jobs}
 
-    def complete(self, captures: Sequence[Capture]) -> set[str]:
-        return {job.id for job in self._if_held(captures, lambda _: "remove")}
+        def rule(job: Job) -> Edit | None:
+            held = job.running and job.version == versions[job.id]
+            return Edit(job, {"captured_at": self.clock.earliest()}) if held else None
 
-    def fail(self, capture: Capture, failure: Failure) -> bool:
-        call = capture.call
+        return {job.id: job.cancelled for job, *_ in self._table.change(versions, rule)}
 
-        def with_call(old: Record, new: Record) -> Decision:
-            return layout.Edit(old, new._replace(call=layout.short_call(call)), call)
+    def change(
+        self, edits: Sequence[Edit], tx: Transaction = None, *, wait: bool = False
+    ) -> set[str]:
+        by_id = {edit.job.id: edit for edit in edits}
 
-        def decide(job: Record, *, erasing: bool = call.context is not None) -> Decision:
-            error, failed_at = failure.error, self.clock.earliest()
-            if failure.unloadable:
-                error = unloadable.with_marks(job.error, capture, failure)
-                failed_at = job.failed_at or failed_at
-            new = job.uncaptured()._replace(
-                error=error,
-                attempt=job.attempt - (not failure.started),
-                failures=job.failures + failure.started,
-            )
-            if failure.retry_at is not None and not job.cancelled:
-                return new._replace(run_at=failure.retry_at, failed_at=None)
-            shelf = Shelf.UNLOADABLE if failure.unloadable else Shelf.FAILED
-            new = new._replace(shelf=shelf, owner=None, failed_at=failed_at)
-            return with_call(job, new) if erasing else new
+        def rule(job: Job) -> Edit | None:
+            return by_id[job.id] if applies(by_id[job.id], job) else None
 
-        try:
-            return bool(self._if_held([capture], decide))
-        except InvalidJob:  # the call and the error are too large for one request
-            try:
-                self._if_held([capture], lambda job: with_call(job, job._replace(error=None)))
-            except InvalidJob as error:
-                LOG.warning("The context of job %s cannot be erased: %s", capture.id, error)
-            return bool(self._if_held([capture], functools.partial(decide, erasing=False)))
+        return {stored.job.id for stored in self._table.change(by_id, rule)}
 
-    def postpone(self, capture: Capture, run_at: float) -> bool:
-        def decide(job: Record) -> Decision:
-            later = job.uncaptured()._replace(run_at=run_at, postponed=job.postponed + 1)
-            if job.failed_at is not None:  # it was revived, and has now started
-                later = later._replace(failed_at=None, error=None)
-            return None if job.cancelled else later
-
-        return bool(self._if_held([capture], decide))
-
-    def redeliver(self, capture: Capture, reason: str) -> bool:
-        def decide(job: Record) -> Record:
-            return job.uncaptured()._replace(error=reason, crashes=job.crashes + 1, failed_at=None)
-
-        return bool(self._if_held([capture], decide))
-
-    def _show_error(self, capture: Capture, error: str) -> None:
-        self._if_held([capture], lambda job: job._replace(error=error, failed_at=None))
-
-    def release(self, captures: Sequence[Capture], *, started: bool) -> set[str]:
-        def decide(job: Record) -> Record:
-            return job.uncaptured()._replace(attempt=job.attempt - (not started))
-
-        return {job.id for job in self._if_held(captures, decide)}
-
-    def still_held(self, captures: Sequence[Capture]) -> set[str]:
-        tokens = {capture.id: capture for capture in captures}
-        return {job.id for job in self._table.records([*tokens]) if job.held_by(tokens[job.id])}
-
-    def _if_held(
-        self, captures: Sequence[Capture], decide: Callable[[Record], Decision]
-    ) -> list[Record]:
-        tokens = {capture.id: capture for capture in captures}
-        return self._table.change(tokens, lambda j: decide(j) if j.held_by(tokens[j.id]) else None)
-
-    # Waiting jobs.
-
-    def owned(self, owner: str, ids: Sequence[str]) -> list[Timer]:
-        return sorted(job.timer for job in self._table.records(ids) if job.owner == owner)
-
-    def read_ahead(self, claimant: Claimant, after: Timer, until: float, limit: int) -> list[Timer]:
-        start = layout.entry(after.run_at, after.id) + "\0" if after.run_at >= 0 else ""
-        end, due = layout.entry(until, ops.END), self._table.keys.due
-        runs = [f"{due[shelf]}{claimant.queue}/{claimant.owner}/" for shelf in LIVE]
-
-        def look(snapshot: Snapshot) -> list[Record]:
-            spans = [ops.Span(run + start, run + end) for run in runs]
-            return snapshot.records(snapshot.first(spans, limit))
-
-        return [job.timer for job in self._table.view(look)]
-
-    def adopt(self, claimant: Claimant, since: float, until: float, limit: int) -> list[Timer]:
-        return self._takeovers.adopt(claimant, since, until, limit)
-
-    def adopt_urgent(self, claimant: Claimant, limit: int) -> list[Timer]:
-        return self._takeovers.adopt_urgent(claimant, limit)
-
-    def steal(self, claimant: Claimant, expiry: float, overdue: float, limit: int) -> list[Timer]:
-        return self._takeovers.steal(claimant, expiry, overdue, limit)
-
-    def revive(self, claimant: Claimant, skip: Collection[str], limit: int) -> list[Timer]:
-        return self._takeovers.revive(claimant, skip, limit)
+    def take(
+        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
+    ) -> list[Timer]:
+        return self._owners.take(owner, queue, which, limit)
 
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
-        def decide(job: Record) -> Decision:
-            ours = job.shelf is Shelf.WAITING and job.owner == owner
-            return job._replace(owner=None) if ours else None
+        def rule(job: Job) -> Edit | None:
+            return Edit(job, {"owner": None}) if job.owner == owner and not job.running else None
 
-        return {job.id for job in self._table.change(ids, decide)}
+        return {stored.job.id for stored in self._table.change(ids, rule)}
 
-    def purge(self, older_than: float, limit: int) -> int:
-        until = self.clock.earliest() - older_than
+    def decide(self, locks: Collection[str], plan: Callable[[View], Changes]) -> None:
+        for _ in self._client.attempts():
+            with contextlib.suppress(Compacted):
+                view = EtcdView(Snapshot(self._client, self._keys))
+                changes = plan(view)
+                self._refuse_if_runs_cannot_fit(changes.put)
+                txn = view.transaction(locks, changes)
+                if txn and (not txn.writes or self._table.commit(txn)):
+                    return
 
-        def decide(job: Record) -> Decision:
-            old = job.failed_at is not None and job.failed_at <= until
-            return "remove" if old and job.shelf in layout.FAILED else None
+    def _refuse_if_runs_cannot_fit(self, rows: Sequence[Row | Finished]) -> None:
+        most = self._table.max_bytes - _ROOM_TO_RUN
+        for row in rows:
+            if isinstance(row, Schedule) and len(row.arguments or "") > most:
+                raise InvalidJob(
+                    f"the schedule's arguments take {len(row.arguments or '')} bytes, and etcd "
+                    f"has room for {most} (max_request_bytes); pass a reference to the data"
+                )
 
-        span, removed = layout.between(self._table.keys.failed, 0, until), 0
-        # The index holds revived jobs too, so go on past those.
-        while removed < limit and (keys := self._table.snapshot().scan([span], limit - removed)[0]):
-            removed += len(self._table.change(map(layout.id_of, keys), decide))
-            span = span.after(keys[-1])
-        return removed
+    def purge(self, limit: int) -> int:
+        now, runs = self.clock.earliest(), self._keys.expiring
+        spans = [layout.between(run, -math.inf, now) for run in runs.values()]
+        pages = self._table.read(lambda snapshot: snapshot.scan(spans, limit))
+        return sum(
+            self._purge(kind, entries, now)
+            for kind, page in zip(runs, pages, strict=True)
+            for entries in batched(page[:limit], _PURGE_STEP)
+        )
 
-    def announce(self, hint: Hint) -> None:
-        try:
-            self._client.write([ops.put(self._table.keys.hints + hint.value)])
-        except SchedulerError as error:
-            LOG.debug("A hint was lost: %s", error)
+    def _purge(self, kind: type[Row | Finished], entries: Sequence[str], now: float) -> int:
+        """An entry may be out of date. It then goes, and its row stays."""
+        txns: dict[str, Txn] = {}
+        for entry in entries:
+            txns.setdefault(unquote(layout.id_of(entry)), Txn(self._keys)).writes[entry] = None
+        rows, revision = self._table.read(lambda view: (view.rows(kind, txns), view.revision))
+        expired = {row[0]: row for row in rows if _has_expired(row, now)}
+        for key, txn in txns.items():
+            txn.conditions.append(ops.unchanged_since(self._keys.row(kind, key), revision))
+            if key in expired:
+                txn.delete(expired[key])
+        made = self._table.commit_each(txns.values())
+        return sum(done and key in expired for key, done in zip(txns, made, strict=True))
 
-    # For users.
+    # Reading.
 
-    def exists(self, filters: Filters, session: Session | None) -> bool:
-        return self._queries.exists(filters)
+    def timers(self, owner: str, queue: str, after: Timer, until: float, limit: int) -> list[Timer]:
+        start, end = layout.entry(after.run_at, after.id) + "\0", layout.entry(until, END)
+        runs = [f"{self._keys.due[folder]}{queue}/{owner}/" for folder in (READY, RUNNING)]
+        spans = [Span(run + start, run + end) for run in runs if start < end]
+        found = self._table.read(lambda view: view.stored(view.first_ids(spans, limit)))
+        return [stored.job.timer for stored in found]
 
-    def get(self, job_id: str, session: Session | None = None) -> StoredJob | None:
-        return self._queries.get(job_id)
+    def get(
+        self, ids: Collection[str], tx: Transaction = None, *, whole: bool = False
+    ) -> list[Job]:
+        def look(snapshot: Snapshot) -> list[Job]:
+            found = self._table.remember(snapshot.stored(dict.fromkeys(ids)))
+            return snapshot.whole(found, MAY_BE_LONG if whole else ())
 
-    def find(self, search: Search, limit: int, effort: int | None = None) -> Page:
-        return self._queries.find(search, limit, effort, self.clock.earliest())
+        return self._table.read(look)
 
-    def census(self, effort: int) -> Census:
-        return self._queries.census(self.clock.earliest())
+    def find(
+        self,
+        where: Filter,
+        limit: int | None,
+        tx: Transaction = None,
+        *,
+        order: Order = "run_at",
+        reverse: bool = False,
+        after: Position | None = None,
+        max_rows: int | None = None,
+        whole: bool = False,
+    ) -> Page:
+        def look(snapshot: Snapshot) -> Page:
+            most = math.inf if limit is None else limit
+            found, position = search.find(
+                snapshot, where, most, order, reverse=reverse, after=after, max_rows=max_rows
+            )
+            self._table.remember(found)
+            return Page(snapshot.whole(found, MAY_BE_LONG if whole else ()), position)
 
-    def reschedule(self, job_id: str, run_at: float, session: Session | None) -> bool:
-        def decide(job: Record) -> Decision:
-            waits = job.shelf in PENDING and not job.cancelled
-            return job._replace(run_at=run_at, owner=None) if waits else None
+        return self._table.read(look)
 
-        return is_job_id(job_id) and bool(self._table.change([job_id], decide))
+    def exists(self, where: Filter, tx: Transaction = None) -> bool:
+        return self._table.read(lambda snapshot: search.exists(snapshot, where))
 
-    def _identity(self) -> tuple[str, str]:
-        reply = self._client.read([ops.get(self._table.keys.version)])
-        return self._client.address.prefix, reply.cluster_id
+    def count(self, where: Filter, max_rows: int | None = None) -> JobCounts:
+        now = self.clock.earliest()
+        return self._table.read(lambda snapshot: search.count(snapshot, where, max_rows, now))
+
+    def history(self, lookup: Lookup, limit: int) -> list[Finished]:
+        now = self.clock.earliest()
+        return self._table.read(lambda snapshot: search.history(snapshot, lookup, limit, now))
+
+    def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
+        return self._table.read(lambda snapshot: EtcdView(snapshot).read(kind, keys))
+
+    # Nodes.
+
+    def register(self, node: Node) -> None:
+        self._owners.register(node)
+
+    def heartbeat(self, node: Node, soon: float) -> Roster:
+        return self._owners.heartbeat(node, soon)
+
+    def nodes(self) -> list[Node]:
+        return self._owners.nodes()
+
+    def remove_node(self, node_id: str, heartbeat_at: float | None = None) -> bool:
+        return self._owners.remove(node_id, heartbeat_at)
+
+    # The connection.
+
+    def after_commit(self, tx: Transaction, callback: Callable[[], None]) -> None:
+        raise InvalidJob(NO_SESSIONS)
+
+    def is_conflict(self, error: BaseException) -> bool:
+        return False
+
+    def check(self, *, writable: bool = False) -> Diagnosis:
+        if writable:
+            self.remove_node(new_ids(1)[0])
+        reply = self._client.read([ops.get(self._keys.version)])
+        return Diagnosis(self._client.address.prefix, reply.cluster_id)
 
     def close(self) -> None:
         self._client.close()
+
+
+def _has_expired(row: Row | Finished, now: float) -> bool:
+    expires_at: float | None = getattr(row, "expires_at", None)
+    return expires_at is not None and expires_at <= now

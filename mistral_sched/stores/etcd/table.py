@@ -1,155 +1,221 @@
-"""Changes jobs: many in one request, each only if its revision is the one that was read."""
+"""Writes: many in one request, each only if its job's revision is the one that was read."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from mistral_sched.batches import batched
 from mistral_sched.errors import InvalidJob
-from mistral_sched.stores.etcd import ops
+from mistral_sched.records import Edit, Finished, Job, Row, Schedule
+from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.client import Client, Compacted
-from mistral_sched.stores.etcd.layout import LIVE, Edit, Layout, Record
+from mistral_sched.stores.etcd.layout import LONG, MAY_BE_LONG, Layout, Stored
 from mistral_sched.stores.etcd.ops import Op
 from mistral_sched.stores.etcd.snapshot import Snapshot
 
 T = TypeVar("T")
-
-Decision = Record | Edit | Literal["remove"] | None
-"""What is to become of a job. None leaves it alone."""
+Rule = Callable[[Job], Edit | None]
 
 _MAX_REMEMBERED = 20_000
-_MAX_WRITES_PER_JOB = 16
-_HEADROOM = 4096  # for conditions, and what etcd wraps a request in
+_HEADROOM = 4096  # bytes that etcd wraps a request in
+_FRAMING = 24  # bytes around each key
+
+
+class Txn:
+    """Writes that stand or fall together. Of two to one key, the later counts."""
+
+    def __init__(self, keys: Layout) -> None:
+        self._keys = keys
+        self.conditions: list[Op] = []
+        self.writes: dict[str, str | None] = {}
+        """None deletes the key."""
+        self.jobs: dict[str, Stored] = {}
+        """Those that it inserts or changes, as they will be."""
+
+    def insert(self, job: Job) -> None:
+        if "/" in job.id or not (job.id.isascii() and job.id.isprintable()):
+            raise InvalidJob(f"etcd cannot hold the id {job.id!r}: use ASCII, and no slash")
+        texts = zip(MAY_BE_LONG, (*job.call[2:], job.error, job.progress), strict=True)
+        long = {name: text for name, text in texts if text and len(text) > LONG}
+        self._put_job(Stored(job), long, [])
+
+    def edit(self, old: Stored, edit: Edit) -> None:
+        job, keys = old.job, self._keys
+        self.conditions.append(ops.unchanged(keys.jobs + job.id, old.revision))
+        entries = keys.job_entries(job)
+        if edit.changes is None:
+            long = (f"{keys.long}{job.id}/{name}" for name in old.long)
+            self.writes |= dict.fromkeys((keys.jobs + job.id, *long, *entries))
+        else:
+            self._put_job(old, edit.changes, entries)
+        if edit.record:
+            self.put(edit.record)
+        for new in edit.inserts:
+            self.insert(new)
+
+    def _put_job(self, old: Stored, changes: Mapping[str, Any], before: list[str]) -> None:
+        job_id, long, short = old.job.id, {*old.long}, {**changes}
+        for name in changes.keys() & MAY_BE_LONG:
+            key = f"{self._keys.long}{job_id}/{name}"
+            if len(changes[name] or "") > LONG:
+                self.writes[key], short[name] = changes[name], None
+                long.add(name)
+            elif name in long:
+                self.writes[key] = None
+                long.remove(name)
+        new = self.jobs[job_id] = Stored(old.job.changed(short), tuple(sorted(long)))
+        after = self._keys.job_entries(new.job)
+        self.writes |= {key: None for key in before if key not in after}
+        self.writes |= {key: "" for key in after if key not in before}
+        self.writes[self._keys.jobs + job_id] = layout.dump_job(new)
+
+    def put(self, row: Row | Finished) -> None:
+        key = self._keys.row(type(row), row[0])
+        if isinstance(row, Schedule):
+            long = row.arguments if len(row.arguments or "") > LONG else None
+            self.writes[f"{key}arguments"] = long
+            row = row._replace(arguments=None) if long else row
+        self.writes[key] = layout.dump_row(row)
+        self.writes |= dict.fromkeys(self._keys.row_entries(row), "")
+
+    def delete(self, row: Row | Finished) -> None:
+        key = self._keys.row(type(row), row[0])
+        long = [f"{key}arguments"] if isinstance(row, Schedule) else []
+        self.writes |= dict.fromkeys((key, *long, *self._keys.row_entries(row)))
+
+    def size(self) -> int:
+        """About what it adds to a request, and no less."""
+        values = [value for value in self.writes.values() if value]
+        return (
+            sum(len(key) + _FRAMING for key in self.writes)
+            + sum(len(v if v.isascii() else v.encode(errors="surrogatepass")) for v in values)
+            + sum(len(condition["key"]) + _FRAMING for condition in self.conditions)
+        )
+
+    def ops(self) -> list[Op]:
+        return [ops.delete(k) if v is None else ops.put(k, v) for k, v in self.writes.items()]
 
 
 class Table:
     """etcd allows a transaction within another as many operations as the outer one leaves over.
 
-    So one request holds about a hundred independent changes, or 64 * 64 writes that stand or
-    fall together.
+    So by default a request holds 112 independent transactions of 16 writes each. Or it holds one
+    with 96 conditions, and 96 * 16 * 16 writes.
     """
 
     def __init__(self, client: Client) -> None:
         self.client = client
         self.keys = Layout(client.address.prefix)
-        self.max_conditions = client.address.max_txn_ops // 2
-        self._max_changes = client.address.max_txn_ops - _MAX_WRITES_PER_JOB
-        self._max_bytes = client.address.max_request_bytes - _HEADROOM
-        # What we last wrote to jobs that have an owner. It saves reading them before the next
-        # write, and is never trusted: that write checks the revision.
-        self._remembered: dict[str, Record] = {}
+        self._inner_ops = client.address.max_txn_ops // 8
+        self._max_txns = client.address.max_txn_ops - self._inner_ops
+        self.max_conditions = self._max_txns - self._inner_ops
+        self.max_bytes = client.address.max_request_bytes - _HEADROOM
+        # Jobs as we last read or wrote them. That saves a read before the next write, and is never
+        # trusted: the write checks the revision.
+        self._remembered: dict[str, Stored] = {}
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.client, self.keys)
-
-    def view(self, look: Callable[[Snapshot], T]) -> T:
+    def read(self, look: Callable[[Snapshot], T]) -> T:
         """Look again if a compaction takes the snapshot away."""
         for _ in self.client.attempts():
             with contextlib.suppress(Compacted):
-                return look(self.snapshot())
+                return look(Snapshot(self.client, self.keys))
         raise AssertionError("attempts() ends by raising")
 
-    def records(self, ids: Sequence[str]) -> list[Record]:
-        return self.view(lambda snapshot: snapshot.records(ids))
+    def remember(self, jobs: list[Stored]) -> list[Stored]:
+        if len(self._remembered) >= _MAX_REMEMBERED:  # most were never to be written by us
+            self._remembered.clear()
+        self._remembered.update((stored.job.id, stored) for stored in jobs[:_MAX_REMEMBERED])
+        return jobs
 
-    def commit(self, edits: Sequence[Edit], guards: Sequence[ops.Item] = ()) -> bool:
-        """Make all the edits, unless an old job or a guard has changed. Guards are touched."""
-        conditions = [self._unchanged(edit) for edit in edits if edit.old]
-        conditions += [ops.unchanged(guard.key, guard.revision) for guard in guards]
-        writes = [write for edit in edits for write in self.keys.writes(edit)]
-        writes += [ops.put(guard.key) for guard in guards]
-        self._check_size(len(edits), len(writes), ops.size(writes) + _weight(conditions))
-        if len(writes) > self.max_conditions:
-            writes = [ops.when((), some) for some in batched(writes, self.max_conditions)]
-        reply = self.client.write(writes, conditions)
-        if reply.succeeded:
-            self._remember(edits, reply.revision)
-        return reply.succeeded
-
-    def apply(self, edits: Iterable[Edit], spare_bytes: int = 0) -> list[Edit]:
-        """Make each edit whose job is as it was read, or absent if it is new. Return those."""
-        made = []
-        for batch, request in self._batches(edits, spare_bytes):
-            reply = self.client.write(request)
-            parts = zip(batch, reply.parts, strict=True)
-            done = [edit for edit, part in parts if part["response_txn"].get("succeeded")]
-            self._remember(done, reply.revision)
-            made += done
-        return made
-
-    def change(self, ids: Iterable[str], decide: Callable[[Record], Decision]) -> list[Record]:
-        """Do to each job what `decide` says of its latest record.
+    def change(self, ids: Iterable[str], rule: Rule) -> list[Stored]:
+        """Make the edit that `rule` gives for each job's latest value.
 
         Return the jobs that changed as they are now, or as they were if they are removed.
         """
-        pending, changed = dict.fromkeys(ids), []
+        pending, changed = list(dict.fromkeys(ids)), []
         for _ in self.client.attempts():
-            recalled = [job for job_id in pending if (job := self._remembered.pop(job_id, None))]
-            edits = _edits(recalled, decide)
-            # Only a record that was just read can show that there is nothing to do.
-            unknown = [job_id for job_id in pending if job_id not in edits]
-            edits |= _edits(self.records(unknown), decide)
-            made = [job for edit in self.apply(edits.values()) if (job := edit.new or edit.old)]
-            changed += made
-            if len(made) == len(edits):
+            recalled = [stored for i in pending if (stored := self._remembered.pop(i, None))]
+            plans = self._plan(recalled, rule)
+            # Only a value that was just read can show that there is nothing to do.
+            if unknown := [job_id for job_id in pending if job_id not in plans]:
+                plans |= self._plan(self.read(lambda view: view.stored(unknown)), rule)  # noqa: B023
+            made = self.commit_each(txn for txn, _ in plans.values())
+            pending = []
+            for (txn, old), succeeded in zip(plans.values(), made, strict=True):
+                if succeeded:
+                    changed.append(txn.jobs.get(old.job.id, old))
+                else:
+                    pending.append(old.job.id)
+            if not pending:
                 break
-            pending = dict.fromkeys(edits.keys() - {job.id for job in made})
         return changed
 
-    def _unchanged(self, edit: Edit) -> Op:
-        job = edit.old or edit.new
-        assert job is not None
-        return ops.unchanged(self.keys.jobs + job.id, edit.old.revision if edit.old else 0)
+    def _plan(self, jobs: Iterable[Stored], rule: Rule) -> dict[str, tuple[Txn, Stored]]:
+        plans = {}
+        for stored in jobs:
+            if edit := rule(stored.job):
+                txn = Txn(self.keys)
+                txn.edit(stored, edit)
+                plans[stored.job.id] = txn, stored
+        return plans
 
-    def _batches(self, edits: Iterable[Edit], spare: int) -> Iterator[tuple[list[Edit], list[Op]]]:
-        batch: list[Edit] = []
-        request: list[Op] = []
-        room = self._max_bytes
-        for edit in edits:
-            conditions, writes = [self._unchanged(edit)], self.keys.writes(edit)
-            size = ops.size(writes) + _weight(conditions)
-            self._check_size(1, len(writes), size + spare)
-            if size > room or len(batch) == self._max_changes:
-                yield batch, request
-                batch, request, room = [], [], self._max_bytes
-            batch.append(edit)
-            request.append(ops.when(conditions, writes))
+    def commit(self, txn: Txn) -> bool:
+        self._check_size(txn)
+        writes = txn.ops()
+        while len(writes) > self.max_conditions:
+            writes = [ops.when((), some) for some in batched(writes, self._inner_ops)]
+        reply = self.client.write(writes, txn.conditions)
+        if reply.succeeded:
+            self._remember_written([txn], reply.revision)
+        return reply.succeeded
+
+    def commit_each(self, txns: Iterable[Txn]) -> list[bool]:
+        """Return whether each one's conditions held."""
+        made = []
+        for batch in self._batches(txns):
+            if len(batch) == 1:
+                made.append(self.commit(batch[0]))
+                continue
+            reply = self.client.write([ops.when(txn.conditions, txn.ops()) for txn in batch])
+            held = [part["response_txn"].get("succeeded", False) for part in reply.parts]
+            done = [txn for txn, succeeded in zip(batch, held, strict=True) if succeeded]
+            self._remember_written(done, reply.revision)
+            made += held
+        return made
+
+    def _batches(self, txns: Iterable[Txn]) -> Iterator[list[Txn]]:
+        batch: list[Txn] = []
+        room, written = self.max_bytes, set[str]()
+        for txn in txns:
+            fits_within = len(txn.writes) <= self._inner_ops
+            size = txn.size() if fits_within else self.max_bytes
+            is_full = size > room or len(batch) == self._max_txns
+            if batch and (is_full or not written.isdisjoint(txn.writes)):  # etcd would refuse that
+                yield batch
+                batch, room, written = [], self.max_bytes, set()
+            batch.append(txn)
+            written.update(txn.writes)
             room -= size
         if batch:
-            yield batch, request
+            yield batch
 
-    def _check_size(self, jobs: int, writes: int, size: int) -> None:
-        if size > self._max_bytes:
+    def _check_size(self, txn: Txn) -> None:
+        jobs, writes = len(txn.jobs), len(txn.writes)
+        if (size := txn.size()) > self.max_bytes:
             remedy = "schedule fewer at once" if jobs > 1 else "pass a reference to the data"
             raise InvalidJob(
                 f"{'the jobs take' if jobs > 1 else 'the job takes'} {size} bytes, and a request "
-                f"to etcd holds {self._max_bytes} (max_request_bytes); {remedy}"
+                f"to etcd holds {self.max_bytes} (max_request_bytes); {remedy}"
             )
-        if writes > (most := self.max_conditions**2):
+        if writes > (most := self.max_conditions * self._inner_ops**2):
             raise InvalidJob(
                 f"{jobs} jobs take {writes} writes, and a transaction in etcd holds {most} "
                 f"(max_txn_ops); schedule at most {most * jobs // writes} such jobs at once"
             )
 
-    def _remember(self, edits: Iterable[Edit], revision: int) -> None:
-        remembered = self._remembered
-        if len(remembered) >= _MAX_REMEMBERED:  # some were taken from us, or are due in a year
-            remembered.clear()
-        for job in (edit.new for edit in edits):
-            if job and job.owner and job.shelf in LIVE and job.error is None:
-                remembered[job.id] = job._replace(revision=revision)
-
-
-def _edits(jobs: Iterable[Record], decide: Callable[[Record], Decision]) -> dict[str, Edit]:
-    decisions = ((job, decide(job)) for job in jobs)
-    return {job.id: _edit(job, new) for job, new in decisions if new}
-
-
-def _edit(job: Record, new: Decision) -> Edit:
-    return new if isinstance(new, Edit) else Edit(job, new if isinstance(new, Record) else None)
-
-
-def _weight(conditions: Iterable[Op]) -> int:
-    return sum(len(condition["key"]) + 16 for condition in conditions)
+    def _remember_written(self, txns: Sequence[Txn], revision: int) -> None:
+        """A job with no owner is likely to be written next by another process."""
+        written = (stored for txn in txns for stored in txn.jobs.values())
+        self.remember([Stored(job, long, revision) for job, long, _ in written if job.owner])

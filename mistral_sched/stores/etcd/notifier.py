@@ -1,9 +1,11 @@
-"""Hints, as a watch on the keys that `announce` writes."""
+"""Hints, as a watch on the keys that `send` writes."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import logging
 import socket
 from binascii import a2b_base64
 from collections.abc import Iterator
@@ -13,12 +15,28 @@ import requests
 from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 
+from mistral_sched.errors import SchedulerError
 from mistral_sched.stores.etcd import ops
 from mistral_sched.stores.etcd.client import TRANSPORT_ERRORS, Client
-from mistral_sched.stores.lines import Hint, Notifications
+from mistral_sched.stores.sessions import Hint, Notifications, Notifier
+
+LOG = logging.getLogger(__name__)
 
 _RENEW_AFTER = 60.0
 """A silent watch is replaced this often, in case its connection has died unnoticed."""
+
+
+class EtcdNotifier(Notifier):
+    def __init__(self, client: Client, prefix: str) -> None:
+        self._client = client
+        self._prefix = prefix
+        self.listen = functools.partial(Watch, client, prefix)
+
+    def send(self, hint: Hint) -> None:
+        try:
+            self._client.write([ops.put(self._prefix + hint.value)])
+        except SchedulerError as error:
+            LOG.debug("A hint was lost: %s", error)
 
 
 class Watch(Notifications):
