@@ -112,7 +112,8 @@ class _Mover:
             txn = convert(item)
         except _UNREADABLE:
             aside = f"{self._keys.root}corrupt/{item.key.removeprefix(self._keys.base)}"
-            LOG.warning("The value of %r is corrupt, and is put aside at %r", item.key, aside)
+            if self._value(item.key) is not None:  # or a peer has just moved it, with its call
+                LOG.warning("The value of %r is corrupt, and is put aside at %r", item.key, aside)
             txn = Txn(self._keys)
             txn.writes[aside] = item.value.decode(errors="replace")
         txn.conditions.append(ops.unchanged(item.key, item.revision))
@@ -164,7 +165,8 @@ class _Mover:
         """The job becomes its tick. If the schedule exists, an older client has added it again."""
         new_id = _schedule_id(job.id)
         name, cron, every, zone, catch_up = columns.get("recurrence", (new_id, None, None, "", 0))
-        notes = [f"{self._keys.base}note/{kind}/{job.id}" for kind in ("pause/schedule", "last-run")]
+        kinds = ("pause/schedule", "last-run")
+        notes = [f"{self._keys.base}note/{kind}/{job.id}" for kind in kinds]
         pause, last_run = map(self._value, notes)
         schedule = Schedule(
             *(name, new_id, cron, every, zone, bool(catch_up)),
@@ -219,7 +221,7 @@ class _Mover:
 
     def _value(self, key: str) -> str | None:
         items = ops.items(self._table.client.read([ops.get(key)]).parts[0])
-        return items[0].text if items else None
+        return items[0].value.decode(errors="replace") if items else None
 
 
 def _split_controls(text: str | None) -> tuple[str | None, dict[str, Any]]:

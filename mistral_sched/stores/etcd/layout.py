@@ -45,7 +45,7 @@ NOBODY = "-"
 FOLDERS = {state: state.name.lower() for state in State}
 READY, RUNNING = FOLDERS[State.READY], "running"
 STATES = {folder: state for state, folder in FOLDERS.items()} | {RUNNING: State.READY}
-TABLES: dict[type[Row | Finished], str] = {
+TABLES: dict[type[Any], str] = {
     Finished: "history",
     records.Schedule: "schedules",
     records.PausedQueue: "queues",
@@ -198,7 +198,7 @@ class Layout:
         """Names share a fixed number of keys, so that none is left behind."""
         return f"{self.root}lock/{zlib.crc32(segment(name).encode()) % _LOCKS}"
 
-    def row(self, kind: type[Row | Finished], key: str) -> str:
+    def row(self, kind: type, key: str) -> str:
         return self.tables[kind] + segment(key)
 
     def job_entries(self, job: Job) -> list[str]:

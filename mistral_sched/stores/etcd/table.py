@@ -140,7 +140,7 @@ class Table:
             plans = self._plan(recalled, rule)
             # Only a value that was just read can show that there is nothing to do.
             if unknown := [job_id for job_id in pending if job_id not in plans]:
-                plans |= self._plan(self.read(lambda view: view.stored(unknown)), rule)  # noqa: B023
+                plans |= self._plan(self.read(lambda view: view.stored(unknown)), rule)
             made = self.commit_each(txn for txn, _ in plans.values())
             pending = []
             for (txn, old), succeeded in zip(plans.values(), made, strict=True):

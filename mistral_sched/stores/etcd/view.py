@@ -27,7 +27,7 @@ class EtcdView(View):
         self._snapshot = snapshot
         self._keys = snapshot.keys
         self._jobs: dict[str, Stored | None] = {}
-        self._rows: dict[tuple[type[Row], str], Row] = {}
+        self._rows: dict[tuple[type, str], Row] = {}
         self._first_pages: dict[Span, list[str]] = {}
 
     def get(self, ids: Collection[str]) -> list[Job]:
@@ -79,7 +79,7 @@ class EtcdView(View):
         """
         txn = Txn(self._keys)
         for row in (*changes.delete, *changes.put):
-            if old_row := self._rows.get((type(row), row[0])):  # type: ignore[arg-type]
+            if old_row := self._rows.get((type(row), row[0])):
                 txn.delete(old_row)  # for its entries. `purge` removes any that this misses.
         for row in changes.delete:
             txn.delete(row)
