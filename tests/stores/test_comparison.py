@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 import math
+import threading
 from typing import get_args
 
 import sqlalchemy as sa
@@ -197,7 +198,7 @@ class Comparison(RuleBasedStateMachine):
 
     def new_record(self, job, random):
         record = Finished(
-            *(self.new_id("record"), "done", self.at(random.choice((0, -1)))),
+            *(job.id, "done", self.at(random.choice((0, -1)))),
             *(self.at(random.choice((0, 2, 60))), job.call.func_name, job.queue, 1, "host"),
         )
         return record._replace(key=job.key, recurring=job.schedule, result=random.choice(TEXTS))
@@ -246,7 +247,7 @@ class Comparison(RuleBasedStateMachine):
             self.register(served, "engine")
         jobs = [self.new_job(random) for _ in range(40)]
         rows = {(type(row), row[0]): row for row in (self.new_row(random) for _ in range(10))}
-        records = [self.new_record(job, random) for job in jobs[:10]]
+        records = [self.new_record(self.new_job(random), random) for _ in range(10)]
         changes = Changes(inserts=jobs, put=[*rows.values(), *records])
         self.same(lambda store: store.decide(["fill"], lambda _: changes))
 
@@ -416,7 +417,9 @@ class Comparison(RuleBasedStateMachine):
             if by_name:  # each name once, in an order that is the store's own
                 each = [{getattr(job, order) for job in page} for page in jobs]
                 return sorted(name for page in each for name in page)
-            return [page for page in jobs if page] if max_rows is None else sum(jobs, [])
+            return (
+                [page for page in jobs if page] if max_rows is None else [*itertools.chain(*jobs)]
+            )
 
         self.same(pages, "find", order)
 
@@ -517,15 +520,15 @@ class Comparison(RuleBasedStateMachine):
         where = Filter(key=job.key, queues=(job.queue,), tick=job.tick)
 
         def call(store):
-            calls = []
+            committed = threading.Event()
             with self.transaction(store) as tx:
                 store.insert([job], tx)
                 seen = [brief(store.find(where, None, tx).jobs), store.exists(where, tx)]
                 seen += [store.change(edits, tx), by_id(store.get(self.ids, tx, whole=True))]
                 if tx is not None:
-                    store.after_commit(tx, lambda: calls.append("committed"))
-                assert not calls
-            assert calls == ["committed"] * store.joins_transactions
+                    store.after_commit(tx, committed.set)
+                assert not committed.is_set()
+            assert tx is None or committed.wait(60)
             return seen
 
         self.same(call, "after_commit")
