@@ -15,7 +15,7 @@ from mistral_sched.calls import contexts, envelope
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER
-from mistral_sched.controls import Controls
+from mistral_sched.controls import Options
 from mistral_sched.errors import GiveUp, InvalidJob, RetryAfter
 from mistral_sched.job import JobContext
 from mistral_sched.records import Call, Failure
@@ -48,7 +48,7 @@ Cancel = Callable[[Callable[[], None]], object]
 class Subject(Protocol):
     """What a call is made for. See `engine.current.CallState`."""
 
-    controls: Controls
+    options: Options
     result: object
     typed_function: Callable[..., object] | None
 
@@ -174,8 +174,8 @@ class Invoker:
                 self._deserialize(arguments, call)
         except Unloadable as reason:
             raise _NotLoaded(reason) from None
-        if not subject.controls.typed:
-            if subject.controls.limit:
+        if not subject.options.typed:
+            if subject.options.limit:
                 _note_start(function, subject)
             return function(**arguments)
         subject.typed_function = function
@@ -183,7 +183,7 @@ class Invoker:
             typed_call = typed.from_stored(function, arguments)
         except InvalidJob as reason:  # an engine with other code may yet take it
             raise _NotLoaded(f"the stored job no longer fits its function: {reason}") from None
-        if subject.controls.limit:
+        if subject.options.limit:
             _note_start(function, subject)
         return typed_call()
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextvars
+import functools
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from mistral_sched import awaiting, listeners
 from mistral_sched.calls import envelope
+from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import GaveUp, Postponed, Raised, describe
-from mistral_sched.controls import Quota
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
-from mistral_sched.engine.outcome import CANCELLED, DONE, INTERRUPTED, UNSTARTED, Outcome
-from mistral_sched.engine.ticks import tick
 from mistral_sched.errors import SchedulerError
-from mistral_sched.records import UNREAD, Call, Capture, Failure
+from mistral_sched.records import UNREAD, Call, Edit, Failure, Job
+from mistral_sched.rules import outcomes, schedules, states
+from mistral_sched.rules.outcomes import CANCELLED, DONE, INTERRUPTED, TICKED, UNSTARTED, Outcome
+from mistral_sched.stores import schedules as stored_schedules
 from mistral_sched.stores import uncommitted
 
 if TYPE_CHECKING:
@@ -42,9 +44,6 @@ class Crashed(Failure):
 class Caller(Protocol):
     """Makes calls in another process, which is killed if a call is told to stop and does not."""
 
-    def preload(self, call: Call) -> None:
-        """Import what the call needs. `call` reports any failure."""
-
     def call(self, attempt: Attempt, call: Call) -> Failure | None:
         """Make the call, and wait for it. Pass on `attempt.should_stop`."""
 
@@ -53,6 +52,8 @@ class Attempt(CallState):
     """A capture that this process holds, until its outcome is stored. Times are monotonic."""
 
     outcome = UNSTARTED
+    edit: Edit
+    """What the outcome does to the job. The recorder sets it, unless the outcome is `TICKED`."""
     lost = False
     """Another engine has the job, or is about to."""
     disruption: str | None = None
@@ -67,8 +68,8 @@ class Attempt(CallState):
     _caller: Caller | None = None
     _tell_listeners: Callable[[Outcome], None] | None = None
 
-    def __init__(self, capture: Capture, queue: Queue, asked_at: float, stored: bool) -> None:
-        super().__init__(capture)
+    def __init__(self, job: Job, queue: Queue, asked_at: float, stored: bool) -> None:
+        super().__init__(job)
         self.queue = queue
         self.engine = queue.engine
         self.stored = stored
@@ -76,19 +77,15 @@ class Attempt(CallState):
         self.arrived_at = asked_at
         self.confirmed_at = asked_at
         """When the capture was last known to be fresh."""
+        self._clock = queue.engine.store.clock
 
     @property
-    def due_again_at(self) -> float | None:
-        """When the job is to run once this outcome is stored; None if it is gone or has failed."""
-        ending, failure = self.outcome
-        if ending in ("unstarted", "interrupted", "crashed"):
-            return self.capture.run_at
-        return failure.retry_at if failure else None
+    def blocks_others(self) -> bool:
+        """Whether other jobs may be waiting for this one to end."""
+        limit = self.options.limit
+        return self.job.serial or (limit is not None and limit.concurrent is not None)
 
-    @property
-    def crashes(self) -> int:
-        """The job's count, once this outcome is stored."""
-        return self.capture.crashes + (self.outcome.ending == "crashed")
+    # Running.
 
     def run(
         self, caller: Caller | None = None, loop: asyncio.AbstractEventLoop | None = None
@@ -107,6 +104,26 @@ class Attempt(CallState):
             outcome = self._broken(error)
         self._finish(outcome)
 
+    def _run_in_thread(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
+        job, clock = self.job, self._clock
+        while 0 < (early := job.run_at - clock.earliest()) < _MAX_EARLY:  # it was captured ahead
+            clock.local.sleep(early)
+        if refusal := self._refuse(early):
+            return refusal
+        if self._must_read() and (outcome := self._read() or self._refuse(early)):
+            return outcome
+        failure = self._begin(-early)
+        if failure is None and self._caller:
+            failure = self._caller.call(self, job.call)
+        elif failure is None:
+            self.cancel_on_stop = loop is not None
+            failure = self.engine.invoker.invoke(job.call, self, loop)
+        outcome = self._judge(failure)
+        if sessions := uncommitted.left_open():  # only now: a listener may have committed
+            self.left_open = True
+            uncommitted.roll_back(sessions)
+        return self._report_left_open(outcome) if self.left_open else outcome
+
     async def arun(self) -> None:
         """As `run`, for a coroutine function, in a task of its own."""
         try:
@@ -117,183 +134,123 @@ class Attempt(CallState):
             outcome = self._broken(error)
         self._finish(outcome)
 
-    def abandon(self) -> None:
-        """End an attempt whose task will take no further step, unless it has ended."""
-        self.engine.timeouts.unwatch(self)
-        if self.timed_out and not self.awaits_call:
-            self._note_returned()
-        elif not self.finished_at:
-            self.end(UNSTARTED if self.started_at is None else INTERRUPTED)
-
-    def end(self, outcome: Outcome) -> None:
-        self.outcome, self.finished_at = outcome, self.engine.store.clock.local.monotonic()
-        if self.on_start:  # it never got as far as its function
-            self.note_start()
-        self.queue.on_ended(self)
-        self.engine.recorder.add(self)
-
-    def _run_in_thread(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
-        while 0 < (early := self._early()) < _MAX_EARLY:  # a job is captured a moment early
-            self.engine.store.clock.local.sleep(early)
-        call = self._clear_to_start(early)
-        if isinstance(call, Outcome):
-            return call
-        failure = self._begin(call, -early) or self._call(call, loop)
-        outcome = self._judge(failure)
-        if sessions := uncommitted.left_open():  # only now: a listener may have committed
-            self.left_open = True
-            uncommitted.roll_back(sessions)
-        return self._report_left_open(outcome) if self.left_open else outcome
-
-    def _call(self, call: Call, loop: asyncio.AbstractEventLoop | None) -> Failure | None:
-        if self._caller:
-            return self._caller.call(self, call)
-        if loop:
-            self.cancel_on_stop = True
-        return self.engine.invoker.invoke(call, self, loop)
-
     async def _run_in_task(self) -> Outcome:
         import asyncio
 
-        while 0 < (early := self._early()) < _MAX_EARLY:
+        while 0 < (early := self.job.run_at - self._clock.earliest()) < _MAX_EARLY:
             await asyncio.sleep(early)
-        asks_store = (
-            self.controls.limit or _may_linger(self) or self.capture.call.arguments == UNREAD
-        )
-        call = (
-            await awaiting.in_thread(lambda: self._clear_to_start(early))
-            if asks_store
-            else self._clear_to_start(early)
-        )
-        if isinstance(call, Outcome):
-            return call
-        if asks_store and (refusal := self._refuse(early)):  # the loop may have been blocked
+        if refusal := self._refuse(early):
             return refusal
+        if self._must_read() and (
+            outcome := await awaiting.in_thread(self._read) or self._refuse(early)
+        ):
+            return outcome
         self.cancel_on_stop = True
-        failure = self._begin(call, -early)
-        outcome = self._judge(failure or await self.engine.invoker.ainvoke(call, self))
+        failure = self._begin(-early) or await self.engine.invoker.ainvoke(self.job.call, self)
+        outcome = self._judge(failure)
         if sessions := uncommitted.left_open():
             await uncommitted.aroll_back(sessions)
             return self._report_left_open(outcome)
         return outcome
 
-    def _early(self) -> float:
-        return self.capture.run_at - self.engine.store.clock.earliest()
-
-    def _clear_to_start(self, early: float) -> Call | Outcome:
-        """The call to make now, or else how the attempt ends without one."""
-        if refusal := self._refuse(early):
-            return refusal
-        call = self.capture.call
-        if call.arguments == UNREAD:
-            if (whole := self._read_call()) is None:
-                return UNSTARTED
-            call, self.capture = whole, self.capture._replace(call=whole)
-        if self.controls.recurrence:
-            return tick(self.engine, self.capture, call, self.controls)
-        if _may_linger(self) and (put_off := self._put_off_while_lingering()):
-            return put_off
-        if self.controls.limit:
-            # Import first, or the job would hold its place in the limit meanwhile.
-            (self._caller or self.engine.invoker).preload(call)
-            return call if self._admit(self.controls.limit) else UNSTARTED
-        return call
+    # Before the call.
 
     def _refuse(self, early: float) -> Outcome | None:
+        """How the attempt ends, if the job must not start now."""
+        job = self.job
         # Whoever cancelled a captured job was told that it starts. So it does, but only once.
-        if self.cancelled and self.capture.attempt > 1:
+        if job.cancelled and job.attempt > 1:
             return CANCELLED
         if self.corrupt:
             return Outcome.of(Failure(self.corrupt, started=False, unloadable=True))
-        if early > 0 or not self.engine.captures.may_start(self):
+        if early > 0 or not (states.has_slot(job) and self.engine.captures.may_start(self)):
             return UNSTARTED
         return None
 
-    def _read_call(self) -> Call | None:
-        try:
-            call = self.engine.table.read_call(self.capture)
-        except SchedulerError as error:
-            LOG.warning("Job %s cannot be read for now: %s", self.capture.id, error)
-            return None
-        return call if self.engine.captures.may_start(self) else None
+    def _must_read(self) -> bool:
+        job = self.job
+        may_linger = self.options.timeout is not None and job.attempt > 1
+        return job.tick or may_linger or job.call.arguments == UNREAD
 
-    def _put_off_while_lingering(self) -> Outcome | None:
+    def _read(self) -> Outcome | None:
+        """Read what the capture did not bring. Return an outcome if there is to be no call."""
+        job = self.job
         try:
-            if not self.engine.recorder.lingering.holds_back(self.capture.id):
-                return None if self.engine.captures.may_start(self) else UNSTARTED
+            if job.tick:
+                return self._tick()
+            if self.engine.timeouts.lingers(job):
+                retry_at = self._clock.latest() + _LINGERING_RECHECK
+                failure = self._timeout()._replace(started=False, retry_at=retry_at)
+                return Outcome("put_off", failure)
+            return None if job.call.arguments != UNREAD or self.read_call() else UNSTARTED
         except SchedulerError as error:
-            LOG.warning("Job %s cannot be read for now: %s", self.capture.id, error)
+            LOG.warning("Job %s cannot be read for now: %s", job.id, error)
             return UNSTARTED
-        retry_at = self.engine.store.clock.latest() + _LINGERING_RECHECK
-        return Outcome.of(_timed_out(self)._replace(started=False, retry_at=retry_at))
 
-    def _admit(self, limit: Quota) -> bool:
+    def read_call(self) -> bool:
+        """Read a large call, which the capture left in the store. Return whether it was there."""
+        for whole in self.engine.store.get([self.job.id], whole=True):
+            self.job.call = whole.call
+            return True
+        return False
+
+    def _tick(self) -> Outcome:
+        schedule = stored_schedules.read(self.engine.store, self.job.schedule or "")
         try:
-            self.on_start = self.engine.limits.admit(self.capture, limit)
-        except SchedulerError as error:
-            LOG.warning("The limit of job %s cannot be read for now: %s", self.capture.id, error)
-            return False
-        return self.on_start is not None and self.engine.captures.may_start(self)
+            self.edit = schedules.tick(self.job, schedule, self._clock.earliest())
+        except (ValueError, TypeError, ArithmeticError) as error:
+            return Outcome.of(Failure(str(error), started=False, unloadable=True))
+        return TICKED
 
-    def _begin(self, call: Call, lateness: float) -> Failure | None:
+    def _begin(self, lateness: float) -> Failure | None:
         """Return why the call is not to be made after all, if so."""
-        self.engine.membership.report.lateness.append(lateness)
+        job, engine = self.job, self.engine
+        if job.limit_name is not None:
+            self.on_start = functools.partial(engine.releaser.note_start, job)
+        engine.membership.report.lateness.append(lateness)
         uncommitted.watch()
-        if self.engine.listeners.listeners:
-            self._enter_listeners(call, lateness)
-        current.active.set(CurrentJob(self, self.engine))
-        self.started_at = self.engine.store.clock.local.monotonic()
-        if (crashes := self.capture.crashes) > self.engine.settings.max_deliveries:
+        if engine.listeners.listeners:
+            self._enter_listeners(lateness)
+        current.active.set(CurrentJob(self, engine))
+        self.started_at = self._clock.local.monotonic()
+        if job.crashes > engine.settings.max_deliveries:
             return Failure(
-                f"its engine died or stalled {crashes} times while running it "
-                f"(max_deliveries is {self.engine.settings.max_deliveries})",
+                f"its engine died or stalled {job.crashes} times while running it "
+                f"(max_deliveries is {engine.settings.max_deliveries})",
                 started=False,
             )
-        if timeout := self.controls.timeout:
-            self.awaits_call |= self._caller is not None or self.controls.exclusive
-            self.engine.timeouts.watch(self, timeout)
+        if timeout := self.options.timeout:
+            self.awaits_call |= self._caller is not None or self.blocks_others
+            engine.timeouts.watch(self, timeout)
         return None
 
-    def _enter_listeners(self, call: Call, lateness: float) -> None:
-        capture, queue = self.capture, self.controls.queue
-        stored = envelope.headers_in(call.context)
+    def _enter_listeners(self, lateness: float) -> None:
+        job, stored = self.job, envelope.headers_in(self.job.call.context)
         headers = {name: stored[name] for name in stored if not name.startswith(_OWN_HEADERS)}
-        attempt = listeners.Attempt(
-            capture.id, call.func_name, queue, capture.attempt, lateness, headers
+        shown = listeners.Attempt(
+            job.id, job.call.func_name, job.queue, job.attempt, lateness, headers
         )
-        leave = self.engine.listeners.enter(attempt)
+        leave = self.engine.listeners.enter(shown)
 
         def tell(outcome: Outcome) -> None:
             self._tell_listeners = None
             assert self.started_at is not None
-            assert outcome.ending not in ("unstarted", "ticked")
-            attempt.duration = self.engine.store.clock.local.monotonic() - self.started_at
-            attempt.outcome = "interrupted" if outcome.ending == "crashed" else outcome.ending
+            assert outcome.ending not in ("unstarted", "put_off", "ticked")
+            shown.duration = self._clock.local.monotonic() - self.started_at
+            shown.outcome = "interrupted" if outcome.ending == "crashed" else outcome.ending
             failure = None if outcome.ending == "postponed" else outcome.failure
-            attempt.error = failure.error if failure else None
-            attempt.exception = self.exception
+            shown.error = failure.error if failure else None
+            shown.exception = self.exception
             leave()
 
         self._tell_listeners = tell
 
-    def on_deadline(self) -> None:
-        self.outcome = self._failed(_timed_out(self))
-        self.time_out()
-        self.engine.recorder.lingering.add(self)
-        self.engine.recorder.wake()
-        if not self.awaits_call:  # end the attempt without its call, which may never return
-            self.queue.set_stuck(self, stuck=True)
-            self.end(self.outcome)
-        elif self._caller is None:
-            LOG.warning(
-                "Job %s keeps its key or its limit, and its worker, until it returns",
-                self.capture.id,
-            )
+    # After the call.
 
     def _judge(self, failure: Failure | None) -> Outcome:
-        if self.controls.timeout:
+        if self.options.timeout:
             self.engine.timeouts.unwatch(self)
-        # If it has committed a complete(), a release will find nothing.
+        # If it has committed a complete(), the edit for any outcome will find nothing.
         if self.timed_out or self.told_to_stop:
             outcome = self.stopped()
         else:
@@ -303,8 +260,10 @@ class Attempt(CallState):
             raised = getattr(failure, "__dict__", {}).pop("exception", self.exception)
             is_why = not self.timed_out and outcome.ending in ("failed", "retry", "gave_up")
             self.exception = raised if is_why else None
-        if self.result is not None:
-            self.engine.keeping.encode_result(self)
+        if self.result is not None:  # encode it now, before the job's objects can change
+            settings = self.engine.settings
+            result = self.result if outcomes.keep_for(self.options, settings) else None
+            self.result = encode_value(result, settings.max_job_size, self.typed_function)
         if self._tell_listeners:
             self._tell_listeners(outcome)
         return outcome
@@ -313,33 +272,32 @@ class Attempt(CallState):
         """The outcome of an attempt that was told to stop, and has."""
         if self.timed_out:
             return self.outcome
-        if self.cancelled:
+        if self.job.cancelled:
             return CANCELLED
         return self._judge_failure(Crashed(self.disruption)) if self.disruption else INTERRUPTED
 
     def _judge_failure(self, failure: Failure) -> Outcome:
-        capture = self.capture
+        job, max_deliveries = self.job, self.engine.settings.max_deliveries
         if isinstance(failure, Crashed):
-            if capture.crashes < self.engine.settings.max_deliveries:
-                return Outcome("crashed", Failure(*failure))
-            most = self.engine.settings.max_deliveries
-            last = f"; that was its last delivery (max_deliveries is {most})"
-            return Outcome.of(Failure(failure.error + last))
+            return outcomes.crashed(job, failure.error, max_deliveries)
         if isinstance(failure, GaveUp):
             return Outcome("gave_up", Failure(*failure))
         if isinstance(failure, Postponed):
-            retry_at = self.engine.store.clock.latest() + failure.seconds
+            retry_at = self._clock.latest() + failure.seconds
             postponed = Outcome("postponed", Failure(failure.error, retry_at=retry_at))
-            return CANCELLED if self.cancelled else postponed
+            return CANCELLED if job.cancelled else postponed
         if isinstance(failure, Raised):
             if awaiting.cancelled_by_host(failure.exception):
-                return self._judge_failure(Crashed("its task was cancelled by the host"))
-            self.note_error(failure.exception, self.engine.table)
-        repeats = capture.attempt - 1 - capture.failures - capture.crashes - capture.postponed
-        if self.conflicted and repeats < self.engine.settings.max_deliveries:
-            LOG.info("Job %s lost a conflict as it completed, and runs again", capture.id)
+                return outcomes.crashed(job, "its task was cancelled by the host", max_deliveries)
+            self.note_error(failure.exception, self.engine.store)
+        repeats = job.attempt - 1 - job.failures - job.crashes - job.postponed
+        if self.conflicted and repeats < max_deliveries:
+            LOG.info("Job %s lost a conflict as it completed, and runs again", job.id)
             return INTERRUPTED
         return self._failed(Failure(*failure))
+
+    def _failed(self, failure: Failure) -> Outcome:
+        return outcomes.failed(self.job, failure, self._clock.latest())
 
     def _broken(self, error: BaseException) -> Outcome:
         """A step of ours has raised."""
@@ -350,33 +308,43 @@ class Attempt(CallState):
             self.exception = error
         return self._failed(Failure(describe(error)))
 
-    def _failed(self, failure: Failure) -> Outcome:
-        retry = self.controls.retry
-        wait = retry.wait_after(self.capture.failures + 1) if retry and failure.started else None
-        if wait is None or self.cancelled:
-            return Outcome.of(failure)
-        return Outcome.of(failure._replace(retry_at=self.engine.store.clock.latest() + wait))
-
     def _report_left_open(self, outcome: Outcome) -> Outcome:
-        LOG.warning("Job %s (%r) %s", self.capture.id, self.capture.call.func_name, _LEFT_OPEN)
+        LOG.warning("Job %s (%r) %s", self.job.id, self.job.call.func_name, _LEFT_OPEN)
         return self._failed(Failure(f"the job {_LEFT_OPEN}")) if outcome is DONE else outcome
+
+    # Ending.
 
     def _finish(self, outcome: Outcome) -> None:
         if self.timed_out and not self.awaits_call:  # it has ended already
-            self._note_returned()
+            self.engine.timeouts.set_lingering(self, lingering=False)
         else:
             self.end(outcome)
 
-    def _note_returned(self) -> None:
-        self.engine.recorder.lingering.remove(self)
-        self.engine.recorder.wake()
-        self.queue.set_stuck(self, stuck=False)
+    def end(self, outcome: Outcome) -> None:
+        self.outcome, self.finished_at = outcome, self._clock.local.monotonic()
+        if self.on_start:  # it never got as far as its function
+            self.note_start()
+        self.queue.on_ended(self)
+        self.engine.recorder.add(self)
 
+    def abandon(self) -> None:
+        """End an attempt whose task will take no further step, unless it has ended."""
+        self.engine.timeouts.unwatch(self)
+        if (self.timed_out and not self.awaits_call) or not self.finished_at:
+            self._finish(UNSTARTED if self.started_at is None else INTERRUPTED)
 
-def _may_linger(attempt: Attempt) -> bool:
-    """Whether an earlier call of the job may have timed out, and still be running."""
-    return bool(attempt.controls.timeout) and attempt.capture.attempt > 1
+    def on_deadline(self) -> None:
+        self.outcome = self._failed(self._timeout())
+        self.time_out()
+        if not self.awaits_call:  # end the attempt without its call, which may never return
+            self.engine.timeouts.set_lingering(self, lingering=True)
+            self.end(self.outcome)
+            return
+        self.engine.recorder.show_timeout(self)
+        if self._caller is None:
+            LOG.warning(
+                "Job %s keeps its key or its limit, and its worker, until it returns", self.job.id
+            )
 
-
-def _timed_out(attempt: Attempt) -> Failure:
-    return Failure(f"timed out after {attempt.controls.timeout:g} s")
+    def _timeout(self) -> Failure:
+        return Failure(f"timed out after {self.options.timeout:g} s")

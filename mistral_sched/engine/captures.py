@@ -1,4 +1,4 @@
-"""The jobs that a process has captured: whether they may start, their renewal, their timeouts."""
+"""The jobs that a process has captured: whether they may start, and their renewal."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.batches import batched
-from mistral_sched.clock import Clock
 from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.timeouts import lingering_here
 from mistral_sched.loop import Loop
-from mistral_sched.records import Lease
+from mistral_sched.records import Edit, Lease
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
@@ -34,7 +34,7 @@ class Captures(Loop):
         self.paused: Mapping[str, str] = {}
         """The queues that are paused, and the id of each pause."""
         settings = engine.settings
-        self._table = engine.table
+        self._store = engine.store
         self._clock = engine.store.clock.local
         self._batch_size = settings.batch_size
         self._start_within = min(settings.captured_job_timeout, settings.engine_timeout) / 2
@@ -51,7 +51,9 @@ class Captures(Loop):
         return job_id in self._attempts
 
     def not_held(self, ids: Iterable[str]) -> list[str]:
-        return [job_id for job_id in ids if job_id not in self._attempts]
+        """Those that have neither an attempt nor a timed-out call in this process."""
+        lingering = lingering_here()
+        return [i for i in ids if i not in self._attempts and i not in lingering]
 
     def valid(self) -> list[Attempt]:
         """Those that are still ours, as far as we know."""
@@ -60,13 +62,13 @@ class Captures(Loop):
 
     def add(self, attempts: Sequence[Attempt]) -> None:
         with self._lock:
-            self._attempts.update({attempt.capture.id: attempt for attempt in attempts})
+            self._attempts.update({attempt.job.id: attempt for attempt in attempts})
 
     def remove(self, attempts: Sequence[Attempt]) -> None:
         with self._lock:
             for attempt in attempts:
-                if self._attempts.get(attempt.capture.id) is attempt:
-                    del self._attempts[attempt.capture.id]
+                if self._attempts.get(attempt.job.id) is attempt:
+                    del self._attempts[attempt.job.id]
             if not self._attempts:
                 self._emptied.notify_all()
 
@@ -79,8 +81,7 @@ class Captures(Loop):
             attempt.lost = True
             attempt.stop()
             if not attempt.finished_at:
-                job_id = attempt.capture.id
-                LOG.warning("Job %s was taken from this engine, and may run twice", job_id)
+                LOG.warning("Job %s was taken from this engine, and may run twice", attempt.job.id)
 
     def is_open(self, queue: str, now: float) -> bool:
         if self.closed or queue in self.paused:
@@ -92,9 +93,9 @@ class Captures(Loop):
         now = self._clock.monotonic()
         if attempt.lost or now - attempt.confirmed_at > self._start_within:
             return False
-        if not self.is_open(attempt.controls.queue, now):
+        if not self.is_open(attempt.job.queue, now):
             return False
-        return self.lease is None or attempt.capture.owner == self.lease.owner
+        return self.lease is None or attempt.job.owner == self.lease.owner
 
     def wait_until_empty(self, timeout: float) -> int:
         """Return how many are left."""
@@ -125,53 +126,25 @@ class Captures(Loop):
         return min(self._period / 4, _MAX_TICK)
 
     def _renew(self, attempts: Sequence[Attempt], now: float) -> None:
-        renewed = self._table.renew([attempt.capture for attempt in attempts])
+        renewed = self._store.renew([attempt.job for attempt in attempts])
         missed = []
         for attempt in attempts:
             # A job that has called complete() holds its row's lock, or has removed the row.
-            if attempt.capture.id in renewed or attempt.completed:
+            if attempt.job.id in renewed or attempt.completed:
                 attempt.confirmed_at = now
-                if renewed.get(attempt.capture.id):
+                if renewed.get(attempt.job.id):
                     attempt.cancel()
             else:
                 missed.append(attempt)
-        locked = self._table.still_held([attempt.capture for attempt in missed])
-        self.lose([attempt for attempt in missed if attempt.capture.id not in locked])
-        self._save_progress([attempt for attempt in attempts if attempt.capture.id in renewed])
+        if missed:  # a job that is merely locked is still ours
+            stored = {job.id: job.version for job in self._store.get([a.job.id for a in missed])}
+            self.lose([a for a in missed if stored.get(a.job.id) != a.job.version])
+        self._save_progress([attempt for attempt in attempts if attempt.job.id in renewed])
 
     def _save_progress(self, attempts: list[Attempt]) -> None:
         unsaved = {a: text for a in attempts if (text := a.progress) and text != a.saved_progress}
         if unsaved:
-            reports = [(attempt.capture, text) for attempt, text in unsaved.items()]
-            self._table._require_history().save_progress(reports)
+            saved = self._store.change([Edit(a.job, {"progress": t}) for a, t in unsaved.items()])
             for attempt, text in unsaved.items():
-                attempt.saved_progress = text
-
-
-class Timeouts(Loop):
-    """Notices the attempts that outlast their job's `timeout`. It never waits for the store."""
-
-    def __init__(self, clock: Clock) -> None:
-        super().__init__()
-        self._clock = clock
-        self._lock = threading.Lock()
-        self._deadlines: dict[Attempt, float] = {}
-
-    def watch(self, attempt: Attempt, seconds: float) -> None:
-        with self._lock:
-            self._deadlines[attempt] = self._clock.monotonic() + seconds
-        self.wake()
-
-    def unwatch(self, attempt: Attempt) -> None:
-        """On return, the attempt has timed out, or never will."""
-        with self._lock:
-            self._deadlines.pop(attempt, None)
-
-    def run_once(self) -> float | None:
-        with self._lock:
-            now = self._clock.monotonic()
-            for attempt, deadline in list(self._deadlines.items()):
-                if deadline <= now:
-                    del self._deadlines[attempt]
-                    attempt.on_deadline()
-            return min((deadline - now for deadline in self._deadlines.values()), default=None)
+                if attempt.job.id in saved:
+                    attempt.saved_progress = text

@@ -7,26 +7,34 @@ import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from mistral_sched import awaiting
-from mistral_sched.calls import envelope
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import Cancel
-from mistral_sched.controls import PLAIN, Controls
+from mistral_sched.config.settings import Settings
+from mistral_sched.controls import PLAIN, from_json
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError, StoreUnavailable
-from mistral_sched.records import Capture
-from mistral_sched.stores import last_runs
-from mistral_sched.stores.base import JobTable
+from mistral_sched.records import Edit, Finished, Job
+from mistral_sched.rules import outcomes
+from mistral_sched.stores import schedules
+from mistral_sched.stores.base import Store, Transaction
 
 if TYPE_CHECKING:
     from mistral_sched.aio import AsyncScheduler
     from mistral_sched.engine.engine import Engine
-    from mistral_sched.scheduler import Scheduler, Session
+    from mistral_sched.scheduler import Scheduler
 
 _MAX_PROGRESS = 4096
 
 active: ContextVar[CurrentJob | None] = ContextVar("mistral_sched.run", default=None)
+
+
+class Now(NamedTuple):
+    """One moment on both clocks."""
+
+    in_store: float
+    monotonic: float
 
 
 class CallState:
@@ -35,17 +43,13 @@ class CallState:
     The class attributes are the state that every call begins in.
     """
 
-    controls = PLAIN
-    started_at: float | None = None
+    options = PLAIN
     corrupt: str | None = None
-    """Why its controls cannot be read."""
-
+    """Why its options cannot be read."""
+    started_at: float | None = None
     finished_at = 0.0
-
-    should_stop = False
     told_to_stop = False
     """The job has seen `should_stop`, or its task was cancelled."""
-    cancelled = False
     timed_out = False
     cancel_on_stop = False
     """Any reason to stop cancels its task, and not only a timeout."""
@@ -66,20 +70,27 @@ class CallState:
     """Tells the job's limit that its function starts."""
     _cancel_task: Cancel | None = None
 
-    def __init__(self, capture: Capture) -> None:
-        self.capture = capture
-        if capture.cancelled:
-            self.cancel()
-        if capture.controls is not None:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.should_stop = job.cancelled
+        if job.options is not None:
             try:
-                self.controls = Controls.from_json(capture.controls)
+                self.options = from_json(job.options)
             except InvalidJob as error:
                 self.corrupt = str(error)
 
-    def note_error(self, error: BaseException, table: JobTable) -> None:
+    def summary(self, outcome: str, result: object, settings: Settings, now: Now) -> Finished:
+        """How the call ended, or is ending now, in the store's time."""
+        offset = now.in_store - now.monotonic
+        started_at = None if self.started_at is None else self.started_at + offset
+        finished_at = (self.finished_at or now.monotonic) + offset
+        encoded = encode_value(result, settings.max_job_size, self.typed_function)
+        return outcomes.summary(self.job, outcome, finished_at, settings, started_at, encoded)
+
+    def note_error(self, error: BaseException, store: Store) -> None:
         """A renewal may abort the transaction that completes a job. That is not the job's fault."""
         self.conflicted = self.completing and all(
-            table._is_conflict(leaf) or (isinstance(leaf, StoreUnavailable) and not self.completed)
+            store.is_conflict(leaf) or (isinstance(leaf, StoreUnavailable) and not self.completed)
             for leaf in awaiting.leaves(error)
         )
 
@@ -89,7 +100,7 @@ class CallState:
             on_start()
 
     def cancel(self) -> None:
-        self.cancelled = True
+        self.job.cancelled = True
         self.stop()
 
     def time_out(self) -> None:
@@ -126,12 +137,12 @@ class CurrentJob:
 
     @property
     def id(self) -> str:
-        return self._state.capture.id
+        return self._state.job.id
 
     @property
     def attempt(self) -> int:
         """1 the first time the job starts, and one more each time after."""
-        return self._state.capture.attempt
+        return self._state.job.attempt
 
     @property
     def scheduler(self) -> Scheduler:
@@ -165,13 +176,9 @@ class CurrentJob:
         text, problem = encode_value(value, _MAX_PROGRESS)
         if problem:
             raise InvalidJob(f"the progress {problem}")
-        self._require_progress()
         self._state.progress = text or "null"
 
-    def _require_progress(self) -> None:
-        self._engine.table._require_history("progress")
-
-    def complete(self, session: Session, result: object = None) -> None:
+    def complete(self, session: Transaction, result: object = None) -> None:
         """Finish the job in its own transaction, so that its effects happen exactly once.
 
         If the job leaves a record, that is written in the same transaction, with `result`.
@@ -191,30 +198,31 @@ class CurrentJob:
             )
         state.completed = True
 
-    def _remove_in(self, session: Session, result: object) -> bool:
-        state, engine = self._state, self._engine
-        kept = engine.keeping.seconds(state.controls)
-        if not (kept or envelope.schedule_in(state.capture.call.context)):
-            return self._engine.table.complete_in(session, state.capture)
-        engine.store.clock.sync(math.inf)
-        record = engine.keeping.record_of(state, "done", result if kept else None)
+    def _remove_in(self, session: Transaction, result: object) -> bool:
+        state, job, engine = self._state, self._state.job, self._engine
+        store, kept = engine.store, outcomes.keep_for(state.options, engine.settings)
+        if not kept and job.schedule is None:
+            return bool(store.change([Edit(job, None)], session))
+        store.clock.sync(math.inf)
+        now = Now(store.clock.earliest(), store.clock.local.monotonic())
+        record = state.summary("done", result if kept else None, engine.settings, now)
 
         def committed() -> None:
             with contextlib.suppress(SchedulerError):
-                last_runs.note(engine.store, record, None, state.capture.call.context)
+                schedules.note_last_run(store, job, record, None)
             engine.scheduler.results.note_ended()
 
-        if kept:
-            removed = self._engine.table._require_history().finish_in(
-                session, state.capture, record
-            )
-        else:
-            removed = self._engine.table.complete_in(session, state.capture)
+        try:
+            removed = store.change([Edit(job, None, record if kept else None)], session)
+        except InvalidJob:
+            if record.result is None:
+                raise
+            removed = store.change([Edit(job, None, outcomes.without_result(record))], session)
         if removed:
-            engine.store.after_commit(session, committed)
-        return removed
+            store.after_commit(session, committed)
+        return bool(removed)
 
-    async def acomplete(self, session: Session, result: object = None) -> None:
+    async def acomplete(self, session: Transaction, result: object = None) -> None:
         """As `complete`, for an AsyncSession or AsyncConnection."""
         complete = functools.partial(self.complete, result=result)
         await awaiting.in_session(session, complete, "current_job().complete(session)")

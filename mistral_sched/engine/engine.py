@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import LIMITED
-from mistral_sched.engine import current, signals
+from mistral_sched.engine import current, holds, signals
 from mistral_sched.engine.attempt import Attempt
-from mistral_sched.engine.captures import Captures, Timeouts
+from mistral_sched.engine.captures import Captures
 from mistral_sched.engine.drivers import Driver
-from mistral_sched.engine.hints import HintReceiver, announce_unowned
+from mistral_sched.engine.hints import HintReceiver, announce_jobs, due_soon
 from mistral_sched.engine.intake import Intake
-from mistral_sched.engine.keeping import Keeping
-from mistral_sched.engine.limiter import Limiter
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.membership import Membership
-from mistral_sched.engine.outcome import DONE, UNSTARTED
 from mistral_sched.engine.queue import Queue
 from mistral_sched.engine.recorder import Recorder
-from mistral_sched.engine.settler import Settler
-from mistral_sched.engine.starts import StartSaver
+from mistral_sched.engine.releaser import Releaser
+from mistral_sched.engine.timeouts import Timeouts
 from mistral_sched.errors import SchedulerError, StoreUnavailable
 from mistral_sched.loop import Loop
-from mistral_sched.records import Note, Roster, new_ids
-from mistral_sched.stores.base import JobTable
-from mistral_sched.stores.limits import Limits
-from mistral_sched.stores.lines import Hint
+from mistral_sched.records import Job, Roster, State, Timer, new_ids
+from mistral_sched.rules.outcomes import UNSTARTED
+from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
     import asyncio
@@ -78,51 +75,51 @@ class Engine:
         self.host_loop = host_loop
         self.node_id = node_id or new_ids(1)[0]
         """It changes if peers take this engine for dead."""
-        self.table = self._table()
-        self.keeping = Keeping(store, settings)
         self.queues: dict[str, Queue] = {}
+        self.served: dict[str, Queue] = {}
+        """The queues for which it keeps timers, and so may own waiting jobs. A worker has none."""
         self.intakes: dict[str, Intake] = {}
         self.captures = Captures(self)
-        self.timeouts = Timeouts(store.clock.local)
+        self.timeouts = Timeouts(self)
         self.recorder = Recorder(self)
         self.membership = Membership(self)
-        self.limits = Limits(store)
-        self.starts = StartSaver(self.limits, store.clock)
-        self.settler = Settler(store.keys, self.left_unowned)
-        self.limiter = Limiter(self)
+        self.releaser = Releaser(
+            store,
+            settings,
+            self._owner_for,
+            self.notify_jobs_available,
+            sweeps=settings.role != "worker",
+        )
         self._released = threading.Event()
         self._stopped = threading.Event()
 
         self.feeding_loops: list[Loop] = []
         """These bring work in. They stop first."""
-        self.lasting_loops: list[Loop] = [self.timeouts, self.recorder, self.starts, self.captures]
+        self.lasting_loops: list[Loop] = [self.timeouts, self.recorder, self.captures]
         """These go on until the last job is recorded, and then stop in this order."""
         with self._stopping_pools_on_error():
             self._add_loops(drivers, listen=listen)
         signals.reset_in_forks()
 
-    def _table(self) -> JobTable:
-        return self.store
-
     def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
         store, settings = self.store, self.settings
-        self.lasting_loops += [self.settler, self.limiter, self.membership]
-        if listen and store.hint_line:
-            self.lasting_loops.append(HintReceiver(store.hint_line, self._on_hint))
+        self.lasting_loops += [self.releaser, self.membership]
+        if listen and store.notifier.listen:
+            self.lasting_loops.append(HintReceiver(store.notifier.listen, self.on_hint))
         for name, size in settings.workers_by_queue.items():
             driver = drivers.of(name) if drivers else Driver(store, settings)
             self.queues[name] = queue = Queue(self, name, driver.pool(self, size))
             if settings.role == "worker":
                 self.intakes[name] = intake = Intake(queue)
-                self.lasting_loops.append(intake)
                 if drivers:
                     queue.feeder = drivers.sender_of(name).consumer(intake)
                     self.feeding_loops.append(queue.feeder)
             else:
+                self.served[name] = queue
                 queue.executor = driver.executor(queue)
                 self.feeding_loops += filter(None, [queue.executor])
                 self.feeding_loops += [queue.balancer, queue, queue.poller]
-        if not self.intakes:
+        if self.served:
             self.feeding_loops.append(Maintenance(store, settings))
 
     @contextlib.contextmanager
@@ -135,65 +132,116 @@ class Engine:
                 queue.pool.stop()
             raise
 
-    # News of jobs and peers.
+    # New jobs.
 
-    def left_unowned(self, queues: Collection[str]) -> None:
-        """This process has left jobs with no owner. Peers hear only of those it cannot start."""
-        if self.intakes or self.captures.closed:
-            announce_unowned(self.store, queues)
+    def insert(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """Store jobs, and see them started. For each that is skipped, return the id that waits."""
+        ours = self.assign(jobs, keyed_too=True)
+        reserved = {queue: queue.reserve(own) for queue, own in ours.items()}
+        available: list[Job] = []
+        skipped: dict[str, str] = {}
+        try:
+            if State.HELD_NEW in [job.state for job in jobs]:
+                available, skipped = holds.insert_keyed(self.store, jobs)
+            else:
+                self.store.insert(jobs)
+        except BaseException:
+            for queue, own in ours.items():
+                queue.drop(reserved[queue])
+                queue.arm([job.timer for job in own])  # they may have been stored all the same
+            raise
+        for queue, attempts in reserved.items():
+            queue.start_reserved(attempts)
+        if waiting := [job for job in jobs if job.captured_at is None] + available:
+            self.notify_jobs_available(waiting)
+        return skipped
+
+    def assign(self, jobs: Sequence[Job], *, keyed_too: bool = False) -> dict[Queue, list[Job]]:
+        """Become the owner of the new jobs that this engine can run. Return them by queue.
+
+        `keyed_too` is for jobs whose keys are settled as they are inserted.
+        """
+        ours: dict[Queue, list[Job]] = defaultdict(list)
+        me, served = self.node_id, self.served
+        for job in jobs:
+            ready = job.state is State.READY or (keyed_too and job.limit_name is None)
+            queue = served.get(job.queue) if ready else None
+            # An insert that was refused may have left a reservation on the job.
+            job.owner, job.captured_at, job.token, job.attempt = me if queue else None, None, 0, 0
+            if queue:
+                ours[queue].append(job)
+        return ours
+
+    def notify_jobs_available(self, jobs: Sequence[Job]) -> None:
+        """These jobs are stored, and wait. Peers hear only of those that will not start here."""
+        if self.captures.closed or not self.served:
+            announce_jobs(self.store, self.settings, jobs)
             return
-        if lines := [name for name in queues if name.startswith(LIMITED)]:
-            self.limiter.want(lines)
-        served = [self.queues.get(name) for name in queues if not name.startswith(LIMITED)]
-        if not all([queue and queue.adopt_soon() for queue in served]):  # noqa: C419 - ask each
-            self.store.announce(Hint.JOBS)
+        timers: dict[Queue, list[Timer]] = defaultdict(list)
+        unowned = []
+        for job in jobs:
+            if job.state is State.HELD_UNTIL_DUE:
+                self.releaser.expect(job.run_at)
+            elif job.state is not State.READY:
+                continue
+            elif job.owner == self.node_id and job.queue in self.served:
+                timers[self.served[job.queue]].append(job.timer)
+            else:  # any owner is this engine as it was before an eviction
+                unowned.append(job)
+        for queue, own in timers.items():
+            queue.arm(own)
+        if unowned:
+            self.adopt_soon({job.queue for job in due_soon(self.store, self.settings, unowned)})
 
-    def _on_hint(self, hint: Hint) -> None:
+    def adopt_soon(self, queues: Collection[str]) -> None:
+        """These queues have jobs with no owner. Peers are told unless there is room here."""
+        has_room = [name in self.served and self.served[name].adopt_soon() for name in queues]
+        if not all(has_room):
+            self.store.notifier.send(Hint.JOBS)
+
+    def _owner_for(self, name: str) -> str | None:
+        """This engine takes a released job if no peer could start it sooner."""
+        queue = self.served.get(name)
+        if queue is None or self.captures.closed or queue.poller.has_backlog:
+            return None
+        return self.node_id if self.membership.alone_in(name) or queue.jobs_wanted() else None
+
+    # News from other threads.
+
+    def on_hint(self, hint: Hint) -> None:
         if hint is Hint.NODES:
             self.membership.wake()
         elif hint is Hint.CANCEL:
             self.check_captures()
-        elif self.intakes:
-            return
         elif hint is Hint.JOBS:
-            for queue in self.queues.values():
+            for queue in self.served.values():
                 queue.poller.want_adoption()
         elif hint is Hint.NEW_JOBS:
-            for queue in self.queues.values():
+            for queue in self.served.values():
                 queue.poller.want_new_jobs()
-        elif hint is Hint.LIMITS and self.store.admission:
-            self.limiter.want_notes()
+        elif hint is Hint.HELD and self.served:
+            self.releaser.expect(0)
 
-    def on_heartbeat(self, roster: Roster, notes: Sequence[Note]) -> None:
-        if not self.intakes:
-            self.limiter.see(roster, notes)
-            self.settler.see(roster)
-            for queue in self.queues.values():
-                queue.on_heartbeat(roster)
+    def on_heartbeat(self, roster: Roster) -> None:
+        self.releaser.on_heartbeat(roster)
+        for queue in self.served.values():
+            queue.on_heartbeat(roster)
 
-    def on_recorded(self, attempts: Sequence[Attempt]) -> None:
-        """Stop holding attempts whose outcomes are stored."""
+    def on_recorded(self, attempts: Sequence[Attempt], waiting: Sequence[Job]) -> None:
+        """The attempts' outcomes are in the store, and have left these jobs waiting."""
         self.captures.remove(attempts)
-        self._follow_up(attempts)
+        new = [job for job in waiting if job.state is State.HELD_NEW]
+        self.releaser.note_changed([attempt.job for attempt in attempts] + new)
+        if waiting:
+            self.notify_jobs_available(waiting)
         for queue in {attempt.queue for attempt in attempts}:
             queue.forget(attempts)
 
-    def _follow_up(self, attempts: Sequence[Attempt]) -> None:
-        self.settler.note(attempts)
-        self.limiter.note_recorded(attempts)
-        not_done = [attempt for attempt in attempts if attempt.outcome is not DONE]
-        for name, queue in self.queues.items():
-            ours = [attempt for attempt in not_done if attempt.queue is queue]
-            if self.intakes:
-                self.intakes[name].hand_back(ours)
-            else:
-                queue.rearm(ours)
-
     # For users who pause or cancel.
 
-    def read_pauses(self) -> str:
+    def read_pauses(self) -> str | None:
         """Obey the stored pauses now. Return the id under which this engine is listed, if any."""
-        self.membership.read_notes()
+        self.membership.read_pauses()
         return self.node_id
 
     def check_captures(self) -> None:
@@ -206,13 +254,13 @@ class Engine:
         if attempt is None or not attempt.queue.pool.remove(attempt):
             yield
             return
-        released = set()
+        waiting = []
         try:
-            released = self.table.release([attempt.capture], started=False)
+            waiting = attempt.queue.give_back([attempt.job])
             yield
         finally:
-            if released:
-                self.on_recorded([attempt])
+            if waiting:
+                self.on_recorded([attempt], waiting)
             else:
                 attempt.end(UNSTARTED)
 
@@ -229,16 +277,19 @@ class Engine:
             for queue in self.queues.values():
                 queue.pool.start()
             for loop in (*self.lasting_loops, *self.feeding_loops):
-                loop.on_error = self._on_error
+                loop.on_error = functools.partial(self._on_error, loop)
                 loop.start()
         except BaseException:
             self.begin_stop()
             self.wait_stopped(graceful=False, timeout=None)
             raise
 
-    def _on_error(self, error: Exception) -> None:
+    def _on_error(self, loop: Loop, error: Exception) -> None:
         if isinstance(error, StoreUnavailable):
             self.listeners.count("store_error")
+        if loop is self.releaser:  # it may have given us jobs all the same
+            for queue in self.served.values():
+                queue.poller.want_reread()
 
     def troubles(self) -> list[str]:
         # A step makes a few calls to the store, each of which is bounded.

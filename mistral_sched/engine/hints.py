@@ -2,43 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 
-from mistral_sched.controls import LIMITED
-from mistral_sched.errors import SchedulerError
-from mistral_sched.stores import limits
+from mistral_sched.config.settings import Settings
+from mistral_sched.records import Job, State
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.lines import Hint, Notifications, SessionLoop
+from mistral_sched.stores.sessions import NEW_FOR, Hint, Notifications, SessionLoop
 
 LOG = logging.getLogger(__name__)
 
 
+def due_soon(store: Store, settings: Settings, jobs: Sequence[Job]) -> list[Job]:
+    """Heartbeats find the others in good time."""
+    soon = store.clock.latest() + 2 * settings.heartbeat_interval
+    return [job for job in jobs if job.run_at <= soon]
+
+
+def announce_jobs(store: Store, settings: Settings, jobs: Sequence[Job]) -> None:
+    """Tell the engines of stored jobs that this process will not start."""
+    jobs = due_soon(store, settings, jobs)
+    if due := [job.run_at for job in jobs if job.state is State.READY]:
+        are_new = min(due) >= store.clock.latest() - NEW_FOR
+        store.notifier.send(Hint.NEW_JOBS if are_new else Hint.JOBS)
+    if any(job.state is State.HELD_UNTIL_DUE for job in jobs):
+        store.notifier.send(Hint.HELD)
+
+
 class HintReceiver(SessionLoop[Notifications]):
     def __init__(
-        self, open_line: Callable[[], Notifications], on_hint: Callable[[Hint], None]
+        self, listen: Callable[[], Notifications], on_hint: Callable[[Hint], None]
     ) -> None:
-        super().__init__(open_line)
+        super().__init__(listen)
         self._on_hint = on_hint
         self._checked = False
 
-    def use(self, line: Notifications) -> float | None:
-        if not self._checked and not line.usable():
+    def use(self, session: Notifications) -> float | None:
+        if not self._checked and not session.usable():
             LOG.info("Notifications cannot reach this engine; its heartbeats will find new jobs")
             self.finish()
             return None
         self._checked = True
-        for hint in line.receive():
+        for hint in session.receive():
             self._on_hint(hint)
         return 0
-
-
-def announce_unowned(store: Store, queues: Collection[str], hint: Hint = Hint.JOBS) -> None:
-    """Tell other processes that these queues, or lines of limits, have jobs with no owner."""
-    lines = [name for name in queues if name.startswith(LIMITED)]
-    if len(lines) < len(queues):
-        store.announce(hint)
-    if lines:
-        with contextlib.suppress(SchedulerError):  # a sweep will find them
-            limits.wake_others(store, lines)

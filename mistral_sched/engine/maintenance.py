@@ -1,4 +1,4 @@
-"""Housekeeping that either scheduler does now and then."""
+"""Removes failed jobs and records once they have been kept for long enough."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import logging
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.loop import Loop
-from mistral_sched.stores.base import LegacyTable, Store
+from mistral_sched.stores.base import Store
+from mistral_sched.stores.editing import purge_failed
 
 LOG = logging.getLogger(__name__)
 
 _POLLS_BETWEEN = 10
 _MIN_PERIOD = 60.0
-_MAX_REPORTED = 10
-_BETWEEN_PRUNES = 0.01
+_BETWEEN_PURGES = 0.01
 
 
 class Maintenance(Loop):
@@ -23,35 +23,17 @@ class Maintenance(Loop):
         self._settings = settings
 
     def run_once(self) -> float:
-        settings = self._settings
+        store, settings = self._store, self._settings
         kept_for = settings.failed_job_retention
-        if kept_for is not None and (count := self._store.purge(kept_for, settings.batch_size)):
+        if kept_for is not None and (count := purge_failed(store, kept_for, settings.batch_size)):
             LOG.warning(
                 "Purged %d failed job(s), older than failed_job_retention (%g s)", count, kept_for
             )
             return 0
-        if self._store.history and self._store.history.prune(settings.batch_size):
-            return _BETWEEN_PRUNES
-        if self._store.legacy:
-            self._warn_of_stranded_jobs(self._store.legacy)
+        if store.purge(settings.batch_size):
+            return _BETWEEN_PURGES
         period = max(_POLLS_BETWEEN * settings.fixed_delay, _MIN_PERIOD)
         retention = settings.finished_job_retention or period
         if kept_for is not None:
             retention = min(retention, kept_for)
         return min(period, max(retention, settings.fixed_delay))
-
-    def _warn_of_stranded_jobs(self, legacy: LegacyTable) -> None:
-        settings = self._settings
-        if hung := legacy.hung(settings.captured_job_timeout, _MAX_REPORTED):
-            LOG.warning(
-                "Jobs are hung in `processing` in %s, among them %s. If their engine is dead, "
-                "`mistral-sched legacy release` runs them again",
-                settings.legacy_table,
-                ", ".join(job.id for job in hung),
-            )
-        if settings.scheduler_type == "legacy" and (kept := legacy.left_behind(_MAX_REPORTED)):
-            LOG.warning(
-                "The legacy scheduler cannot run jobs that have controls, or recur. They are kept "
-                "for an engine with scheduler_type = default; among them are %s",
-                ", ".join(kept),
-            )

@@ -9,22 +9,25 @@ import math
 import statistics
 import threading
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.coordination.base import Coordinator
 from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
-from mistral_sched.records import Lease, Node, Note, Roster, new_ids
-from mistral_sched.stores import lost_nodes, pauses
-from mistral_sched.stores.lines import Hint
+from mistral_sched.records import LOST_JOBS, Lease, LostNode, Node, PausedQueue, Roster, new_ids
+from mistral_sched.stores.base import Changes
+from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
 
 LOG = logging.getLogger(__name__)
 
-_MAX_NOTES = 1000
+_LOST_KEPT_FOR = 3600.0
+_LOST_MAX_ROWS = 2000  # a lost node's jobs wait while they are looked for
 _MIN_REPORT_SPAN = 1.0  # heartbeats come in quick succession when the cluster changes
 
 
@@ -42,7 +45,6 @@ class Membership(Loop):
         queues = tuple(settings.workers_by_queue)
         self._node = Node("", settings.node_name, queues=queues, role=settings.role)
         self._peers: list[Node] = []
-        self._notes: list[Note] = []
         self._store = engine.store
         self._settings = settings
         self._beating = threading.Lock()
@@ -74,15 +76,15 @@ class Membership(Loop):
         watched_by = self._coordinator.join(node_id, self._on_change)
         asked_at = self._store.clock.local.monotonic()
         try:
-            self._see_peers(self._store.registry.nodes())
-            self._store.registry.register(self._node._replace(id=node_id, coordinator=watched_by))
-            self.read_notes()  # after registering, so that a pause either is seen or waits for us
+            self._see_peers(self._store.nodes())
+            self._store.register(self._node._replace(id=node_id, coordinator=watched_by))
+            self.read_pauses()  # after registering, so that a pause either is seen or waits for us
         except BaseException:
             self._coordinator.leave()
             raise
         self._engine.node_id = node_id
         self._renew_lease((node_id, asked_at))
-        self._store.announce(Hint.NODES)
+        self._store.notifier.send(Hint.NODES)
 
     def _on_change(self) -> None:
         self._renew_lease()
@@ -118,31 +120,47 @@ class Membership(Loop):
         knows_store = roster.now - self._joined_at >= min(2, self._settings.heartbeat_interval)
         contact = self.in_contact_for() if knows_store else 0
         dead = self._coordinator.dead(self._engine.node_id, roster, contact)
-        evicted = [node for node in dead if self._store.registry.evict(node)]
+        evicted = [node for node in dead if self._store.remove_node(node.id, node.heartbeat_at)]
         for node in evicted:
             LOG.warning("Engine %s (%r) is dead; its jobs will be adopted", node.id, node.name)
         with contextlib.suppress(SchedulerError):  # best effort: only people read these
             for node in evicted:
-                lost_nodes.note(self._store, node, roster.now)
-            lost_nodes.forget_expired(self._store, self._notes, roster.now)
-        self._engine.on_heartbeat(roster, self._notes)
+                self._note_lost(node, roster.now)
+        self._engine.on_heartbeat(roster)
         if evicted:
-            self._store.announce(Hint.NODES)
+            self._store.notifier.send(Hint.NODES)
             return 0
         return self._settings.heartbeat_interval
+
+    def _note_lost(self, node: Node, now: float) -> None:
+        """Call this before the node's jobs are adopted."""
+        where = Filter(owner=node.id, running=True)
+        running = self._store.find(where, LOST_JOBS, max_rows=_LOST_MAX_ROWS).jobs
+        lost = LostNode(
+            id=node.id,
+            name=node.name,
+            role=node.role,
+            queues=",".join(node.queues),
+            started_at=node.started_at,
+            heartbeat_at=node.heartbeat_at,
+            lost_at=now,
+            jobs=json.dumps({job.id: job.call.func_name for job in running}),
+            expires_at=now + _LOST_KEPT_FOR,
+        )
+        self._store.decide((), lambda _: Changes(put=[lost]))
 
     def give_up_waiting_jobs(self) -> None:
         """One write, however many jobs there are. Captures stay ours until `leave`."""
         self._leaving = True
         self._beat()
-        self._store.announce(Hint.NODES)
+        self._store.notifier.send(Hint.NODES)
 
     def leave(self) -> None:
         try:
-            self._store.registry.unregister(self._engine.node_id)
+            self._store.remove_node(self._engine.node_id)
         finally:
             self._coordinator.leave()
-        self._store.announce(Hint.NODES)
+        self._store.notifier.send(Hint.NODES)
 
     def _beat(self) -> Roster:
         with self._beating:  # or a slow beat could overwrite `stopping`
@@ -152,7 +170,7 @@ class Membership(Loop):
             )
             asked_at = self._store.clock.local.monotonic()
             try:
-                roster = self._store.registry.heartbeat(node, 2 * self._settings.heartbeat_interval)
+                roster = self._store.heartbeat(node, 2 * self._settings.heartbeat_interval)
             except SchedulerError:
                 self.note_outage()
                 raise
@@ -160,28 +178,17 @@ class Membership(Loop):
                 self.note_outage()
             self._last_beat = roster.now
             self._see_peers(roster.nodes)
-            self._see_notes(self._due_notes() if roster.admission else [])  # before the lease
+            self._obey_pauses(roster.paused)  # before the lease
             if node.id == self._engine.node_id:
                 listed = any(other.id == node.id for other in roster.nodes)
                 self._renew_lease((node.id, asked_at if listed else -math.inf))
             return roster
 
-    def read_notes(self) -> None:
+    def read_pauses(self) -> None:
         with self._beating:
-            self._see_notes(self._due_notes())
+            self._obey_pauses({row.name: row.pause_id for row in self._store.read(PausedQueue)})
 
-    def _due_notes(self) -> list[Note]:
-        admission = self._store.admission
-        soon = self._store.clock.earliest() + 2 * self._settings.heartbeat_interval
-        limit = _MAX_NOTES + len(self._captures.paused)
-        notes = admission.notes("", soon, limit) if admission else []
-        if len(notes) == limit:  # a pause may be among those left out
-            notes = [note for note in notes if not note.name.startswith(pauses.QUEUE)]
-            notes += pauses.of_queues(self._store)
-        return notes
-
-    def _see_notes(self, notes: list[Note]) -> None:
-        self._notes, paused = notes, pauses.among(notes, pauses.QUEUE)
+    def _obey_pauses(self, paused: Mapping[str, str]) -> None:
         if paused != self._captures.paused:
             self._captures.paused = paused
             self.wake()  # whoever paused is waiting for our next report

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING
 from mistral_sched.batches import batched
 from mistral_sched.engine.timers import FIRST
 from mistral_sched.errors import SchedulerError
-from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.records import Claimant, Roster, Timer
-from mistral_sched.stores import limits, missed_runs
-from mistral_sched.stores.lines import NEW_FOR, Hint
+from mistral_sched.records import State, Timer
+from mistral_sched.rules import outcomes
+from mistral_sched.stores import schedules
+from mistral_sched.stores.base import Overdue, Unowned, Urgent
+from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.sessions import NEW_FOR, Hint
 
 if TYPE_CHECKING:
     from mistral_sched.engine.queue import Queue
@@ -51,7 +53,6 @@ class Poller(Loop):
         """When the last search began that left no unowned job behind."""
         self._has_urgent_backlog = False
         self._ask_again_after = FIRST
-        self._has_lines = False
         self._loaders: Sequence[str] = ()
         self._wanted: set[Callable[[], None]] = set()
         self._steps = (
@@ -60,10 +61,9 @@ class Poller(Loop):
             self._adopt,
             self._adopt_new,
             self._adopt_backlog,
-            self._take_legacy,
             self._steal,
+            self._revive,
             self._recover,
-            self._recover_lines,
             self._reread,
         )
 
@@ -73,15 +73,9 @@ class Poller(Loop):
     def want_new_jobs(self) -> None:
         self._want(self._adopt_new)
 
-    def want_line_recovery(self) -> None:
-        self._want(self._recover_lines)
-
-    def on_heartbeat(self, roster: Roster) -> None:
-        self._has_lines = roster.admission
-        if roster.unowned_jobs:
-            self._want(self._adopt)
-        if roster.legacy_jobs:
-            self._want(self._take_legacy)
+    def want_reread(self) -> None:
+        """The store may have given us jobs whose reply was lost."""
+        self._want(self._reread)
 
     def note_backlog(self) -> None:
         self._want(self._adopt_backlog)
@@ -98,10 +92,8 @@ class Poller(Loop):
         if clock.monotonic() >= self._poll_at:
             jitter = random.uniform(0, settings.random_delay)
             self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
-            self._wanted |= {self._adopt, self._take_legacy, self._steal}
-            self._wanted |= {self._drop_missed_runs, self._recover}
-            if self._has_lines:
-                self._wanted.add(self._recover_lines)
+            self._wanted |= {self._adopt, self._steal, self._recover}
+            self._wanted |= {self._drop_missed_runs, self._revive}
         failures = []
         for step in self._steps:
             if step in self._wanted and not self.stopping:
@@ -120,14 +112,13 @@ class Poller(Loop):
         self._wanted.add(step)
         self.wake()
 
-    @property
-    def _me(self) -> Claimant:
-        return Claimant(self._engine.node_id, self._queue.name)
+    def _take(self, which: Unowned | Urgent | Overdue, limit: int) -> list[Timer]:
+        return self._store.take(self._engine.node_id, self._queue.name, which, limit)
 
-    def _take_all(self, take: Callable[[Claimant, int], list[Timer]]) -> int:
+    def _take_all(self, take: Callable[[int], list[Timer]]) -> int:
         total, limit = 0, self._settings.batch_size
         while not self.stopping:
-            timers = take(self._me, limit)
+            timers = take(limit)
             self._queue.arm(timers)
             self.note_progress()
             total += len(timers)
@@ -144,12 +135,12 @@ class Poller(Loop):
         since = began = self._store.clock.earliest()
         until = since + self._horizon
 
-        def take(me: Claimant, limit: int) -> list[Timer]:
+        def take(limit: int) -> list[Timer]:
             nonlocal since
-            timers = self._store.adopt(me, since, until, limit)
+            timers = self._take(Unowned(since, until), limit)
             since = timers[-1].run_at if timers else since
             if len(timers) == limit and since <= self._store.clock.earliest():
-                self._adopt_urgent(me, limit)  # it would wait for the whole backlog to be adopted
+                self._adopt_urgent(limit)  # it would wait for the whole backlog to be adopted
             return timers
 
         if self._engine.membership.alone_in(self._queue.name):
@@ -159,8 +150,8 @@ class Poller(Loop):
             self._listeners.count("adopted", self._take_all(take))
         self._complete_at = FIRST.run_at if self.has_backlog else began
 
-    def _adopt_urgent(self, me: Claimant, limit: int) -> None:
-        urgent = self._store.adopt_urgent(me, limit)
+    def _adopt_urgent(self, limit: int) -> None:
+        urgent = self._take(Urgent(), limit)
         self._queue.arm(urgent)
         self._listeners.count("adopted", len(urgent))
 
@@ -169,15 +160,15 @@ class Poller(Loop):
 
     def _adopt_first(self, since: float, until: float) -> bool:
         """Take as many as are wanted. Return whether that was all there was."""
-        store, me, batch = self._store, self._me, self._settings.batch_size
+        batch = self._settings.batch_size
         limit = 0 if self._has_urgent_backlog else min(self._backlog_wanted(), batch)
-        timers = store.adopt(me, since, until, limit) if limit else []
-        now = store.clock.earliest()
+        timers = self._take(Unowned(since, until), limit) if limit else []
+        now = self._store.clock.earliest()
         due = [timer for timer in timers if timer.run_at <= now]
         self.has_backlog = len(due) == limit
         urgent = []
         if self.has_backlog and (most := min(self._queue.jobs_wanted(), batch)):
-            urgent = store.adopt_urgent(me, most)
+            urgent = self._take(Urgent(), most)
             self._has_urgent_backlog = len(urgent) == most
         if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
             self._ask_again_after = taken[(len(taken) - 1) // 2]  # ask again before running out
@@ -189,13 +180,6 @@ class Poller(Loop):
     def _backlog_wanted(self) -> int:
         # Only adopted jobs count, or an engine's own new jobs would starve the older backlog.
         return self._queue.jobs_wanted() if self._timers.is_past(self._ask_again_after) else 0
-
-    def _take_legacy(self) -> None:
-        legacy = self._store.legacy
-        if legacy is None or self._queue.name != DEFAULT_QUEUE:
-            return
-        if count := self._take_all(lambda me, n: legacy.hand_over(me.owner, n)):
-            LOG.info("Took over %d jobs from the legacy scheduler's table", count)
 
     def _expiry(self) -> float:
         """After an outage every capture looks expired, until its engine has had time to renew."""
@@ -210,7 +194,7 @@ class Poller(Loop):
         executor = self._queue.executor
         wants_overdue = (executor is None or executor.wants_overdue()) and not self._queue.paused
         overdue = settings.pickup_job_after if wants_overdue else _NEVER
-        if count := self._take_all(lambda me, limit: self._store.steal(me, expiry, overdue, limit)):
+        if count := self._take_all(lambda limit: self._take(Overdue(expiry, overdue), limit)):
             LOG.warning("Stole %d jobs whose capture had expired, or that were overdue", count)
             self._listeners.count("stolen", count)
 
@@ -218,27 +202,36 @@ class Poller(Loop):
         executor = self._queue.executor
         loaders = executor.loaders() if executor else [self._engine.node_id]
         if loaders and loaders != self._loaders:  # new code may have come, after any length of time
-            missed_runs.drop(self._store)
+            schedules.drop_missed_runs(self._store)
         self._loaders = loaders
 
+    def _revive(self) -> None:
+        """Take the jobs whose code another node lacked. Only engines load ticks."""
+        me, loaders = (self._engine.node_id,), tuple(self._loaders)
+        unloadable = Filter(states=(State.UNLOADABLE,), queues=(self._queue.name,))
+        self._revive_all(unloadable._replace(tick=None if loaders == me else True, untried_by=me))
+        if loaders and loaders != me:
+            self._revive_all(unloadable._replace(untried_by=loaders))
+
+    def _revive_all(self, where: Filter) -> None:
+        store, after = self._store, None
+        while not self.stopping:
+            page = store.find(where, self._settings.batch_size, after=after)
+            edits = [outcomes.revive(job, self._engine.node_id) for job in page.jobs]
+            made = store.change(edits) if edits else ()
+            revived = [job.changed(changes or {}) for job, changes, *_ in edits if job.id in made]
+            # A job with a key goes to the engine that settles it, and a peer may lack its code.
+            self._engine.releaser.note_changed(revived)
+            self._engine.notify_jobs_available(revived)
+            self.note_progress()
+            if (after := page.next) is None:
+                break
+
     def _recover(self) -> None:
-        """Take the jobs whose code another engine lacked, and ours that have no timer."""
-        if self._take_all(lambda me, limit: self._store.revive(me, self._loaders, limit)):
-            # A job with a key goes to the engine that settles it. A peer may lack its code.
-            self._engine.settler.want_sweep()
+        """Arm our overdue jobs, in case one has no timer."""
         overdue = self._store.clock.earliest() - self._settings.pickup_job_after
         ours = self._read(FIRST, overdue, self._settings.batch_size)
         self._queue.arm([timer for timer in ours if not self._queue.holds(timer.id)])
-
-    def _recover_lines(self) -> None:
-        """As `_steal` and `_recover`, for jobs with a limit. All of those may be overdue."""
-        store, batch = self._store, self._settings.batch_size
-        for line in limits.owned_lines(store, self._queue.name):
-            me = Claimant(self._engine.node_id, line)
-            self._listeners.count("stolen", len(store.steal(me, self._expiry(), _NEVER, batch)))
-            ours = store.read_ahead(me, FIRST, store.clock.earliest() + self._horizon, batch)
-            self._queue.arm([t for t in ours if not self._queue.holds(t.id)], keep=True)
-            self.note_progress()
 
     def _needs_refill(self) -> bool:
         return self._timers.refill_at <= self._store.clock.earliest() + self._horizon / 2
@@ -252,7 +245,7 @@ class Poller(Loop):
     def _reread(self) -> None:
         after, until = FIRST, self._store.clock.earliest() + self._horizon
 
-        def take(_me: Claimant, limit: int) -> list[Timer]:
+        def take(limit: int) -> list[Timer]:
             nonlocal after
             timers = self._read(after, until, limit)
             after = timers[-1] if timers else after
@@ -261,7 +254,7 @@ class Poller(Loop):
         self._take_all(take)
 
     def _read(self, after: Timer, until: float, limit: int) -> list[Timer]:
-        return self._store.read_ahead(self._me, after, until, limit)
+        return self._store.timers(self._engine.node_id, self._queue.name, after, until, limit)
 
 
 class Balancer(Loop):
@@ -295,7 +288,7 @@ class Balancer(Loop):
                     break
                 gone = engine.store.give_up(engine.node_id, [timer.id for timer in batch])
                 given |= gone
-                engine.store.announce(Hint.JOBS)
+                engine.store.notifier.send(Hint.JOBS)
                 self._queue.poller.note_backlog()
                 engine.listeners.count("given_up", len(gone))
         finally:

@@ -6,28 +6,19 @@ import itertools
 import logging
 import math
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.batches import batched
-from mistral_sched.engine import lingering
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.drivers import Executor
-from mistral_sched.engine.outcome import UNSTARTED, Outcome
 from mistral_sched.engine.poller import Balancer, Poller
 from mistral_sched.engine.pool import Pool
 from mistral_sched.engine.timers import StartRate, TimerQueue
 from mistral_sched.loop import Loop
-from mistral_sched.records import (
-    LARGE_CALL,
-    SCHEDULE_PREFIX,
-    Capture,
-    Failure,
-    NewJob,
-    Roster,
-    Timer,
-)
-from mistral_sched.stores.lines import Hint
+from mistral_sched.records import LARGE_CALL, Edit, Failure, Job, Roster, State, Timer
+from mistral_sched.rules import outcomes
+from mistral_sched.rules.outcomes import UNSTARTED, Outcome
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
@@ -64,7 +55,7 @@ class Queue(Loop):
         """Takes the jobs in place of the pool, if they run elsewhere."""
         self.feeder: Loop = self
         """The loop that brings it due jobs, and so is woken when there is room again."""
-        self.timers = TimerQueue(engine.settings.max_in_memory_jobs)
+        self.timers: TimerQueue = TimerQueue(engine.settings.max_in_memory_jobs)
         self.poller = Poller(self)
         self.balancer = Balancer(self)
         self._store = engine.store
@@ -74,7 +65,6 @@ class Queue(Loop):
 
         self._missed: list[Timer] = []
         self._retry_at = 0.0
-        self._clock_read_at = -math.inf
         self._rate = StartRate()
         self._suspects: dict[str, Timer] = {}
         self._isolated_job_id = ""
@@ -93,30 +83,6 @@ class Queue(Loop):
         if self.timers.add(timers, keep=keep):
             self.wake()
 
-    def arm_stored(self, owner: str, jobs: Sequence[NewJob]) -> None:
-        """Set the timers of jobs that have just been stored."""
-        if owner == self.engine.node_id and not self.stopping:
-            self.arm(
-                [Timer(j.run_at, j.id, 0, j.controls.priority if j.controls else 0) for j in jobs]
-            )
-        else:  # the engine stopped, or was evicted, while the jobs were being written
-            self._store.announce(Hint.JOBS)
-            self.poller.want_adoption()
-
-    def rearm(self, attempts: Sequence[Attempt]) -> None:
-        """Set the timers of the recorded jobs that must run again, and have no limit."""
-        waiting = [
-            Timer(run_at, attempt.capture.id, attempt.crashes, attempt.controls.priority)
-            for attempt in attempts
-            if attempt.controls.line == attempt.controls.queue
-            and (run_at := attempt.due_again_at) is not None
-        ]
-        if waiting and self.stopping:
-            self._store.announce(Hint.JOBS)
-        self.arm(waiting)
-        if self._suspects:  # the next may be free to start
-            self.wake()
-
     def adopt_soon(self) -> bool:
         """Look for jobs with no owner. Return whether there is room for one."""
         self.poller.want_adoption()
@@ -125,7 +91,8 @@ class Queue(Loop):
     def on_heartbeat(self, roster: Roster) -> None:
         if self.executor:
             self.executor.on_heartbeat(roster)
-        self.poller.on_heartbeat(roster)
+        if roster.unowned_jobs:
+            self.poller.want_adoption()
         self.balancer.wake()
         self.wake()  # a pause may have ended
 
@@ -143,9 +110,9 @@ class Queue(Loop):
         self.poller.top_up()
         if due:
             return 0
-        delay = timers.next_at - LEAD - now if room else math.inf
-        if delay <= _MAX_SLEEP and self._read_clock(_CLOCK_AGE):  # an idle engine does not pay
-            return 0
+        if room and timers.next_at - LEAD - now <= _MAX_SLEEP:  # an idle engine does not pay
+            self._store.clock.sync(_CLOCK_AGE)
+        delay = max(timers.next_at - LEAD - self._store.clock.earliest(), 0) if room else math.inf
         return min(delay, _RETRY if self._missed else _MAX_SLEEP)
 
     def dispatch(self, due: list[Timer]) -> None:
@@ -164,87 +131,78 @@ class Queue(Loop):
         """Capture jobs, and pass them to the pool. Return those that could not be captured."""
         # The store would hand over a job that we hold a second time.
         ids = self._captures.not_held({timer.id: None for timer in due})  # each once, in order
-        ids = [job_id for job_id in ids if not lingering.is_here(job_id)]
         asked_at = self._clock.monotonic()
-        captured = self._store.prefetch(self.engine.node_id, ids, 2 * LEAD) if ids else []
-        taken = {capture.id: capture for capture in captured}
+        captured = self._store.capture(self.engine.node_id, ids, 2 * LEAD) if ids else []
+        taken = {job.id: job for job in captured}
         self.submit(self.hold([taken[job_id] for job_id in ids if job_id in taken], asked_at))
         return [timer for timer in due if timer.id not in taken]
 
     def _send(self, executor: Executor, due: list[Timer]) -> list[Timer]:
         """Ticks stay here, since they run no user code."""
-        ticks = [timer for timer in due if timer.id.startswith(SCHEDULE_PREFIX)]
-        jobs = [timer for timer in due if not timer.id.startswith(SCHEDULE_PREFIX)]
+        ticks = [timer for timer in due if timer.tick]
+        jobs = [timer for timer in due if not timer.tick]
         return (self.capture(ticks) if ticks else []) + executor.dispatch(jobs)
 
-    def _read_clock(self, max_age: float) -> bool:
-        """Return whether the last reading was so old that another was taken."""
-        now = self._clock.monotonic()
-        if now - self._clock_read_at < max_age:
-            return False
-        self._clock_read_at = now
-        self._store.read_clock()
-        return True
-
     def _isolate_suspects(self, due: list[Timer]) -> list[Timer]:
-        """Hold back the jobs that were in several crashes, but for one.
-
-        A job that kills its process takes its neighbours with it. Running the suspects one at a
-        time lets only the culprit reach max_deliveries.
-        """
+        """Hold back the jobs that were in several crashes, but for one."""
         if self.executor.contains_crashes if self.executor else self.pool.kills:
             return due
         least = self.engine.settings.suspect_after_crashes
         cleared = [timer for timer in due if timer.crashes < least]
         if len(cleared) < len(due):
             self._suspects.update({timer.id: timer for timer in due if timer.crashes >= least})
-        if self._suspects and not self.holds(self._isolated_job_id):
-            self._isolated_job_id = next(iter(self._suspects))
-            cleared.append(self._suspects.pop(self._isolated_job_id))
+        if self._suspects and (chosen := self.choose_suspect(self._suspects)) in self._suspects:
+            cleared.append(self._suspects.pop(chosen))
         return cleared
+
+    def choose_suspect(self, ids: Collection[str], claiming: Collection[str] = ()) -> str:
+        """The one suspect that may run now: the last one chosen, until that has ended.
+
+        A job that kills its process takes its neighbours with it. Running the suspects one at a
+        time lets only the culprit reach max_deliveries.
+        """
+        last = self._isolated_job_id
+        if ids and not (last in claiming or self.holds(last)):
+            self._isolated_job_id = next(iter(ids))
+        return self._isolated_job_id
 
     def _rearm_missed(self) -> None:
         """Most were stolen or never committed. Those still ours were locked, or not yet due."""
         held = [timer for timer in self._missed if self.holds(timer.id)]
-        ids = list({timer.id for timer in self._missed} - {timer.id for timer in held})
-        ours = self._store.owned(self.engine.node_id, ids) if ids else []
-        if ours:
-            self._read_clock(_MAX_SLEEP)
+        ids = {timer.id for timer in self._missed} - {timer.id for timer in held}
+        jobs = self._store.get(ids) if ids else []
+        if ours := [job.timer for job in jobs if job.owner == self.engine.node_id]:
+            self._store.clock.sync(_MAX_SLEEP)
         self.timers.add(ours + held, keep=True)
         self._missed = []
 
     # Jobs that are inserted already captured.
 
-    def reserve(self, owner: str, jobs: Sequence[NewJob]) -> list[Attempt]:
-        """Mark as captured the jobs that are due and have a worker: one write, not two."""
+    def reserve(self, jobs: Sequence[Job]) -> list[Attempt]:
+        """Mark as captured the new jobs that are due and have a worker: one write, not two."""
         now = self._store.clock.earliest()
         behind = self.poller.has_backlog or self.timers.next_at <= now  # older jobs go first
-        # The store may refuse a keyed job its capture, and a reservation is all or nothing.
-        simple = len(jobs) == 1 or not any(job.controls for job in jobs)
-        if self.executor or behind or not simple:
+        in_order = len(jobs) == 1 or not any(j.priority or j.state is State.HELD_NEW for j in jobs)
+        if self.executor or behind or not in_order:
             return []
         # Those past the first large call are captured later, and read only when they start.
         due = list(itertools.takewhile(_is_small, [job for job in jobs if job.run_at <= now]))
-        captures = [
-            Capture(j.id, owner, 1, j.run_at, 0, j.call, j.controls and j.controls.to_json())
-            for j in due
-        ]
+        if not due:
+            return []
         with self._reserving:
-            reserved = self.hold(captures[: self.room()], self._clock.monotonic(), stored=False)
+            reserved = self.hold(due[: self.room()], self._clock.monotonic(), stored=False)
         for job in due[: len(reserved)]:
-            job.captured_at = now
+            job.captured_at, job.token, job.attempt = now, 1, 1
         return reserved
 
-    def take_stored(self, owner: str, jobs: Sequence[NewJob], reserved: list[Attempt]) -> None:
-        """Start the jobs that were stored as captured, and arm those that are ours and wait."""
-        if len(reserved) == 1 and not any(job.captured_at for job in jobs):
-            self.drop(reserved)
-        else:
-            for attempt in reserved:
-                attempt.stored = True
-            self.submit(reserved)
-        if len(reserved) < len(jobs):
-            self.arm_stored(owner, [job for job in jobs if job.captured_at is None and job.owner])
+    def start_reserved(self, reserved: Sequence[Attempt]) -> None:
+        """The insert has committed. A job that its key holds back has lost its capture."""
+        for attempt in reserved:
+            attempt.stored = attempt.job.captured_at is not None
+        if started := [attempt for attempt in reserved if attempt.stored]:
+            self.submit(started)
+        if len(started) < len(reserved):
+            self.drop([attempt for attempt in reserved if not attempt.stored])
 
     # Room.
 
@@ -291,11 +249,9 @@ class Queue(Loop):
         """Whether the job was dispatched, and its outcome is not yet in the store."""
         return self._captures.holds(job_id) or bool(self.executor and self.executor.holds(job_id))
 
-    def hold(
-        self, captures: Sequence[Capture], asked_at: float, *, stored: bool = True
-    ) -> list[Attempt]:
-        """Take charge of captures that were asked for at the monotonic time `asked_at`."""
-        attempts = [Attempt(capture, self, asked_at, stored) for capture in captures]
+    def hold(self, jobs: Sequence[Job], asked_at: float, *, stored: bool = True) -> list[Attempt]:
+        """Take charge of jobs whose capture was asked for at the monotonic time `asked_at`."""
+        attempts = [Attempt(job, self, asked_at, stored) for job in jobs]
         self._unfinished.update(attempts)
         self._unrecorded.update(attempts)
         self._captures.add(attempts)
@@ -310,7 +266,7 @@ class Queue(Loop):
         """For an executor: keep as failed those of our due jobs that it cannot have run."""
         for batch in batched(self._captures.not_held(ids), self._batch_size):
             asked_at = self._clock.monotonic()
-            for attempt in self.hold(self._store.prefetch(self.engine.node_id, batch, 0), asked_at):
+            for attempt in self.hold(self._store.capture(self.engine.node_id, batch, 0), asked_at):
                 attempt.end(Outcome.of(failure))
 
     def on_ended(self, attempt: Attempt) -> None:
@@ -325,11 +281,20 @@ class Queue(Loop):
         self._unfinished.difference_update(attempts)
         self._unrecorded.difference_update(attempts)
         self.offer_room()
+        if self._suspects:  # the next may be free to start
+            self.wake()
 
     def drop(self, attempts: Sequence[Attempt]) -> None:
         """Let go of attempts without recording them."""
         self._captures.remove(attempts)
         self.forget(attempts)
+
+    def give_back(self, jobs: Sequence[Job]) -> list[Job]:
+        """Undo captures now, and not through the recorder. Return the jobs that wait again."""
+        disowned = {} if self.name in self.engine.served else {"owner": None}
+        edits = [Edit(job, outcomes.changes_for(job, UNSTARTED, 0) | disowned) for job in jobs]
+        made = self._store.change(edits)
+        return [job.changed(changes or {}) for job, changes, *_ in edits if job.id in made]
 
     def give_back_prefetched(self) -> None:
         while attempt := self.pool.take():
@@ -381,5 +346,5 @@ class Queue(Loop):
         return self.pool.trouble()
 
 
-def _is_small(job: NewJob) -> bool:
+def _is_small(job: Job) -> bool:
     return len(job.call.arguments or "") + len(job.call.context or "") <= LARGE_CALL

@@ -8,18 +8,19 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from mistral_sched.calls import contexts, envelope
+from mistral_sched.calls import contexts
 from mistral_sched.calls.tracebacks import headline
-from mistral_sched.controls import PLAIN
 from mistral_sched.engine.attempt import Attempt
-from mistral_sched.engine.lingering import Lingering
-from mistral_sched.engine.outcome import CANCELLED, DONE, Outcome
-from mistral_sched.errors import SchedulerError
+from mistral_sched.engine.current import Now
+from mistral_sched.engine.timeouts import lingering_here
+from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.pacing import Pacer
-from mistral_sched.records import UNREAD, Capture, Failure
-from mistral_sched.stores import last_runs, missed_runs
-from mistral_sched.stores.history import finish_whatever_fits
+from mistral_sched.records import FAILED, UNREAD, Edit, Failure, Job
+from mistral_sched.rules import outcomes
+from mistral_sched.rules.outcomes import DONE, Outcome
+from mistral_sched.stores import schedules
+from mistral_sched.stores.editing import change_jobs
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
@@ -29,9 +30,8 @@ LOG = logging.getLogger(__name__)
 LINGER = 0.025
 """How long an outcome waits for others to share its statement."""
 _STREAM_PAUSE = 0.015
-"""Likewise for outcomes that others may be waiting for, but only in a fast stream of them."""
+"""The wait of an outcome that other jobs may be waiting for, but only in a fast stream of them."""
 _LOCKED_RETRY = 0.25
-_REMOVING = ("done", "cancelled")
 
 
 class Recorder(Loop):
@@ -41,28 +41,25 @@ class Recorder(Loop):
         """How many attempts have had each ending."""
         self.launched_by: str | None = None
         """In a pod, its engine. What one pod cannot load, no other pod of that engine can."""
-        self.lingering = Lingering(engine.store)
-        self._table = engine.table
-        self._store = engine.store
-        self._keeping = engine.keeping
-        self._context = engine.invoker.context
-        self._note_ended = engine.scheduler.results.note_ended
         self._engine = engine
+        self._store = engine.store
+        self._settings = engine.settings
         self._clock = engine.store.clock
-        self._batch_size = engine.settings.batch_size
-        self._poll_period = engine.settings.fixed_delay + engine.settings.random_delay
         self._finished: deque[Attempt] = deque()
         self._unwritten: list[Attempt] = []
+        self._timed_out: deque[Attempt] = deque()
+        self._returned: deque[Job] = deque()
         self._idle = True
         self._hurried = False
         self._pacer = Pacer(_STREAM_PAUSE, self._clock.local.monotonic)
         self._last_batch = 0
 
-    def add(self, run: Attempt) -> None:
-        self._finished.append(run)
-        if run.controls is not PLAIN and run.controls.exclusive:
+    def add(self, attempt: Attempt) -> None:
+        self._finished.append(attempt)
+        job = attempt.job
+        if job.tick or job.serial or (job.limit_name is not None and attempt.blocks_others):
             self.hurry()
-        elif self._idle or len(self._finished) >= self._batch_size:
+        elif self._idle or len(self._finished) >= self._settings.batch_size:
             self.wake()
 
     def hurry(self) -> None:
@@ -71,152 +68,230 @@ class Recorder(Loop):
         self.wake()
 
     def run_once(self) -> float | None:
-        for run in self._unwritten:  # the job's frames may hold a lock that the write waits for
-            run.exception = None
-        self.lingering.update_store()
-        finished = self._finished
+        for attempt in self._unwritten:  # the job's frames may hold a lock that the write waits for
+            attempt.exception = None
+        if self._returned or self._timed_out:
+            self._write_timeouts()
+        finished, batch_size = self._finished, self._settings.batch_size
         self._idle = True  # before looking, so that no `add` goes unnoticed
         if not finished and not self._unwritten:
-            return None
+            return _LOCKED_RETRY if self._returned else None
         self._idle = False
         if self._hurried:
             self._hurried = False
             if self._pacer.should_pause(self._last_batch):
                 self._clock.local.sleep(self._pacer.pause)
             self._last_batch = len(finished)
-        elif 0 < len(finished) < self._batch_size:
+        elif 0 < len(finished) < batch_size:
             wait = finished[0].finished_at + LINGER - self._clock.local.monotonic()
             if wait > 0:
                 return wait
 
-        self._unwritten += [finished.popleft() for _ in range(min(len(finished), self._batch_size))]
-        locked = self._write(self._unwritten)
-        recorded = [run for run in self._unwritten if run.capture.id not in locked]
-        self._unwritten = [run for run in self._unwritten if run.capture.id in locked]
-        self.tally.update([r.outcome.ending for r in recorded if not _was_put_off(r.outcome)])
-        for run in recorded:
-            run.exception = None
-        self._engine.on_recorded(recorded)
-        if locked:
+        self._unwritten += [finished.popleft() for _ in range(min(len(finished), batch_size))]
+        self._unwritten = self._record(self._unwritten)
+        if self._unwritten:
             self._idle = True
             return 0 if finished else _LOCKED_RETRY
         return 0
 
-    def _write(self, runs: Sequence[Attempt]) -> set[str]:
-        """Return the jobs to try again. Writes are fenced, so repeating them is harmless."""
-        table = self._table
-        self._note_last_runs(runs)
-        written = self._remove([run for run in runs if run.outcome.ending in _REMOVING])
-        if len(written) == len(runs):
-            return set()
-
-        def ending(name: str) -> list[Capture]:
-            return [run.capture for run in runs if run.outcome.ending == name]
-
-        written |= {capture.id for capture in ending("ticked")}
-        written |= table.release(ending("unstarted"), started=False)
-        written |= table.release(ending("interrupted"), started=True)
-        cancelled = table.renew(ending("retry") + ending("postponed"))  # we may not have heard yet
-        failed = [run for run in runs if run.outcome.failure]
-        self.lingering.announce(failed)
-        written |= {r.capture.id for r in failed if self._fail(r, cancelled.get(r.capture.id))}
-        self._drop_missed_runs(failed)
-        locked = table.still_held([run.capture for run in runs if run.capture.id not in written])
-        for run in failed:
-            if run.capture.id not in written and run.capture.id not in locked:
-                self._log(run, logging.WARNING, "raised, but is complete or another engine's")
+    def _record(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        """Return those whose jobs are locked. Edits are fenced, so repeating them is harmless."""
+        locked = self._write(attempts)
+        recorded = [a for a in attempts if a not in locked] if locked else attempts
+        edits = [attempt.edit for attempt in recorded]
+        if any([edit.record for edit in edits]):  # noqa: C419 - quicker than a generator
+            self._engine.scheduler.results.note_ended()
+        self.tally.update([attempt.outcome.ending for attempt in recorded])
+        for attempt in recorded:
+            attempt.exception = None
+        self._engine.on_recorded(recorded, _left_waiting(edits))
         return locked
 
-    def _remove(self, runs: Sequence[Attempt]) -> set[str]:
-        keeping = self._keeping
-        if not (keeping.history and (kept := keeping.among(runs))):
-            return self._table.complete([run.capture for run in runs])
-        records = keeping.records_of(
-            (r, r.outcome.ending, r.result if r.outcome is DONE else None) for r in kept
-        )
-        endings = list(zip([run.capture for run in kept], records, strict=True))
-        written = finish_whatever_fits(keeping.history, endings)
-        self._note_ended()
-        if len(kept) < len(runs):
-            others = [run.capture for run in runs if not keeping.seconds(run.controls)]
-            written |= self._table.complete(others)
-        return written
+    def _write(self, attempts: Sequence[Attempt]) -> list[Attempt]:
+        now = Now(self._clock.earliest(), self._clock.local.monotonic())
+        for attempt in attempts:
+            attempt.edit = self._edit_for(attempt, now)
+        if runs := [a for a in attempts if a.job.schedule is not None and not a.job.tick]:
+            self._note_last_runs(runs, now)
+        written = self._change([attempt.edit for attempt in attempts])
+        missed = [attempt for attempt in attempts if attempt.job.id not in written]
+        stored = {j.id: j for j in self._store.get([a.job.id for a in missed])} if missed else {}
+        locked, cancelled = [], []
+        for attempt in missed:
+            job = stored.get(attempt.job.id)
+            if job is None or job.version != attempt.job.version:
+                if job and _shows(job, attempt.edit):  # an earlier try got through after all
+                    written.add(job.id)
+                elif attempt.outcome.failure:
+                    _log(attempt, logging.WARNING, "raised, but is complete or another engine's")
+            elif job.cancelled != attempt.job.cancelled:  # we had not heard yet
+                attempt.job.cancelled = job.cancelled
+                cancelled.append(attempt)
+            else:
+                locked.append(attempt)
+        if failed := [a for a in attempts if a.outcome.failure and a.job.id in written]:
+            self._report(failed)
+        return locked + self._write(cancelled) if cancelled else locked
 
-    def _note_last_runs(self, runs: Sequence[Attempt]) -> None:
+    def _edit_for(self, attempt: Attempt, now: Now) -> Edit:
+        job, settings = attempt.job, self._settings
+        if job.cancelled:
+            attempt.outcome = outcomes.once_cancelled(attempt.outcome)
+        ending, failure = outcome = attempt.outcome
+        if ending in ("done", "cancelled"):
+            if not outcomes.keep_for(attempt.options, settings):
+                return Edit(job, None)
+            result = attempt.result if outcome is DONE else None
+            return Edit(job, None, attempt.summary(ending, result, self._settings, now))
+        if ending == "ticked":
+            return attempt.edit
+        changes = outcomes.changes_for(job, outcome, now.in_store, self.launched_by)
+        if attempt.queue.name not in self._engine.served:  # with no timers, it must not own jobs
+            changes["owner"] = None
+        if attempt.timed_out and job.id in lingering_here():
+            changes["lingers_on"] = job.owner
+        if failure and outcome.is_final and (context := self._redacted(attempt, failure)):
+            changes["context"] = context
+        return Edit(job, changes)
+
+    def _redacted(self, attempt: Attempt, failure: Failure) -> str | None:
+        """The context that a failed job is kept with, or None to leave that alone."""
+        job = attempt.job
+        if failure.unloadable or not (failure.started or job.attempt > 1):  # it has yet to run
+            return None
+        if job.call.arguments == UNREAD:
+            attempt.read_call()
+        context = job.call.context
+        return contexts.redacted(context, self._engine.invoker.context) if context else None
+
+    def _change(self, edits: Sequence[Edit]) -> set[str]:
+        """Make the edits, without any part that the store refuses."""
+        try:
+            return self._store.change(edits)
+        except InvalidJob as error:
+            if len(edits) > 1:
+                return {job_id for edit in edits for job_id in self._change([edit])}
+            return self._change([self._made_to_fit(edits[0], error)])
+
+    def _made_to_fit(self, edit: Edit, refusal: InvalidJob) -> Edit:
+        job, changes = edit.job, dict(edit.changes or {})
+        if edit.record and edit.record.result is not None:
+            return edit._replace(record=outcomes.without_result(edit.record))
+        if edit.inserts:  # a tick's run
+            failure = Failure(str(refusal), started=False, unloadable=True)
+            LOG.error("The schedule %r cannot make a run: %s", job.schedule, refusal)
+            return Edit(job, outcomes.changes_for(job, Outcome.of(failure), self._clock.earliest()))
+        if not (error := changes.get("error") or "").isascii():  # the character set lacks something
+            return Edit(
+                job, changes | {"error": error.encode("ascii", "backslashreplace").decode()}
+            )
+        if "context" in changes:  # the call and the error are too large for one request
+            try:
+                self._store.change([Edit(job, {"context": changes.pop("context"), "error": None})])
+            except InvalidJob as reason:
+                LOG.warning("The context of job %s cannot be erased: %s", job.id, reason)
+            return Edit(job, changes)
+        raise refusal
+
+    def _note_last_runs(self, runs: Sequence[Attempt], now: Now) -> None:
         """Store each schedule's last run before its job is removed, so that a reader finds one."""
-        runs = [r for r in runs if (c := r.capture.call.context) and envelope.schedule_in(c)]
-        held = self._table.still_held([run.capture for run in runs]) if runs else set()
-        for run in runs:
-            ending, failure = run.outcome
-            if run.capture.id in held and run.due_again_at is None:
-                record = self._keeping.record_of(run, "failed" if failure else ending, run.result)
+        ended = {run.job.id: run for run in runs if run.outcome.is_final}
+        for stored in self._store.get(ended) if ended else ():
+            run = ended[stored.id]
+            if stored.version == run.job.version:
+                ending, failure = run.outcome
+                ending = "failed" if failure else ending
+                record = run.summary(ending, run.result, self._settings, now)
                 if failure and not failure.started:
                     record = record._replace(attempt=record.attempt - 1)
-                context = run.capture.call.context
-                last_runs.note(self._store, record, failure and failure.error, context)
+                schedules.note_last_run(self._store, run.job, record, failure and failure.error)
 
-    def _drop_missed_runs(self, failed: Sequence[Attempt]) -> None:
-        calls = (r.capture.call for r in failed if (f := r.outcome.failure) and f.unloadable)
+    def _report(self, failed: Sequence[Attempt]) -> None:
+        unloadable_runs, awaited = set(), False
+        for attempt in failed:
+            job, (ending, failure) = attempt.job, attempt.outcome
+            assert failure is not None
+            if ending == "crashed":
+                _log(attempt, logging.WARNING, "will be delivered again")
+            elif failure.retry_at is None:
+                _log(attempt, logging.ERROR, "failed")
+                awaited |= bool(outcomes.keep_for(attempt.options, self._settings))
+            elif ending == "retry":
+                wait = max(failure.retry_at - self._clock.latest(), 0)
+                _log(attempt, logging.WARNING, f"will be retried in {wait:.3g} s")
+            if failure.unloadable and job.schedule is not None and not job.tick:
+                unloadable_runs.add(job.call.func_name)
+        if awaited:
+            self._engine.scheduler.results.note_ended()
+        for func_name in unloadable_runs:
+            self._drop_missed_runs(func_name)
+
+    def _drop_missed_runs(self, func_name: str) -> None:
+        """A peer that has the code revives the runs at its next poll, so it is given two."""
+        polls = 2 * (self._settings.fixed_delay + self._settings.random_delay)
         with contextlib.suppress(SchedulerError):  # an engine looks again before it revives any
-            for func_name in {c.func_name for c in calls if envelope.schedule_in(c.context)}:
-                # A peer that has the code revives the runs at its next poll.
-                has_peers = len(self._store.registry.nodes()) > 1
-                missed_runs.drop(self._store, func_name, 2 * self._poll_period if has_peers else 0)
+            has_peers = len(self._store.nodes()) > 1
+            schedules.drop_missed_runs(self._store, func_name, polls if has_peers else 0)
 
-    def _fail(self, run: Attempt, cancelled: bool | None) -> bool:
-        failure = run.outcome.failure
-        assert failure is not None
-        capture = self._without_secrets(run.capture, failure)
-        if run.outcome.ending == "crashed":
-            if written := self._table.redeliver(capture, failure.error):
-                self._log(run, logging.WARNING, "will be delivered again")
-            return written
-        if cancelled and (run.outcome.ending == "postponed" or _was_put_off(run.outcome)):
-            run.outcome = CANCELLED
-            return bool(self._remove([run]))
-        if run.outcome.ending == "postponed":
-            assert failure.retry_at is not None
-            return self._table.postpone(capture, failure.retry_at)
-        if cancelled:
-            failure = failure._replace(retry_at=None)
-            run.outcome = Outcome.of(failure)
-        if failure.unloadable:
-            failure = failure._replace(tried_for=self.launched_by)
-        if not self._table.fail(capture, failure):
-            return False
-        self._report(run, failure)
-        return True
+    # Calls that outlast their timeout.
 
-    def _without_secrets(self, capture: Capture, failure: Failure) -> Capture:
-        """With the context to store if the job is kept as failed, or None to leave that alone."""
-        call, kept = capture.call, None
-        has_run = failure.started or capture.attempt > 1
-        if has_run and not failure.unloadable:  # an unloadable job is still to run
-            if call.arguments == UNREAD:
-                call = self._table.read_call(capture) or call
-            kept = contexts.redacted(call.context, self._context) if call.context else None
-        return capture._replace(call=call._replace(context=kept))
+    def show_timeout(self, attempt: Attempt) -> None:
+        """Store the error of a job that stays captured until its call returns."""
+        self._timed_out.append(attempt)
+        self.wake()
 
-    def _report(self, run: Attempt, failure: Failure) -> None:
-        if failure.retry_at is None:
-            self._log(run, logging.ERROR, "failed")
-            if self._keeping.seconds(run.controls):
-                self._note_ended()
-        elif failure.started:
-            wait = max(failure.retry_at - self._clock.latest(), 0)
-            self._log(run, logging.WARNING, f"will be retried in {wait:.3g} s")
+    def clear_lingering(self, job: Job) -> None:
+        """The timed-out call has returned, so any node may start the job again."""
+        self._returned.append(job)
+        self.wake()
 
-    def _log(self, run: Attempt, level: int, fate: str) -> None:
-        capture, failure = run.capture, run.outcome.failure
-        error, raised = failure.error if failure else "", run.exception
-        said = error if raised is None else headline(error)  # the handler adds the traceback
-        LOG.log(
-            level,
-            "Job %s (%r) %s: %s",
-            *(capture.id, capture.call.func_name, fate, said),
-            exc_info=None if raised is None else (type(raised), raised, raised.__traceback__),
-            extra={"stored_error": error},
-        )
+    def _write_timeouts(self) -> None:
+        for _ in range(len(self._returned)):
+            if self._try_to_clear(self._returned[0]):
+                self._returned.popleft()
+            else:
+                self._returned.rotate(-1)
+        while self._timed_out:
+            attempt = self._timed_out[0]
+            if (failure := attempt.outcome.failure) and not attempt.finished_at:
+                self._store.change([outcomes.show_error(attempt.job, failure.error)])
+            self._timed_out.popleft()
+
+    def _try_to_clear(self, returned: Job) -> bool:
+        """Return False if somebody has locked the job."""
+
+        def rule(job: Job) -> Edit | None:
+            is_ours = job.lingers_on == returned.owner and job.id not in lingering_here()
+            return Edit(job, {"lingers_on": None}) if is_ours else None
+
+        jobs = [job for job in self._store.get([returned.id]) if rule(job)]
+        return not jobs or bool(change_jobs(self._store, jobs, rule, wait=False))
+
+
+def _left_waiting(edits: Sequence[Edit]) -> list[Job]:
+    changed = [edit for edit in edits if edit.changes]
+    jobs = [edit.job.changed(edit.changes or {}) for edit in changed]
+    inserted = [job for edit in changed for job in edit.inserts]
+    return [job for job in jobs if job.state not in FAILED] + inserted
+
+
+def _shows(stored: Job, edit: Edit) -> bool:
+    """Whether a failure that the edit counts is in the store."""
+    wanted = edit.job.changed(edit.changes or {})
+    return stored.version == wanted.version and stored.failures == wanted.failures
+
+
+def _log(attempt: Attempt, level: int, fate: str) -> None:
+    job, failure, raised = attempt.job, attempt.outcome.failure, attempt.exception
+    error = failure.error if failure else ""
+    said = error if raised is None else headline(error)  # the handler adds the traceback
+    LOG.log(
+        level,
+        "Job %s (%r) %s: %s",
+        *(job.id, job.call.func_name, fate, said),
+        exc_info=None if raised is None else (type(raised), raised, raised.__traceback__),
+        extra={"stored_error": error},
+    )
 
 
 def _show_stored_error(record: logging.LogRecord) -> bool:
@@ -227,8 +302,3 @@ def _show_stored_error(record: logging.LogRecord) -> bool:
 
 
 LOG.addFilter(_show_stored_error)
-
-
-def _was_put_off(outcome: Outcome) -> bool:
-    """Whether the job did not start, because an earlier call of it still runs."""
-    return outcome.ending == "retry" and outcome.failure is not None and not outcome.failure.started

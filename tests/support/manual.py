@@ -45,8 +45,11 @@ class ManualEngine:
         self.engine.captures.run_once()
         if self.membership:
             self.membership.run_once()
-            self.engine.settler.run_once()
-            self.engine.limiter.run_once()
+            self.release()
+
+    def release(self):
+        while self.engine.releaser.run_once() == 0:
+            pass
 
     def find_work(self):
         for loop in reversed(self.engine.feeding_loops):
@@ -57,7 +60,6 @@ class ManualEngine:
 
     def record(self):
         self.clock.sleep(2 * LINGER)
-        self.engine.starts.finish()
         while self.engine.recorder.run_once() == 0:
             pass
 

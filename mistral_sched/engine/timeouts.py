@@ -1,0 +1,72 @@
+"""Times attempts out, and keeps a job from starting again while its timed-out call still runs.
+
+A thread cannot be killed, so its attempt is recorded as failed without it. Until the call returns,
+the job's `lingers_on` names this node, and no retry starts anywhere while the node is alive.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from mistral_sched.engine.attempt import Attempt
+from mistral_sched.loop import Loop
+from mistral_sched.records import Job
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.engine import Engine
+
+_lingering: dict[str, int] = {}
+"""The process of each lingering call, by job. A call outlasts its engine, and is not in a fork."""
+
+
+def lingering_here() -> set[str]:
+    return {job_id for job_id, pid in _lingering.copy().items() if pid == os.getpid()}
+
+
+class Timeouts(Loop):
+    """Its thread never waits for the store."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine = engine
+        self._clock = engine.store.clock.local
+        self._lock = threading.Lock()
+        self._deadlines: dict[Attempt, float] = {}
+
+    def watch(self, attempt: Attempt, seconds: float) -> None:
+        with self._lock:
+            self._deadlines[attempt] = self._clock.monotonic() + seconds
+        self.wake()
+
+    def unwatch(self, attempt: Attempt) -> None:
+        """On return, the attempt has timed out, or never will."""
+        with self._lock:
+            self._deadlines.pop(attempt, None)
+
+    def run_once(self) -> float | None:
+        with self._lock:
+            now = self._clock.monotonic()
+            for attempt, deadline in list(self._deadlines.items()):
+                if deadline <= now:
+                    del self._deadlines[attempt]
+                    attempt.on_deadline()
+            return min((deadline - now for deadline in self._deadlines.values()), default=None)
+
+    def set_lingering(self, attempt: Attempt, *, lingering: bool) -> None:
+        """The attempt has timed out while its call goes on, or that call has returned."""
+        if lingering:
+            _lingering[attempt.job.id] = os.getpid()
+        else:
+            _lingering.pop(attempt.job.id, None)
+            self._engine.recorder.clear_lingering(attempt.job)
+        attempt.queue.set_stuck(attempt, stuck=lingering)
+
+    def lingers(self, job: Job) -> bool:
+        """Whether an earlier call of the job may still be running, on any node."""
+        if job.id in lingering_here():
+            return True
+        if job.lingers_on in (None, self._engine.node_id):
+            return False
+        return any(node.id == job.lingers_on for node in self._engine.store.nodes())

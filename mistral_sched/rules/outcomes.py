@@ -1,0 +1,161 @@
+"""How an attempt ends, and what that does to its job."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from mistral_sched.config.settings import Settings
+from mistral_sched.controls import Options, readable
+from mistral_sched.listeners import Ending
+from mistral_sched.records import Edit, Failure, Finished, Job, State
+from mistral_sched.rules import states
+
+_MAX_TRIED_BY = 500
+_STARTED: dict[str, Any] = {"failed_at": None, "tried_by": None}
+"""Clears what a revived job has kept of the time when it could not be loaded."""
+
+
+class Outcome(NamedTuple):
+    ending: Ending | Literal["unstarted", "put_off", "ticked", "crashed"]
+    """A job is put off while an earlier call of it still runs. A crash costs it a delivery."""
+    failure: Failure | None = None
+    """With any ending that leaves an error or a new due time."""
+
+    @classmethod
+    def of(cls, failure: Failure) -> Outcome:
+        return cls("failed" if failure.retry_at is None else "retry", failure)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the job is then gone, or kept as failed."""
+        return self.ending in ("done", "cancelled", "failed", "gave_up")
+
+
+DONE = Outcome("done")
+CANCELLED = Outcome("cancelled")
+INTERRUPTED = Outcome("interrupted")
+"""The job may have left its work unfinished, through no fault of its own. It runs again."""
+UNSTARTED = Outcome("unstarted")
+TICKED = Outcome("ticked")
+"""The edit comes from `rules.schedules.tick`."""
+
+
+def failed(job: Job, failure: Failure, now: float) -> Outcome:
+    """The job is retried if it did start, and has attempts left."""
+    retry = readable(job.options).retry
+    wait = retry.wait_after(job.failures + 1) if retry and failure.started else None
+    if wait is None or job.cancelled:
+        return Outcome.of(failure)
+    return Outcome.of(failure._replace(retry_at=now + wait))
+
+
+def crashed(job: Job, error: str, max_deliveries: int) -> Outcome:
+    if job.crashes < max_deliveries:
+        return Outcome("crashed", Failure(error))
+    last = f"that was its last delivery (max_deliveries is {max_deliveries})"
+    return Outcome.of(Failure(f"{error}; {last}"))
+
+
+def once_cancelled(outcome: Outcome) -> Outcome:
+    """A cancelled job gets no new due time."""
+    if outcome.ending in ("postponed", "put_off"):
+        return CANCELLED
+    if outcome.ending == "retry" and outcome.failure:
+        return Outcome.of(outcome.failure._replace(retry_at=None))
+    return outcome
+
+
+def changes_for(
+    job: Job, outcome: Outcome, now: float, loader: str | None = None
+) -> dict[str, Any]:
+    """What an outcome that leaves the captured job in the store writes to it.
+
+    `loader` is the node that counts as having tried an unloadable job, if that is not its owner.
+    """
+    ending, failure = outcome
+    waiting = states.waiting_again(job)
+    if failure is None:
+        return waiting | {"attempt": job.attempt - 1} if ending == "unstarted" else waiting
+    if ending == "crashed":
+        return waiting | _STARTED | {"error": failure.error, "crashes": job.crashes + 1}
+    if ending == "postponed":
+        waiting |= {"run_at": failure.retry_at, "postponed": job.postponed + 1}
+        return waiting if job.failed_at is None else waiting | _STARTED | {"error": None}
+    changes = _STARTED | {
+        "error": failure.error,
+        "attempt": job.attempt - (not failure.started),
+        "failures": job.failures + failure.started,
+    }
+    if failure.retry_at is not None:
+        return changes | waiting | {"run_at": failure.retry_at}
+    changes |= {"state": State.FAILED, "owner": None, "captured_at": None, "failed_at": now}
+    if failure.unloadable:
+        changes["state"] = State.UNLOADABLE
+        changes["failed_at"] = job.failed_at or now
+        changes["tried_by"] = _with_node(job.tried_by, loader or job.owner or "")
+    return changes
+
+
+def _with_node(tried_by: str | None, node_id: str) -> str:
+    earlier = [each for each in (tried_by or "").split() if each != node_id]
+    return " ".join([*earlier, node_id][-_MAX_TRIED_BY:])
+
+
+def show_error(job: Job, error: str) -> Edit:
+    """For a job that stays captured, as one does whose call outlasts its timeout."""
+    return Edit(job, _STARTED | {"error": error})
+
+
+def revive(job: Job, owner: str) -> Edit:
+    """An unloadable job arrives again, for a node that may have its code."""
+    state = states.on_arrival(job)
+    return Edit(job, {"state": state, "owner": owner if state is State.READY else None})
+
+
+# Records.
+
+
+def keep_for(options: Options, settings: Settings) -> float:
+    """For how many seconds the job's record is kept. With 0 it leaves none."""
+    return settings.finished_job_retention if options.keep is None else options.keep
+
+
+def record_of(job: Job, outcome: str, now: float, settings: Settings) -> Finished | None:
+    """For a job that ends as it waits."""
+    kept = keep_for(readable(job.options), settings)
+    return summary(job, outcome, now, settings) if kept else None
+
+
+def summary(
+    job: Job,
+    outcome: str,
+    finished_at: float,
+    settings: Settings,
+    started_at: float | None = None,
+    result: tuple[str | None, str | None] = (None, None),
+) -> Finished:
+    """How the job ended. `result` is JSON, or else what kept it from being encoded."""
+    options, (text, problem) = readable(job.options), result
+    return Finished(
+        job.id,
+        outcome,
+        finished_at,
+        finished_at + keep_for(options, settings),
+        job.call.func_name,
+        job.queue,
+        job.attempt,
+        settings.node_name,
+        started_at,
+        job.schedule,
+        options.typed,
+        text,
+        problem and f"its result {problem}",
+        job.owner if job.running else None,
+        job.key,
+    )
+
+
+def without_result(record: Finished) -> Finished:
+    """A job that has succeeded must not run again because the store refuses its result."""
+    error = f"its result, of {len(record.result or ''):,} bytes, is larger than the store allows"
+    return record._replace(result=None, error=error)
