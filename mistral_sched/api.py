@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-import mistral_sched.scheduler  # noqa: F401 - first, since the stores import `Session` from it
 from mistral_sched.calls.application import calling_package
 from mistral_sched.calls.loading import Loader, Unloadable
 from mistral_sched.config.options import ANY_MODULE

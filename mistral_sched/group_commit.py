@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Sequence
 
 from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
-from mistral_sched.records import NewJob
+from mistral_sched.records import Job
 
 
 class _Batch:
     def __init__(self) -> None:
-        self.jobs: list[NewJob] = []
+        self.jobs: list[Job] = []
         self.unfinished = threading.Lock()  # an Event costs many times more to make
         self.unfinished.acquire()
         self.error: BaseException | None = None
@@ -24,13 +24,13 @@ class GroupCommit:
     Nobody waits for company: a lone caller writes at once.
     """
 
-    def __init__(self, write: Callable[[Sequence[NewJob]], object]) -> None:
+    def __init__(self, write: Callable[[Sequence[Job]], object]) -> None:
         self._write = write
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._gathering: _Batch | None = None
 
-    def write(self, job: NewJob) -> None:
+    def write(self, job: Job) -> None:
         with self._lock:
             leads = self._gathering is None
             batch = self._gathering = self._gathering or _Batch()

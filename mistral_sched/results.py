@@ -17,9 +17,11 @@ from mistral_sched.errors import InvalidJob, JobCancelled, JobFailed, JobNotFoun
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import StoredJob
 from mistral_sched.loop import Loop
+from mistral_sched.records import FAILED
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.history import Lookup, value_in
-from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.queries import Lookup
+from mistral_sched.stores.sessions import Hint
+from mistral_sched.views import get_job, value_in
 
 _MIN_PAUSE, _MAX_PAUSE = 0.01, 0.5
 _POLL = 0.5
@@ -47,7 +49,7 @@ class Results(ForkAware):
     def wait_for(self, job_id: str, timeout: float | None) -> Any:
         """See `Scheduler.result`."""
         began = time.monotonic()
-        while job := self._store.get(job_id):
+        while job := get_job(self._store, job_id):
             left = _time_left(job, began, timeout)
             ended = self.watch(job_id)
             try:
@@ -58,7 +60,7 @@ class Results(ForkAware):
 
     def _recorded(self, job_id: str) -> Any:
         """A job and its record change places in one step, so none is missed between two reads."""
-        record = next(iter(self._store._require_history().find(Lookup(job_id), 1)), None)
+        record = next(iter(self._store.history(Lookup(job_id), 1)), None)
         if record is None:
             raise JobNotFound(
                 f"there is no job {job_id}, and no record of one. A job leaves a record only with "
@@ -86,8 +88,8 @@ class Results(ForkAware):
             self._waiters[future] = job_id
             if not self._loops:
                 self._loops = [_Checker(self._check)]
-                if self._store.hint_line:
-                    self._loops.append(HintReceiver(self._store.hint_line, self._on_hint))
+                if listen := self._store.notifier.listen:
+                    self._loops.append(HintReceiver(listen, self._on_hint))
                 for loop in self._loops:
                     loop.start()
         future.add_done_callback(self._waiters.pop)
@@ -97,7 +99,7 @@ class Results(ForkAware):
     def note_ended(self) -> None:
         """Tell those who wait, in any process, that a job which leaves a record has ended."""
         self._wake()
-        self._store.announce(Hint.ENDED)
+        self._store.notifier.send(Hint.ENDED)
 
     def stop_if_idle(self) -> None:
         with self._lock:
@@ -119,7 +121,8 @@ class Results(ForkAware):
             return
         self._needed_at = time.monotonic()
         with contextlib.suppress(SchedulerError):  # a waiter outlasts an outage, to its timeout
-            unended = self._store._require_history().unended(set(waiters.values()))
+            jobs = self._store.get(set(waiters.values()))
+            unended = {job.id for job in jobs if job.state not in FAILED}
             for future in (future for future in waiters if waiters[future] not in unended):
                 with contextlib.suppress(InvalidStateError):  # it has just been cancelled
                     future.set_result(None)
@@ -144,7 +147,7 @@ def pause_for(job: StoredJob, began: float, timeout: float | None) -> float:
 
 def raise_if_cancelled(store: Store, job_id: str) -> None:
     """For a job that is gone. Only its record, if it left one, tells how it ended."""
-    records = store.history.find(Lookup(job_id), 1) if store.history else []
+    records = store.history(Lookup(job_id), 1)
     if records and records[0].outcome == "cancelled":
         raise JobCancelled(f"job {job_id} was cancelled")
 

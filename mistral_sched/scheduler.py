@@ -1,69 +1,44 @@
 """The scheduler: it stores jobs, changes them and, once started, has an engine that runs them."""
 
-# ruff: noqa: E402
-
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import logging
 import math
-import reprlib
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
-from datetime import datetime, timedelta, timezone, tzinfo
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args
 
-# The stores import this, so it is defined before they are imported.
-Session = Any
-"""The caller's transaction, in whatever form the store can join."""
-
-from mistral_sched import awaiting
-from mistral_sched.calls import envelope
+from mistral_sched import awaiting, pauses, views
+from mistral_sched import job as public
+from mistral_sched.batches import batched
 from mistral_sched.calls.contexts import make_context
 from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
-from mistral_sched.changes import Changes
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import MIN_EVERY, PLAIN, Controls, controls_of, seconds
+from mistral_sched.controls import PLAIN_COLUMNS, QUEUE_NAME, QUEUE_RULE, columns_of, seconds
+from mistral_sched.engine import holds
 from mistral_sched.engine.engine import Engine
-from mistral_sched.engine.hints import announce_unowned
-from mistral_sched.engine.queue import Queue
-from mistral_sched.engine.ticks import named_run
-from mistral_sched.errors import (
-    ConfigError,
-    InvalidJob,
-    SchedulerError,
-    StoreUnavailable,
-)
+from mistral_sched.engine.hints import announce_jobs
+from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.executors import Drivers
 from mistral_sched.forking import ForkAware
 from mistral_sched.group_commit import GroupCommit
-from mistral_sched.job import (
-    DEFAULT_QUEUE,
-    FinishedJob,
-    Health,
-    JobContext,
-    Limit,
-    RecurringJob,
-    SchedulerJob,
-    State,
-    StoredJob,
-)
+from mistral_sched.job import FinishedJob, Health, JobContext, RecurringJob, SchedulerJob, StoredJob
 from mistral_sched.listeners import Listener, Listeners
-from mistral_sched.pauses import check_queue, wait_until_known
-from mistral_sched.records import JobRecord, NewJob, new_ids
-from mistral_sched.recurrence import FIVE_FIELDS, Recurrence, is_ambiguous, respell, zone_name
+from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, Schedule, State, new_ids
 from mistral_sched.results import Results, pause_for, raise_if_cancelled
-from mistral_sched.stores import last_runs, missed_runs, pauses, recurring
-from mistral_sched.stores.base import NO_SESSIONS, Admission, Filters, Store
-from mistral_sched.stores.history import Groups, History, Lookup, Selection, describe
-from mistral_sched.stores.lines import NEW_FOR, Hint
-from mistral_sched.stores.recurring import schedule_id
-from mistral_sched.stores.survey import Search
+from mistral_sched.rules import changes, states
+from mistral_sched.rules.schedules import check_name, check_times, run_of
+from mistral_sched.stores import schedules
+from mistral_sched.stores.base import NO_SESSIONS, Store, Transaction
+from mistral_sched.stores.editing import change_jobs, purge_failed
+from mistral_sched.stores.queries import Filter, Lookup
+from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
     import asyncio
@@ -72,6 +47,8 @@ LOG = logging.getLogger(__name__)
 
 _MAX_COUNTED = 10_000
 _CLOCK_SYNC_AGE = 5.0
+_BATCH = 1000
+"""Jobs changed in one transaction. It is short, so that no engine waits long for its locks."""
 
 _Self = TypeVar("_Self", bound="Scheduler")
 
@@ -90,7 +67,7 @@ class Scheduler(ForkAware):
         self,
         store: Store,
         settings: Settings,
-        session_provider: Callable[[], Session | None] | None = None,
+        session_provider: Callable[[], Transaction] | None = None,
         context: JobContext | None = None,
         listeners: Sequence[Listener] = (),
     ) -> None:
@@ -112,9 +89,6 @@ class Scheduler(ForkAware):
         self.drivers = Drivers(store, settings)
         self.results = Results(store, self.invoker)
         self._encoder = Encoder(loader.for_scheduling(), settings.max_job_size, context)
-        if settings.finished_job_retention and store.history is None:
-            raise ConfigError("this store keeps no history; unset finished_job_retention")
-        self._changes = Changes(self, self._left_unowned, self._tell_to_stop)
         self._after_fork_in_child()
         self._watch_forks()
         self.listeners.attach(self)
@@ -124,13 +98,6 @@ class Scheduler(ForkAware):
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
         self._group_commit = GroupCommit(self._insert)
-
-    def _check_controls(self, controls: Controls) -> None:
-        """Raise InvalidJob unless this scheduler can honour them."""
-        if controls.limit:
-            self._admission()
-        if controls.keep:
-            self._history("keep")
 
     # Starting and stopping.
 
@@ -182,7 +149,7 @@ class Scheduler(ForkAware):
         """Ask the store one question, and look for loops that have stalled or keep failing."""
         problems = []
         try:
-            self.store.get("health")
+            self.store.get(["health"])
         except SchedulerError as error:
             problems.append(str(error))
         # Not while start() is half-way, when a loop yet to start would pass for dead.
@@ -214,7 +181,7 @@ class Scheduler(ForkAware):
 
     # Scheduling.
 
-    def schedule(self, job: SchedulerJob, *, session: Session | None = None) -> StoredJob:
+    def schedule(self, job: SchedulerJob, *, session: Transaction = None) -> StoredJob:
         """Store a job. It is durable on return or, with a session, when that commits.
 
         `session` is a SQLAlchemy Session or Connection, and defaults to what `session_provider`
@@ -230,19 +197,19 @@ class Scheduler(ForkAware):
         return self.schedule_many([job], session=session)[0]
 
     def schedule_many(
-        self, jobs: Iterable[SchedulerJob], *, session: Session | None = None
+        self, jobs: Iterable[SchedulerJob], *, session: Transaction = None
     ) -> list[StoredJob]:
         """Store all of the jobs or none, as `schedule` does one."""
         if self.refusal:
             raise ConfigError(self.refusal)
         try:
-            return self._store_jobs(self._prepare(list(jobs)), session)
+            return self._store_jobs(self._encode(list(jobs)), self._transaction(session))
         except StoreUnavailable:
             self.listeners.count("store_error")
             raise
 
-    def _prepare(self, jobs: list[SchedulerJob]) -> list[NewJob]:
-        """Check and encode the jobs, and time them by the store's clock."""
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        """Check the jobs, and time them by the store's clock."""
         clock, encode = self.store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
         context = self._encoder.save_context(self.listeners.headers())
@@ -257,137 +224,89 @@ class Scheduler(ForkAware):
             elapsed = clock.local.monotonic() - called_at
             earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
             for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True):
-                key = check_key(job.key)
-                if controls := controls_of(job, key):
-                    self._check_controls(controls)
-                run_at = due_time(job, earliest, latest)
-                new.append(NewJob(job_id, run_at, key, call, None, None, controls))
+                key, columns = check_key(job.key), columns_of(job)
+                row = Job(job_id, due_time(job, earliest, latest), call, key, *columns)
+                if columns is not PLAIN_COLUMNS:
+                    row.state = states.on_arrival(row)
+                    self._accept(row)
+                new.append(row)
         except InvalidJob as error:
             all_encoded = len(calls) == len(jobs)
             error.index = len(new) if all_encoded else len(calls)
             raise
         return new
 
-    def _store_jobs(self, new: list[NewJob], session: Session | None) -> list[StoredJob]:
-        if not new:
-            return []
-        controlled = [job for job in new if job.controls]
-        skipped: dict[str, str] = {}
-        if (session := self._session(session)) is not None:
-            self._insert_in(session, new)
-        elif any(job.keyed for job in controlled):
-            skipped = self._insert(new)
-        elif len(new) == 1:
-            self._group_commit.write(new[0])
-        else:
-            self._insert(new)
-        to_datetime, utc = datetime.fromtimestamp, timezone.utc
-        stored = [
-            StoredJob(job.id, "waiting", to_datetime(job.run_at, utc), 0, job.key, *job.call[:3])
-            for job in new
-        ]
-        if controlled:
-            return [self._describe(*pair, skipped) for pair in zip(new, stored, strict=True)]
-        return stored
+    def _accept(self, job: Job) -> None:
+        """A subclass sees here each new job that has options. It may raise InvalidJob."""
 
-    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
-        """For each job that was skipped, return the id of the one that waits in its place."""
-        me, ours, others = self._assign(jobs, keyed_too=True)
-        reserved = [(queue, own, queue.reserve(me, own)) for queue, own in ours.items()]
-        let_through, skipped = set[str](), dict[str, str]()
-        try:
-            if any(job.controls and job.keyed for job in jobs):
-                let_through, skipped = self.store.keys.insert(jobs)
-            else:
-                self.store.insert(jobs)
-        except BaseException:
-            for queue, own, reservation in reserved:
-                queue.drop(reservation)
-                queue.arm_stored(me, own)  # they may have been stored all the same
-            raise
-        for queue, own, reservation in reserved:
-            queue.take_stored(me, own, reservation)
-        self._announce([job for job in others if not job.keyed])
-        self._left_unowned(let_through)
-        return skipped
-
-    def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        me, ours, others = self._assign(jobs, keyed_too=False)
-
-        def committed() -> None:
-            for queue, own in ours.items():
-                queue.arm_stored(me, own)
-            self._announce([job for job in others if not job.keyed])
-            self._changes.settle({job.key for job in others if job.keyed})
-
-        self.store.insert_in(session, jobs, committed)
-
-    def _assign(
-        self, jobs: Sequence[NewJob], *, keyed_too: bool
-    ) -> tuple[str, dict[Queue, list[NewJob]], list[NewJob]]:
-        """Make our engine the owner of what it can run. Return its id, those jobs, and the rest."""
-        engine = self._engine
-        me, queues = "", {}
-        if engine and not engine.intakes:
-            me, queues = engine.node_id, engine.queues
-        ours: dict[Queue, list[NewJob]] = defaultdict(list)
-        others: list[NewJob] = []
-        usual = queues.get(DEFAULT_QUEUE)
-        for job in jobs:
-            queue = usual
-            if job.controls is not None:
-                queue = None if job.keyed and not keyed_too else queues.get(job.line)
-            job.owner, job.captured_at = me if queue else None, None
-            (ours[queue] if queue else others).append(job)
-        return me, ours, others
-
-    def _announce(self, jobs: Sequence[NewJob]) -> None:
-        """Heartbeats find the jobs that are due later in good time, unless they have a limit."""
-        if not jobs:
-            return
-        now = self.store.clock.latest()
-        soon = now + 2 * self.settings.heartbeat_interval
-        lines = {job.line for job in jobs if job.run_at <= soon or job.line != job.queue}
-        if self._engine is None and all(job.run_at >= now - NEW_FOR for job in jobs):
-            announce_unowned(self.store, lines, Hint.NEW_JOBS)
-        else:
-            self._left_unowned(lines)
-
-    def _describe(self, job: NewJob, stored: StoredJob, skipped: dict[str, str]) -> StoredJob:
-        if controls := job.controls:
-            stored.queue, stored.priority = controls.queue, controls.priority
-            stored.serial = controls.serial
-            stored.limit = controls.limit and Limit(*controls.limit)
-        if job.id in skipped:
-            stored.id = skipped[job.id]
-            with contextlib.suppress(SchedulerError):  # the write itself has succeeded
-                return self.store.get(stored.id) or stored
-        return stored
-
-    def _session(self, given: Session | None) -> Session | None:
-        if given is not None and not self.store.joins_transactions:
+    def _transaction(self, session: Transaction) -> Transaction:
+        if session is not None and not self.store.joins_transactions:
             raise InvalidJob(NO_SESSIONS)
-        session = self.session_provider() if given is None and self.session_provider else given
+        if session is None and self.session_provider:
+            session = self.session_provider()
         if session is not None:
             awaiting.refuse_async(session, "mistral_sched.aio.create_async_scheduler")
         return session
 
-    def _left_unowned(self, queues: Collection[str]) -> None:
-        if queues and (engine := self._engine):
-            engine.left_unowned(queues)
+    def _store_jobs(self, jobs: list[Job], tx: Transaction) -> list[StoredJob]:
+        if not jobs:
+            return []
+        stored = list(map(views.scheduled_job, jobs))
+        if tx is not None:
+            if engine := self._engine:
+                engine.assign(jobs)
+            self.store.insert(jobs, tx)
+            self.store.after_commit(tx, lambda: self._notify_stored(jobs))
+        elif len(jobs) == 1 and jobs[0].state is not State.HELD_NEW:
+            self._group_commit.write(jobs[0])
+        elif skipped := self._insert(jobs):
+            return [self._in_place_of(j, skipped[j.id]) if j.id in skipped else j for j in stored]
+        return stored
+
+    def _insert(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """For each job that was skipped, return the id of the one that waits in its place."""
+        if engine := self._engine:
+            return engine.insert(jobs)
+        unkeyed = [job for job in jobs if job.state is not State.HELD_NEW]
+        if len(unkeyed) == len(jobs):
+            self.store.insert(jobs)
+            self._notify_jobs_available(jobs)
+            return {}
+        available, skipped = holds.insert_keyed(self.store, jobs)
+        self._notify_jobs_available([*unkeyed, *available])
+        return skipped
+
+    def _in_place_of(self, skipped: StoredJob, waiting_id: str) -> StoredJob:
+        skipped.id = waiting_id
+        with contextlib.suppress(SchedulerError):  # the write itself has succeeded
+            return views.get_job(self.store, waiting_id) or skipped
+        return skipped
+
+    def _notify_stored(self, jobs: Sequence[Job]) -> None:
+        """A caller's transaction takes no key's lock, so keys are settled once it has committed."""
+        keyed = [job for job in jobs if job.state is State.HELD_NEW]
+        self._notify_jobs_available(
+            [*jobs, *holds.release_after(self.store, keyed)] if keyed else jobs
+        )
+
+    def _notify_jobs_available(self, jobs: Sequence[Job]) -> None:
+        if engine := self._engine:
+            engine.notify_jobs_available(jobs)
         else:
-            announce_unowned(self.store, queues)
+            announce_jobs(self.store, self.settings, jobs)
 
     # Changing.
 
-    def cancel(self, id: str, *, session: Session | None = None) -> bool:
+    def cancel(self, id: str, *, session: Transaction = None) -> bool:
         """Remove a waiting job. True means that it will not start, once any session commits.
 
         For a job that has started, or is about to, the answer is False. It sees `should_stop`, and
         never starts again.
         """
-        session = self._session(session)
-        return self._changes.cancel(_check_id(id), session, self._engine)
+        tx, job_id = self._transaction(session), _check_id(id)
+        engine = self._engine if tx is None else None
+        with engine.holding_back(job_id) if engine else contextlib.nullcontext():
+            return bool(self._cancel(self.store.get([job_id], tx), tx))
 
     def reschedule(
         self,
@@ -395,20 +314,21 @@ class Scheduler(ForkAware):
         run_after: float | timedelta | None = None,
         run_at: datetime | None = None,
         *,
-        session: Session | None = None,
+        session: Transaction = None,
     ) -> bool:
         """Move a waiting job to `run_after` from now, or to `run_at`. Return whether it waited."""
         if (run_after is None) == (run_at is None):
             raise InvalidJob("give either run_after or run_at")
-        self.store.clock.sync(_CLOCK_SYNC_AGE)
+        clock = self.store.clock
+        clock.sync(_CLOCK_SYNC_AGE)
         when = SchedulerJob(0 if run_after is None else run_after, run_at=run_at)
-        due = due_time(when, self.store.clock.earliest(), self.store.clock.latest())
-        session = self._session(session)
-        return self._changes.reschedule(_check_id(id), due, session)
+        due, tx = due_time(when, clock.earliest(), clock.latest()), self._transaction(session)
+        jobs = self.store.get([_check_id(id)], tx)
+        return bool(self._change(jobs, lambda job: changes.reschedule(job, due), tx))
 
     def retry(self, id: str) -> bool:
         """Run a failed job again now, with all its attempts. Return whether there was one."""
-        return self._changes.retry(_check_id(id))
+        return bool(self._retry(self.store.get([_check_id(id)]), None))
 
     def cancel_all(
         self,
@@ -416,14 +336,14 @@ class Scheduler(ForkAware):
         key: str | None = None,
         queue: str | None = None,
         func_name: str | Callable[..., object] | None = None,
-        session: Session | None = None,
+        session: Transaction = None,
     ) -> int:
         """As `cancel`, for the jobs that match every filter. Return how many will not start.
 
         Without a session, it commits a thousand jobs at a time.
         """
-        selection = self._selection(key, queue, func_name)
-        return self._changes.cancel_all(self._groups(), selection, self._session(session))
+        where, tx = self._filter(NOT_FAILED, key, queue, func_name), self._transaction(session)
+        return self._cancel(self.store.find(where, None, tx).jobs, tx)
 
     def retry_all(
         self,
@@ -431,38 +351,73 @@ class Scheduler(ForkAware):
         key: str | None = None,
         queue: str | None = None,
         func_name: str | Callable[..., object] | None = None,
-        session: Session | None = None,
+        session: Transaction = None,
     ) -> int:
         """As `retry`, for the failed jobs that match every filter. Return how many."""
-        selection = self._selection(key, queue, func_name)
-        return self._changes.retry_all(self._groups(), selection, self._session(session))
-
-    def _selection(self, key: object, queue: object, func_name: object) -> Selection:
-        if (key, queue, func_name) == (None, None, None):
-            raise InvalidJob("that would change every job; give a key, a queue or a function")
-        return Selection(
-            check_key(key),
-            None if queue is None else check_queue(queue),
-            None if func_name is None else self._encoder.name_of(func_name),
-        )
-
-    def _groups(self) -> Groups:
-        if self.store.groups is None:
-            raise InvalidJob("this store has no cancel_all or retry_all; use a SQL store, or etcd")
-        return self.store.groups
+        where, tx = self._filter(FAILED, key, queue, func_name), self._transaction(session)
+        return self._retry(self.store.find(where, None, tx).jobs, tx)
 
     def purge(self, older_than: float | timedelta = 0) -> int:
         """Remove the jobs that failed at least so long ago. Return how many."""
         age, total = seconds("older_than", older_than), 0
-        while count := self.store.purge(age, self.settings.batch_size):
+        while count := purge_failed(self.store, age, self.settings.batch_size):
             LOG.info("Purged %d failed job(s), on request", count)
             total += count
         return total
 
+    def _filter(
+        self, among: tuple[State, ...], key: object, queue: object, func_name: object
+    ) -> Filter:
+        if (key, queue, func_name) == (None, None, None):
+            raise InvalidJob("that would change every job; give a key, a queue or a function")
+        return Filter(
+            states=among,
+            key=check_key(key),
+            queues=() if queue is None else (_check_queue(queue),),
+            func_name=None if func_name is None else self._encoder.name_of(func_name),
+        )
+
+    def _cancel(self, jobs: Sequence[Job], tx: Transaction) -> int:
+        self.store.clock.sync(_CLOCK_SYNC_AGE)
+        now, settings = self.store.clock.earliest(), self.settings
+        edits = self._change(jobs, lambda job: changes.cancel(job, now, settings), tx)
+        return sum(edit.changes is None for edit in edits)
+
+    def _retry(self, jobs: Sequence[Job], tx: Transaction) -> int:
+        self.store.clock.sync(_CLOCK_SYNC_AGE)
+        now = self.store.clock.earliest()
+        return len(self._change(jobs, lambda job: changes.retry(job, now), tx))
+
+    def _change(
+        self, jobs: Sequence[Job], rule: Callable[[Job], Edit | None], tx: Transaction
+    ) -> list[Edit]:
+        """Return the edits made. Those concerned are told, even if a later batch fails."""
+        made: list[Edit] = []
+        try:
+            for index, some in enumerate(batched(jobs, _BATCH)):
+                if index and tx is None:  # a caller's transaction keeps its locks anyway
+                    time.sleep(self.store.pause_between_batches)
+                made += change_jobs(self.store, some, rule, tx)
+        finally:
+            if made and tx is None:
+                self._notify_changed(made)
+            elif made:
+                self.store.after_commit(tx, lambda: self._notify_changed(made))
+        return made
+
+    def _notify_changed(self, edits: Sequence[Edit]) -> None:
+        changed = [edit.job.changed(edit.changes) for edit in edits if edit.changes]
+        if any(job.running for job in changed):
+            self._tell_to_stop()
+        if any(edit.record for edit in edits):
+            self.results.note_ended()
+        released = holds.release_after(self.store, [e.job for e in edits if not e.job.running])
+        self._notify_jobs_available([*(job for job in changed if not job.running), *released])
+
     def _tell_to_stop(self) -> None:
         if engine := self._engine:
             engine.check_captures()
-        self.store.announce(Hint.CANCEL)
+        self.store.notifier.send(Hint.CANCEL)
 
     # Recurring jobs.
 
@@ -483,67 +438,38 @@ class Scheduler(ForkAware):
         `catch_up`, ticks that were missed make one run, and without it none. The runs carry no
         request context.
         """
-        job_id, call = schedule_id(name), self._encoder.encode(job, None)
+        call = self._encoder.encode(job, None)
         if job.run_after or job.run_at is not None:
             raise InvalidJob("a recurring job is timed by cron or every; drop run_after and run_at")
-        if (cron is None) == (every is None):
-            raise InvalidJob("give either cron or every")
-        if type(catch_up) is not bool:
-            raise InvalidJob(f"catch_up must be True or False, not {reprlib.repr(catch_up)}")
-        interval = None if every is None else seconds("every", every, least=MIN_EVERY)
-        cron = None if cron is None else respell(cron)
-        recurrence = Recurrence(name, cron, interval, zone_name(timezone), catch_up)
-        if every is not None and recurrence.timezone != "UTC":
-            raise InvalidJob(
-                "every counts elapsed time, so timezone would have no effect; drop timezone, or "
-                "use cron to keep to a local hour"
-            )
-        if cron is not None and is_ambiguous(cron):
-            raise InvalidJob(
-                f"cron {reprlib.repr(cron)} is ambiguous: of six fields, some programs read the "
-                "first as seconds, and others the last as seconds or as the year. "
-                f"{FIVE_FIELDS}; for less than a minute, use every"
-            )
-        key = check_key(job.key)
-        controls = (controls_of(job, key) or PLAIN)._replace(key=key, recurrence=recurrence)
+        schedule = Schedule(
+            check_name(name),
+            new_ids(1)[0],
+            *check_times(cron, every, timezone, catch_up),
+            *call,
+            check_key(job.key),
+            *columns_of(job),
+        )
         self.store.clock.sync(0)
-        now = self.store.clock.latest()
-        schedule = NewJob(job_id, recurrence.next_after(now, now), None, call, controls=controls)
-        self._check_controls(schedule.controls or PLAIN)
-        if self.store.schedules.put(schedule):
-            self._left_unowned([schedule.queue])
+        if tick := schedules.put(self.store, schedule, self.store.clock.latest()):
+            self._notify_jobs_available([tick])
 
     def remove_recurring(self, name: str) -> bool:
         """Return whether there was such a schedule. Its runs are left, but for missed ticks."""
-        removed = self.store.schedules.remove(schedule_id(name))
-        if self.store.admission:
-            pauses.resume(self.store.admission, pauses.SCHEDULE, schedule_id(name))
-        last_runs.forget(self.store, schedule_id(name))
-        missed_runs.drop(self.store)
+        removed = schedules.remove(self.store, check_name(name))
+        schedules.drop_missed_runs(self.store)
         return removed
 
     def list_recurring(self) -> list[RecurringJob]:
         """All the schedules, by name."""
-        return recurring.listed(self.store)
+        return views.recurring_jobs(self.store)
 
     def run_recurring(self, name: str) -> StoredJob | None:
         """Make one run now, even if paused, and move no tick. None if it does not exist."""
-        if (schedule := self._find_schedule(name)) is None:
+        if (schedule := schedules.read(self.store, check_name(name))) is None:
             return None
         self.store.clock.sync(0)
-        controls = Controls.from_json(schedule.controls or "")
-        run = named_run(schedule.call, controls, self.store.clock.earliest())
-        context = envelope.with_header(run.call.context, envelope.REQUESTED_HEADER, "")
-        run.call = run.call._replace(context=context)
-        last_runs.expect(self.store, schedule.id, run)
-        if run.controls:
-            self._check_controls(run.controls)
-        return self._store_jobs([run], None)[0]
-
-    def _find_schedule(self, name: str) -> JobRecord | None:
-        wanted = schedule_id(name)
-        nearby = self.store.archive.dump(wanted[:-1], 1)  # no other hash is so nearly the same
-        return next((record for record in nearby if record.id == wanted), None)
+        run = run_of(schedule, self.store.clock.earliest(), requested=True)
+        return self._store_jobs([run], self._transaction(None))[0]
 
     # Pauses.
 
@@ -555,34 +481,27 @@ class Scheduler(ForkAware):
         Raises:
             SchedulerError: A live one has not confirmed the pause in time. The pause stays.
         """
-        note = pauses.pause(self._admission(), pauses.QUEUE, check_queue(name))
-        wait_until_known(self.store, self.settings, name, note, self._spread_pauses())
+        pauses.set_paused(self.store, _check_queue(name), paused=True)
+        pauses.wait_until_known(self.store, self.settings, name, self._spread_pauses())
 
     def resume_queue(self, name: str) -> None:
         """Undo `pause_queue`, if it was called."""
-        pauses.resume(self._admission(), pauses.QUEUE, check_queue(name))
+        pauses.set_paused(self.store, _check_queue(name), paused=False)
         self._spread_pauses()
+
+    def _spread_pauses(self) -> str | None:
+        """Return the id of this process's engine, which knows at once."""
+        self.store.notifier.send(Hint.NODES)
+        engine = self._engine
+        return engine.read_pauses() if engine else None
 
     def pause_recurring(self, name: str) -> bool:
         """Drop the schedule's ticks until it is resumed. Return whether it exists."""
-        admission = self._admission()
-        if exists := self._find_schedule(name) is not None:
-            pauses.pause(admission, pauses.SCHEDULE, schedule_id(name))
-        return exists
+        return schedules.set_paused(self.store, check_name(name), paused=True)
 
     def resume_recurring(self, name: str) -> bool:
         """Go on from the next tick. Return whether there is such a schedule."""
-        pauses.resume(self._admission(), pauses.SCHEDULE, schedule_id(name))
-        return self._find_schedule(name) is not None
-
-    def _admission(self) -> Admission:
-        return self.store._require_admission()
-
-    def _spread_pauses(self) -> str:
-        """Return the id of this process's engine, which knows at once."""
-        self.store.announce(Hint.NODES)
-        engine = self._engine
-        return engine.read_pauses() if engine else ""
+        return schedules.set_paused(self.store, check_name(name), paused=False)
 
     # Looking.
 
@@ -593,32 +512,38 @@ class Scheduler(ForkAware):
         running jobs and `processing=False` waiting ones. Jobs scheduled in the transaction that
         `session_provider` returns count too.
         """
-        checked = Filters()
-        if "key" in filters:
-            checked["key"] = check_key(filters.pop("key"))
-        processing = filters.pop("processing", None)
-        if filters or processing not in (None, True, False):
+        processing = filters.get("processing")
+        if filters.keys() - {"key", "processing"} or processing not in (None, True, False):
             raise InvalidJob("has_scheduled_jobs takes only key=<text> and processing=<bool>")
-        if processing is not None:
-            checked["processing"] = bool(processing)
-        return self.store.exists(checked, self._session(None))
+        where = Filter(states=NOT_FAILED)
+        if processing:
+            where = views.IN_STATE["running"]
+        elif processing is not None:
+            # A job that was cancelled as it ran may wait again, but only to be dropped.
+            where = views.IN_STATE["waiting"]._replace(cancelled=False)
+        if "key" in filters:
+            key = check_key(filters["key"])
+            where = where._replace(has_key=False) if key is None else where._replace(key=key)
+        return self.store.exists(where, self._transaction(None))
 
     def get(self, id: str) -> StoredJob | None:
         """The job, or None if it has finished or never was."""
-        return self.store.get(_check_id(id))
+        return views.get_job(self.store, _check_id(id))
 
     def list_jobs(
-        self, state: State | None = None, key: str | None = None, limit: int = 100
+        self, state: public.State | None = None, key: str | None = None, limit: int = 100
     ) -> list[StoredJob]:
         """The first `limit` jobs in due order, of one state and one key if those are given."""
-        if state not in (None, *get_args(State)):
+        if state not in (None, *get_args(public.State)):
             raise InvalidJob(f"state must be waiting, running or failed, not {state!r}")
-        return self.store.find(Search(state, check_key(key)), _check_limit(limit)).jobs
+        where = views.IN_STATE[state]._replace(key=check_key(key))
+        page = self.store.find(where, _check_limit(limit), whole=True)
+        return list(map(views.stored_job, page.jobs))
 
     def backlog(self) -> dict[str, int]:
         """For each queue in use, how many jobs are due and wait. Counting stops at 10,000."""
         jobs = dict.fromkeys(self.settings.workers_by_queue, 0)
-        for tally in self.store.census(_MAX_COUNTED).tallies:
+        for tally in self.store.count(Filter(), _MAX_COUNTED).tallies:
             jobs.setdefault(tally.queue, 0)
             if tally.stage == "due":
                 jobs[tally.queue] += tally.jobs
@@ -633,7 +558,6 @@ class Scheduler(ForkAware):
             TimeoutError: It had not ended after `timeout` seconds.
             SchedulerError: It is done, but its result could not be kept.
         """
-        self._history("result")
         return self.results.wait_for(_check_id(id), timeout)
 
     def history(
@@ -646,14 +570,10 @@ class Scheduler(ForkAware):
         limit: int = 100,
     ) -> list[FinishedJob]:
         """The records of the finished jobs that match every filter, latest first."""
-        if recurring is not None:
-            schedule_id(recurring)  # raises for a name that no schedule can have
+        recurring = None if recurring is None else check_name(recurring)
         function = None if func_name is None else self._encoder.name_of(func_name)
         lookup = Lookup(None if id is None else _check_id(id), check_key(key), function, recurring)
-        return list(map(describe, self._history("history").find(lookup, _check_limit(limit))))
-
-    def _history(self, feature: str) -> History:
-        return self.store._require_history(feature)
+        return list(map(views.finished_job, self.store.history(lookup, _check_limit(limit))))
 
     def wait(self, id: str, timeout: float | None = None) -> None:
         """Return when the job is gone. This polls the store: it suits tests and scripts.
@@ -678,6 +598,12 @@ def _check_limit(limit: object) -> int:
     if type(limit) is not int or not 0 < limit < 2**31:
         raise InvalidJob(f"limit must be a positive whole number, not {limit!r}")
     return limit
+
+
+def _check_queue(name: object) -> str:
+    if not (isinstance(name, str) and QUEUE_NAME.fullmatch(name)):
+        raise InvalidJob(f"the name of a queue is {QUEUE_RULE}")
+    return str.__str__(name)
 
 
 def _check_id(job_id: object) -> str:

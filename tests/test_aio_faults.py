@@ -147,7 +147,7 @@ def test_a_scheduler_moves_to_a_second_loop_only_once_the_first_is_closed(url):
         first.run_until_complete(start_and_run())
     asyncio.run(start_and_run())
     scheduler.sync.stop(graceful=True)
-    assert scheduler.sync.store.registry.nodes() == []
+    assert scheduler.sync.store.nodes() == []
 
 
 @in_a_loop
@@ -208,7 +208,7 @@ def test_a_start_that_runs_out_of_threads_leaves_nothing(url, monkeypatch, optio
             break
         started = itertools.repeat(-1)
         assert not scheduler.health().started
-        assert scheduler.store.registry.nodes() == []
+        assert scheduler.store.nodes() == []
         scheduler.store.close()
         wait_until(lambda: ours() <= before)
     started = itertools.repeat(-1)

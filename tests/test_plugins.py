@@ -28,9 +28,9 @@ MODULE = """
         def __init__(self, connection, settings, clock):
             super().__init__(connection.replace("acme", "sqlite", 1), settings, clock)
 
-        def complete(self, captures):
+        def change(self, *args, **kwargs):
             used.add("store")
-            return super().complete(captures)
+            return super().change(*args, **kwargs)
 
     class AcmeCoordinator(Coordinator):
         def __init__(self, store, settings):

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from mistral_sched.records import FAILED, Edit, Finished, Job, State
+from mistral_sched.config.settings import Settings
+from mistral_sched.records import FAILED, Edit, Job, State
 from mistral_sched.rules import states
+from mistral_sched.rules.outcomes import record_of
 
 
-def cancel(job: Job, record: Finished | None) -> Edit | None:
-    """A waiting job is removed. A running one is marked, so that it stops and never starts again."""
+def cancel(job: Job, now: float, settings: Settings) -> Edit | None:
+    """A waiting job is removed. A running one is marked, so that it stops for good."""
     if job.tick or job.state in FAILED:
         return None
     if job.running:
         return None if job.cancelled else Edit(job, {"cancelled": True})
-    return Edit(job, None, record)
+    return Edit(job, None, record_of(job, "cancelled", now, settings))
 
 
 def reschedule(job: Job, run_at: float) -> Edit | None:

@@ -1,24 +1,34 @@
 """Schedules: when one ticks, what a tick makes, and which of its runs count as missed.
 
-A schedule's next tick is a job with the schedule's id, so engines own and capture it like any other.
+A schedule's next tick is a job with the schedule's id, which engines capture like any other.
 """
 
 from __future__ import annotations
 
 import contextlib
 import json
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta, tzinfo
 from typing import Any
 
 from mistral_sched.calls.tracebacks import headline
-from mistral_sched.controls import from_json, readable, to_json
+from mistral_sched.controls import MIN_EVERY, from_json, readable, seconds, to_json
+from mistral_sched.errors import InvalidJob
 from mistral_sched.records import Call, Edit, Finished, Job, Schedule, Secret, State, new_ids
-from mistral_sched.recurrence.cron import next_match
-from mistral_sched.recurrence.zones import load_zone
+from mistral_sched.recurrence import (
+    FIVE_FIELDS,
+    is_ambiguous,
+    load_zone,
+    next_match,
+    respell,
+    zone_name,
+)
 from mistral_sched.rules import states
 
 MISSED_AFTER = 60.0
 """A tick is missed once it is this late, or once the next is due."""
+_MAX_NAME = 200
 _MAX_TEXT = 1000
 _AFRESH: dict[str, Any] = {
     "owner": None,
@@ -29,6 +39,38 @@ _AFRESH: dict[str, Any] = {
     "failed_at": None,
     "error": None,
 }
+
+
+def check_name(name: object) -> str:
+    if not (isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()):
+        raise InvalidJob(
+            f"name must be 1 to {_MAX_NAME} printable characters, not {reprlib.repr(name)}"
+        )
+    return str.__str__(name)
+
+
+def check_times(
+    cron: str | None, every: float | timedelta | None, timezone: str | tzinfo, catch_up: bool
+) -> tuple[str | None, float | None, str, bool]:
+    """Return them in the form that is stored."""
+    if (cron is None) == (every is None):
+        raise InvalidJob("give either cron or every")
+    if type(catch_up) is not bool:
+        raise InvalidJob(f"catch_up must be True or False, not {reprlib.repr(catch_up)}")
+    interval = None if every is None else seconds("every", every, least=MIN_EVERY)
+    cron, zone = None if cron is None else respell(cron), zone_name(timezone)
+    if every is not None and zone != "UTC":
+        raise InvalidJob(
+            "every counts elapsed time, so timezone would have no effect; drop timezone, or "
+            "use cron to keep to a local hour"
+        )
+    if cron is not None and is_ambiguous(cron):
+        raise InvalidJob(
+            f"cron {reprlib.repr(cron)} is ambiguous: of six fields, some programs read the "
+            "first as seconds, and others the last as seconds or as the year. "
+            f"{FIVE_FIELDS}; for less than a minute, use every"
+        )
+    return cron, interval, zone, catch_up
 
 
 def next_tick(schedule: Schedule, now: float, last: float) -> float:

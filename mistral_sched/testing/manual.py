@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from mistral_sched.calls.application import calling_package
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import load_settings
-from mistral_sched.controls import Controls, queue_of
 from mistral_sched.controls import seconds as check_seconds
 from mistral_sched.engine import current
 from mistral_sched.engine.engine import Engine
@@ -21,15 +20,16 @@ from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.errors import ConfigError, SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE, JobContext
 from mistral_sched.listeners import Listener
-from mistral_sched.records import SCHEDULE_PREFIX, Claimant, Timer
+from mistral_sched.records import Job, PausedQueue, Schedule, Timer
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.stores import limits, open_store, pauses
+from mistral_sched.stores import open_store
+from mistral_sched.stores.base import Unowned, Urgent
+from mistral_sched.stores.queries import Filter
 
 if TYPE_CHECKING:
     import sqlalchemy
 
 _OWNER = "manual"  # never registered, so whatever it owns can be adopted again
-_MAX_KEYS = 1000
 _TIES = 20
 """A store may pick any of the jobs that are due together, so we take several and choose."""
 
@@ -105,39 +105,29 @@ class ManualScheduler(Scheduler):
         assert isinstance(queue.pool, ThreadPool)
         if queue.busy or current.running_engine() is self._manual:
             raise SchedulerError("run_due() and wait() cannot be called while a job is running")
-        self._queues |= {job.queue for job in self.list_jobs("waiting", limit=limit)}
-        self._queues |= {schedule.queue for schedule in self.list_recurring()}
+        self._queues |= {tally.queue for tally in self.store.count(Filter(), limit).tallies}
+        self._queues |= {schedule.queue for schedule in self.store.read(Schedule)}
         while timer := self._next_due():
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
             queue.capture([timer])
             _outside_any_event_loop(queue.pool.run_once)
-            self._manual.starts.finish()
             self._manual.recorder.hurry()
             self._manual.recorder.run_once()
-            ran += not timer.id.startswith(SCHEDULE_PREFIX)
+            ran += not timer.tick
         return ran
 
     def _next_due(self) -> Timer | None:
-        store, due = self.store, []
-        self._changes.settle(store.keys.neglected(_MAX_KEYS))
-        paused = pauses.among(pauses.stored(store), pauses.QUEUE)
-        for queue in sorted({*self._queues, *self._lines_with_room()}):
-            if queue_of(queue) in paused:
-                continue
-            me = Claimant(_OWNER, queue)
-            due += store.adopt_urgent(me, _TIES) or store.adopt(me, 0, self._clock.now, _TIES)
+        queues = sorted(self._queues - {paused.name for paused in self.store.read(PausedQueue)})
+        self._manual.releaser.release_due(queues)
+        due, take, until_now = [], self.store.take, Unowned(0, self._clock.now)
+        for queue in queues:
+            due += take(_OWNER, queue, Urgent(), _TIES) or take(_OWNER, queue, until_now, _TIES)
         return min(due, key=lambda timer: (-timer.priority, timer), default=None)
 
-    def _lines_with_room(self) -> Iterator[str]:
-        for head in limits.heads(self.store) if self.store.admission else ():
-            limit = Controls.from_json(head.controls).limit
-            if limit and self._manual.limits.usage(limit).room(limit, self._clock.now):
-                yield head.line
-
-    def _check_controls(self, controls: Controls) -> None:
-        super()._check_controls(controls)
-        self._queues.add(controls.queue)
+    def _notify_jobs_available(self, jobs: Sequence[Job]) -> None:
+        self._queues |= {job.queue for job in jobs}
+        super()._notify_jobs_available(jobs)
 
     def start_on(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Does nothing, so that code under test may call `start`."""

@@ -5,7 +5,9 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from mistral_sched import InvalidJob, SchedulerJob, current_job
-from mistral_sched.stores import missed_runs
+from mistral_sched.records import Schedule
+from mistral_sched.stores import schedules
+from mistral_sched.stores.base import Changes
 from mistral_sched.testing import ManualScheduler
 from tests.support.manual import ManualClock, ManualEngine
 
@@ -71,10 +73,9 @@ def test_ticks_that_lacked_their_code_are_missed_ticks(manual, roll_back, catch_
 def test_runs_that_an_older_version_kept_do_not_flood(
     manual, roll_back, monkeypatch, removed, runs
 ):
-    for store in ("sql", "etcd"):
-        monkeypatch.setattr(f"mistral_sched.stores.{store}.schedules._PAGE", 2)
+    monkeypatch.setattr(schedules, "_BATCH", 2)
     with monkeypatch.context() as older:
-        older.setattr(missed_runs, "drop", lambda *_: None)
+        older.setattr(schedules, "drop_missed_runs", lambda *_: None)
         manual.add_recurring("n", MISSING, every=HOUR)
         tick(manual, 6)
         if removed:
@@ -151,9 +152,8 @@ def test_an_interval_is_refused_a_zone_but_one_that_was_stored_ticks(manual):
     with pytest.raises(InvalidJob, match="drop timezone, or use cron"):
         manual.add_recurring("n", NOTE, every=HOUR, timezone="Europe/Oslo")
     manual.add_recurring("n", NOTE, every=HOUR)
-    old = manual._find_schedule("n")
-    manual.remove_recurring("n")
-    manual.store.archive.restore([old._replace(controls=old.controls.replace("UTC", "Asia/Tokyo"))])
+    [old] = manual.store.read(Schedule)
+    manual.store.decide(["schedule/n"], lambda _: Changes(put=[old._replace(timezone="Asia/Tokyo")]))
     tick(manual)
     manual.advance(HOUR - 1)
 
