@@ -34,8 +34,9 @@ from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Call, Failure
 from mistral_sched.rules.outcomes import keep_for
-from mistral_sched.scheduler import Scheduler, Session
+from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import uncommitted
+from mistral_sched.stores.base import Transaction
 
 _PROGRESS_EVERY = 0.25
 _ENDINGS: dict[type, Ending] = {type(None): "done", Postponed: "postponed", GaveUp: "gave_up"}
@@ -248,7 +249,7 @@ class _ChildJob(CurrentJob):
         self.used_scheduler = True
         return super().scheduler
 
-    def complete(self, session: Session, result: object = None) -> None:
+    def complete(self, session: Transaction, result: object = None) -> None:
         super().complete(session, result)
         self._server.channel.send(messages.Completed())
 
