@@ -51,9 +51,6 @@ class Driver:
         """For the `check` command: try what these queues depend on, and say what was found."""
         return f"executor = {self.settings.executor} has none"
 
-    def close(self) -> None:
-        """Drop idle connections. The driver stays usable."""
-
 
 class Executor(Loop):
     """Has a queue's due jobs run elsewhere. Each waits in the store until a worker captures it."""

@@ -7,7 +7,6 @@ import math
 import zlib
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.engine.engine import Engine
@@ -15,8 +14,8 @@ from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
 from mistral_sched.executors.kubernetes.api import Api, ApiError, Retries
 from mistral_sched.executors.kubernetes.listing import Listing
 from mistral_sched.executors.kubernetes.pods import Marks, Pod
-from mistral_sched.records import NOT_FAILED, Edit, Job, Roster, State
-from mistral_sched.rules.states import waiting_again
+from mistral_sched.records import NOT_FAILED, Edit, Failure, Job, Roster, State
+from mistral_sched.rules import outcomes
 from mistral_sched.stores.editing import change_jobs
 
 LOG = logging.getLogger(__name__)
@@ -287,8 +286,7 @@ def _after_end(job: Job, pod: Pod, fate: str, now: float) -> Edit | None:
             fate = f"{fate}; {pod.last_log_line}"
         return _after_no_start(job, pod, fate)
     if job.attempt == pod.delivery and job.state in NOT_FAILED:  # the crash is counted already
-        unowned = {"owner": None} if job.owner == pod.uid else {}
-        return Edit(job, _shown(reason) | unowned)
+        return outcomes.show_error(job, storable(reason))
     return None
 
 
@@ -296,15 +294,11 @@ def _after_no_start(job: Job, pod: Pod, fate: str) -> Edit:
     if not pod.hindered:
         return _lose_delivery(job, pod, f"its pod {pod.name} {fate}")
     # Nothing is counted, so the job's next pod will have the same name.
-    return Edit(job, _shown(f"its pod never ran it, and {fate}"))
+    return outcomes.show_error(job, storable(f"its pod never ran it, and {fate}"))
 
 
 def _lose_delivery(job: Job, pod: Pod, reason: str) -> Edit:
     """Raising the token and the attempt keeps out a pod that is only late."""
+    crash = outcomes.changes_for(job, outcomes.Outcome("crashed", Failure(storable(reason))), 0)
     attempt = max(job.attempt, pod.delivery)
-    counts = {"token": job.token + 1, "attempt": attempt, "crashes": job.crashes + 1}
-    return Edit(job, waiting_again(job) | counts | _shown(reason) | {"owner": None})
-
-
-def _shown(reason: str) -> dict[str, Any]:
-    return {"error": storable(reason), "failed_at": None}
+    return Edit(job, crash | {"token": job.token + 1, "attempt": attempt, "owner": None})

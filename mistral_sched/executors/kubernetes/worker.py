@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.engine import Engine
-from mistral_sched.engine.outcome import UNSTARTED
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
 from mistral_sched.records import State
+from mistral_sched.rules.outcomes import UNSTARTED
 
 if TYPE_CHECKING:
     from mistral_sched.scheduler import Scheduler
@@ -114,7 +114,7 @@ class PodWorker:
 
     def _enforce_stop(self, attempt: Attempt) -> None:
         """End the pod under a job that was told to stop, and has not within `kill_grace`."""
-        while not (attempt.cancelled or attempt.timed_out or attempt.lost):
+        while not (attempt.job.cancelled or attempt.timed_out or attempt.lost):
             time.sleep(_TICK)
         time.sleep(self._settings.kill_grace)
         self._ending.acquire()

@@ -138,7 +138,7 @@ class Child(ForkAware):
                 attempt.completed = True
                 # A renewal may have found the job gone before we heard why.
                 if attempt.lost and not attempt.timed_out:
-                    attempt.lost, attempt.should_stop = False, attempt.cancelled
+                    attempt.lost, attempt.should_stop = False, attempt.job.cancelled
             if kill_at == math.inf and attempt.should_stop:
                 kill_at = time.monotonic() + self._settings.kill_grace
                 self._send(messages.Stop(attempt.timed_out))

@@ -15,12 +15,12 @@ from mistral_sched.calls.programs import MAIN_NAMES, main_file, main_module
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.drivers import Driver
 from mistral_sched.engine.engine import Engine
-from mistral_sched.engine.outcome import UNSTARTED
 from mistral_sched.engine.pool import Pool, ThreadPool
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import logs
 from mistral_sched.executors.process.child import Child
 from mistral_sched.executors.process.messages import SetUp
+from mistral_sched.rules.outcomes import UNSTARTED
 
 LOG = logging.getLogger(__name__)
 

@@ -255,6 +255,7 @@ class EtcdStore(Store):
         return Diagnosis(self._client.address.prefix, reply.cluster_id)
 
     def close(self) -> None:
+        self.notifier.close()
         self._client.close()
 
 

@@ -325,6 +325,7 @@ class SqlStore(Store):
         return self._db.for_caller(work)
 
     def close(self) -> None:
+        self.notifier.close()
         self._db.close()
 
 
