@@ -78,7 +78,7 @@ def test_heartbeat_finds_a_clients_job(cluster, journal, mute_client):
 
 @pytest.fixture
 def mute_client(cluster, monkeypatch):
-    monkeypatch.setattr(cluster.client.store, "announce", lambda hint: None)
+    monkeypatch.setattr(cluster.client.store.notifier, "send", lambda hint: None)
     return cluster.client
 
 

@@ -168,19 +168,19 @@ def test_the_legacy_scheduler_keeps_and_reports_what_it_cannot_run(cluster, jour
     [
         "{",
         '{"from_the_future": 1}',
-        '{"serial": true, "key": ["k"]}',
-        '{"recurrence": ["n", null, -1, "UTC", true]}',
+        '{"retry": {"attempts": -1}}',
+        '{"limit": ["k"]}',
     ],
 )
-def test_corrupt_controls_fail_their_job_and_free_its_key(url, sql, text):
+def test_corrupt_options_fail_their_job_and_free_its_key(url, sql, text):
     engine = ManualEngine(url, ManualClock())
     job = SchedulerJob(func_name="time.time", key="k", serial=True)
     bad, _ = engine.scheduler.schedule_many([job] * 2)
-    update = sa.text("UPDATE scheduled_jobs SET controls = :text WHERE id = :id")
+    update = sa.text("UPDATE scheduled_jobs SET options = :text WHERE id = :id")
     sql.execute(update, {"text": text, "id": bad.id})
     for _ in range(3):
         engine.turn()
     (kept,) = engine.scheduler.list_jobs()
     engine.stop()
     assert (kept.id, kept.attempt) == (bad.id, 0)
-    assert "controls are corrupt" in kept.error
+    assert "options are corrupt" in kept.error

@@ -82,7 +82,7 @@ def test_a_retry_waits_for_the_call(cluster, journal, kind):
     why = Inspector(scheduler.store, scheduler.settings).job(stored.id)["reason"]
     assert why.code == ("running" if kind == "serial" else "timed_out")
     assert_the_second_follows_the_first(journal)
-    wait_until(lambda: not scheduler.store.admission.note(f"lingering/{stored.id}"))
+    wait_until(lambda: not any(job.lingers_on for job in scheduler.store.get([stored.id])))
 
 
 @pytest.mark.stores("sqlite")
@@ -116,7 +116,7 @@ def test_a_retry_by_hand_on_another_engine_waits_too(cluster, journal, then):
     wait_until_timed_out(other, stored)
     due = other.get(stored.id).run_at
     wait_until(lambda: other.get(stored.id).run_at > due, message="it to be put off again")
-    assert not other._engine.recorder.tally  # which a node reports as failures
+    assert other._engine.membership.report.take()["failed"] == 0
     assert len(journal.events("start", "stuck")) == 1
     if then == "it returns":
         assert_the_second_follows_the_first(journal)
@@ -133,7 +133,7 @@ def fail():
 @pytest.mark.any_store
 def test_a_job_that_is_cancelled_as_it_is_put_off_has_not_failed(url, monkeypatch):
     manual = ManualEngine(url, ManualClock())
-    monkeypatch.setattr(manual.engine.recorder.lingering, "holds_back", lambda _: True)
+    monkeypatch.setattr(manual.engine.timeouts, "lingers", lambda _: True)
     job = SchedulerJob.call(fail).options(timeout=60, retry=Retry(2, delay=0))
     stored = manual.scheduler.schedule(job)
     manual.turn()

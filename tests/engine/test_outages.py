@@ -5,7 +5,8 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from mistral_sched.stores.sql.migrate import upgrade
+from mistral_sched.config.settings import load_settings
+from mistral_sched.stores import store_class
 from tests.support import jobs
 from tests.support.clusters import NO_HEARTBEATS, column, members, on_servers, outlast_the_grace
 from tests.support.engines import LEASE, Cluster
@@ -23,7 +24,7 @@ LOCK_HOLDERS = """
 @pytest.fixture
 def own_cluster(own_server, tmp_path):
     with own_server.database() as url:
-        upgrade(url)
+        store_class(url).migrations(url, load_settings()).upgrade()
         with Cluster(url, tmp_path) as cluster:
             yield cluster
             print(cluster.report())

@@ -7,7 +7,7 @@ import pytest
 from mistral_sched import SchedulerJob
 from mistral_sched.engine.intake import Intake
 from mistral_sched.engine.pool import ThreadPool
-from mistral_sched.records import Claimant
+from mistral_sched.stores.base import Unowned
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 
 
@@ -53,7 +53,7 @@ def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
     for _ in range(5):
         clock.sleep(4)
         peer.stay_alive()
-    assert len(peer.scheduler.store.registry.nodes()) == 1
+    assert len(peer.scheduler.store.nodes()) == 1
 
     job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
     engine.find_work()
@@ -67,7 +67,6 @@ def test_an_evicted_engine_starts_nothing_until_it_has_rejoined(url):
 
 @pytest.mark.stores("sqlite")
 def test_the_end_of_a_tick_does_not_remove_a_schedule_that_has_changed_queues(url):
-    """Each tick is a first attempt, so two captures would share a token."""
     clock = ManualClock()
     engine = ManualEngine(url, clock, queues="default,other")
     scheduler, other = engine.scheduler, engine.engine.queues["other"]
@@ -101,7 +100,7 @@ def test_a_renewal_does_not_disown_a_job_whose_insert_is_under_way(url, monkeypa
 
     monkeypatch.setattr(store, "insert", slow_insert)
     job = engine.scheduler.schedule(SchedulerJob(func_name="time.time"))
-    assert [run.capture.id for run in engine.engine.captures.valid()] == [job.id]
+    assert [attempt.job.id for attempt in engine.engine.captures.valid()] == [job.id]
 
 
 @pytest.mark.stores("sqlite")
@@ -111,8 +110,8 @@ def test_a_worker_starts_one_suspect_however_many_old_messages_come(url):
     client, store = manual_client(url, clock), engine.scheduler.store
     ids = [job.id for job in client.schedule_many([SchedulerJob(func_name="time.time")] * 3)]
     for _ in range(2):
-        store.claim("a dead worker", ids, 0)
-        store.adopt(Claimant("a dead engine"), 0, clock.now, 3)
+        store.capture("a dead worker", ids, 0, from_anyone=True)
+        store.take("a dead engine", "default", Unowned(0, clock.now), 3)
 
     intake = Intake(engine.queue)
     assert (len(intake.claim(ids[:2])), intake.claim(ids[2:])) == (1, [])

@@ -1,6 +1,7 @@
 """The guarantees, under any order of scheduling, time, crashes, steals, stops and switches."""
 
 import collections
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -20,9 +21,12 @@ from hypothesis.stateful import (
 )
 
 from mistral_sched import CaptureLost, SchedulerJob, current_job
+from mistral_sched.config.settings import load_settings
 from mistral_sched.engine import recorder
-from mistral_sched.stores.sql import migrate, schema
-from mistral_sched.stores.sql.table import SqlTable
+from mistral_sched.engine.current import CurrentJob
+from mistral_sched.stores import store_class
+from mistral_sched.stores.sql import schema
+from tests.support.etcd import fresh_prefix
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 
 OPTIONS = {
@@ -47,16 +51,30 @@ def job(number):
     running[-1].run(number)
 
 
+def upgraded(url):
+    store_class(url).migrations(url, load_settings()).upgrade()
+    return url
+
+
 class Cluster(RuleBasedStateMachine):
+    """On etcd there are no transactions to join, and no legacy engines."""
+
     def __init__(self, url):
         super().__init__()
-        self.url = url
+        self.cleanup = contextlib.ExitStack()
         self.clock = ManualClock()
-        self.db = sa.create_engine(url)
-        with self.db.begin() as connection:
-            EFFECTS.create(connection, checkfirst=True)
-            for table in (EFFECTS, *schema.metadata.tables.values()):
-                connection.execute(table.delete())
+        self.db = None
+        if url.startswith("etcd"):
+            url = upgraded(self.cleanup.enter_context(fresh_prefix(url)))
+        else:
+            self.db = sa.create_engine(url)
+            self.cleanup.callback(self.db.dispose)
+            with self.db.begin() as connection:
+                EFFECTS.create(connection, checkfirst=True)
+                for table in (EFFECTS, *schema.metadata.tables.values()):
+                    connection.execute(table.delete())
+                connection.exec_driver_sql(f"DELETE FROM {load_settings().legacy_table}")
+        self.url = url
         self.client = manual_client(url, self.clock, **OPTIONS)
         self.engines = []
         self.due = {}
@@ -77,7 +95,7 @@ class Cluster(RuleBasedStateMachine):
             interruption()
         if self.behaviour[number] == "raises":
             raise RuntimeError("as planned")
-        if self.behaviour[number] == "writes":
+        if self.behaviour[number] == "writes" and self.db:
             with self.db.connect() as connection:
                 connection.execute(EFFECTS.insert(), {"number": number})
                 try:
@@ -116,7 +134,7 @@ class Cluster(RuleBasedStateMachine):
     @precondition(lambda self: len(self.engines) < 3)
     @rule(kind=KINDS)
     def start(self, kind):
-        self.engines.append(self.new_engine(kind))
+        self.engines.append(self.new_engine(kind if self.db else "default"))
 
     @rule(
         pick=st.none() | PICK,
@@ -126,6 +144,7 @@ class Cluster(RuleBasedStateMachine):
     )
     def schedule(self, pick, delays, behaviour, how):
         scheduler = self.client if pick is None or not self.engines else self.engine(pick).scheduler
+        how = how if self.db else "alone"
         numbered = dict(enumerate(delays, start=len(self.behaviour)))
         self.behaviour |= dict.fromkeys(numbered, behaviour)
         jobs = [SchedulerJob(d, None, job, {"number": n}, key=str(n)) for n, d in numbered.items()]
@@ -135,9 +154,9 @@ class Cluster(RuleBasedStateMachine):
             scheduler.schedule_many(jobs)
             return
         with self.db.connect() as connection:
-            scheduler.schedule_many(jobs, session=connection)
             # Without its hook the commit goes unnoticed: the hardest case, and one with no thread.
-            scheduler.store._transactions._open.clear()
+            with mock.patch.object(scheduler.store, "after_commit"):
+                scheduler.schedule_many(jobs, session=connection)
             getattr(connection, how)()
 
     @rule(seconds=st.sampled_from([1, 10, 50]))
@@ -190,10 +209,11 @@ class Cluster(RuleBasedStateMachine):
         assert set(self.due) == known, "lost, or back from a rollback"
         repeated = {n for n, count in self.starts.items() if count > self.attempts.get(n, 1)}
         assert repeated <= self.may_repeat
-        with self.db.connect() as connection:
-            effects = sorted(connection.scalars(sa.select(EFFECTS)))
-        gone = [n for n in self.due if self.behaviour[n] == "writes" and n not in stored]
-        assert effects == [n for n in gone if n in effects or n not in self.may_vanish]
+        if self.db:
+            with self.db.connect() as connection:
+                effects = sorted(connection.scalars(sa.select(EFFECTS)))
+            gone = [n for n in self.due if self.behaviour[n] == "writes" and n not in stored]
+            assert effects == [n for n in gone if n in effects or n not in self.may_vanish]
         for number in [n for n in stored if not self.starts.get(n)][:2]:
             assert self.client.has_scheduled_jobs(key=stored[number].key)
 
@@ -207,7 +227,8 @@ class Cluster(RuleBasedStateMachine):
             self.start("default")
         for _ in range(12):
             self.pass_time(30, self.engines)
-            self.client.store.legacy.release_hung(OPTIONS["captured_job_timeout"])
+            if self.db:
+                self.client.store.release_hung(OPTIONS["captured_job_timeout"])
             self.settle_down()
             if not self.client.has_scheduled_jobs():
                 break
@@ -223,7 +244,7 @@ class Cluster(RuleBasedStateMachine):
             for engine in self.engines:
                 engine.crash()
             self.client.stop()
-            self.db.dispose()
+            self.cleanup.close()
             running.remove(self)
 
 
@@ -256,21 +277,21 @@ def quick_url(url, store_name):
         yield url
         return
     directory = tempfile.mkdtemp(dir="/dev/shm")
-    migrate.upgrade(f"sqlite:///{directory}/jobs.db")
-    yield f"sqlite:///{directory}/jobs.db"
+    yield upgraded(f"sqlite:///{directory}/jobs.db")
     shutil.rmtree(directory)
 
 
 @pytest.mark.timeout(600 * EFFORT)  # a busy machine is slow to give it the processor time
 @pytest.mark.slow
+@pytest.mark.any_store
 def test_guarantees_hold_in_any_history(quick_url, store_name):
     explore(quick_url, examples=40 if store_name == "sqlite" else 10)
 
 
 @pytest.mark.stores("sqlite")
 def test_the_checks_catch_a_missing_fence(quick_url, monkeypatch):
-    complete_in = SqlTable.complete_in
-    monkeypatch.setattr(SqlTable, "complete_in", lambda *args: complete_in(*args) or True)
+    remove_in = CurrentJob._remove_in
+    monkeypatch.setattr(CurrentJob, "_remove_in", lambda *args: remove_in(*args) or True)
     cluster = Cluster(quick_url)
     cluster.start("default")
     cluster.start("default")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
 from mistral_sched import Retry, SchedulerJob, current_job
-from mistral_sched.stores.sql.keys import SqlKeys
+from mistral_sched.rules import keys
 from tests.engine.test_state_machine import EFFORT, PICK, Cluster, explore, job, quick_url, running  # noqa: F401
 
 # ruff: noqa: F811
@@ -146,6 +146,7 @@ class ControlledCluster(Cluster):
 
 @pytest.mark.timeout(600 * EFFORT)
 @pytest.mark.slow
+@pytest.mark.any_store
 def test_controls_hold_in_any_history(quick_url, store_name):
     explore(quick_url, examples=20 if store_name == "sqlite" else 5, machine=ControlledCluster)
 
@@ -154,7 +155,7 @@ def test_controls_hold_in_any_history(quick_url, store_name):
 def test_the_checks_catch_a_turn_that_is_never_passed_on(quick_url, monkeypatch):
     cluster = ControlledCluster(quick_url)
     cluster.schedule_controlled(None, [0, 0], "returns", "a", "add", serial=True, priority=0)
-    monkeypatch.setattr(SqlKeys, "_advance", lambda *_: [])
+    monkeypatch.setattr(keys, "settle", lambda *_: keys.Verdict({}, {}))
     with pytest.raises(AssertionError, match="waiting"):
         cluster.teardown()
 

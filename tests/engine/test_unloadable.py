@@ -3,7 +3,6 @@
 import pytest
 
 from mistral_sched import Limit, Listener, Retry, SchedulerJob
-from mistral_sched.records import Status
 from tests.support.manual import ManualClock, ManualEngine
 
 pytestmark = pytest.mark.any_store
@@ -159,26 +158,13 @@ def test_a_schedule_whose_tick_failed_on_one_engine_ticks_on_another(start, monk
     job = SchedulerJob.call(bill, 1, "gold").options(key="k", serial=True, **controls)
     first.scheduler.add_recurring("n", job, every=10)
     with monkeypatch.context() as host:
-        host.setattr("mistral_sched.recurrence.load_zone", no_such_zone)
+        host.setattr("mistral_sched.rules.schedules.load_zone", no_such_zone)
         poll(first, times=12)
     assert first.scheduler.list_recurring()[0].error == "no zone UTC"
 
     poll(start(), times=12)
 
     assert (ran, first.scheduler.list_recurring()[0].error) == ([1, 1], None)
-
-
-def test_a_schedule_that_an_older_version_left_unsettled_ticks(start):
-    client = start(queues="other").scheduler
-    job = SchedulerJob.call(bill, 1, "gold").options(key="k", if_waiting="skip", serial=True)
-    client.add_recurring("n", job, every=10)
-    record = client._find_schedule("n")
-    client.remove_recurring("n")
-    client.store.archive.restore([record._replace(status=Status.UNSETTLED)])
-
-    poll(start(), times=12)
-
-    assert ran == [1]
 
 
 def test_a_schedules_runs_wait_for_a_peer_that_may_have_their_code(start):
@@ -227,7 +213,7 @@ def test_a_job_with_a_key_goes_to_the_engine_that_revived_it(start, controls):
     new.stay_alive()
 
     new.find_work()
-    new.engine.settler.run_once()  # with no heartbeat, since the old engine's may come first
+    new.release()  # with no heartbeat, since the old engine's may come first
     new.find_work()
     poll(old)
 
