@@ -21,7 +21,7 @@ _KNOWN_TO_0001 = {
 _LOST_BY_0001 = {
     "scheduler_history": "SELECT 'the record of job', id FROM scheduler_history",
     "scheduler_queues": "SELECT 'the pause of queue', name FROM scheduler_queues",
-    "scheduler_schedules": "SELECT 'the pause of', name FROM scheduler_schedules WHERE paused",
+    "scheduler_schedules": "SELECT 'the pause of schedule', name FROM scheduler_schedules WHERE paused",
     "scheduler_notes": "SELECT 'the note', name FROM scheduler_notes WHERE name LIKE 'pause/%'",
 }
 _COLUMNS = ("id", "name", "state", "status", "options", "controls", "queue", "limit_name")

@@ -1,6 +1,8 @@
 """The schema: what the migrations make, and what is said when it is not the one needed."""
 
 import multiprocessing
+import subprocess
+import sys
 
 import pytest
 import sqlalchemy as sa
@@ -9,20 +11,15 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from mistral_sched import SchemaError, create_scheduler, migrations
+from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate, schema
 from mistral_sched.testing.conformance.harness import finish, ids, note
+from tests.migrations.common import current, execute, restore
 from tests.support.servers import connect
 
 UPGRADERS = 3
 REMEDY = "run `mistral-sched db upgrade`"
 on_servers = pytest.mark.stores("postgresql", "mysql")
-
-
-def execute(url, *statements):
-    with connect(url) as connection:
-        for statement in statements:
-            result = connection.exec_driver_sql(statement)
-        return result.all() if result.returns_rows else None
 
 
 def stamp(url, revision):
@@ -34,13 +31,19 @@ def differences(connection):
     changes = compare_metadata(context, schema.metadata)
     if connection.dialect.name != "mysql":
         return changes
-    partial = ("scheduled_jobs_blocked", "scheduled_jobs_queue_urgent")  # MySQL goes without
+    partial = ("scheduled_jobs_blocked", "scheduled_jobs_priority")  # MySQL goes without
     return [c for c in changes if not (c[0] == "add_index" and c[1].name in partial)]
 
 
 def describe_index(index):
     options = {name: str(value) for name, value in index.get("dialect_options", {}).items()}
-    return index["name"], index["column_names"], index["unique"], options
+    return (
+        index["name"],
+        index["column_names"],
+        index.get("column_sorting"),
+        index["unique"],
+        options,
+    )
 
 
 def describe(connection):
@@ -48,10 +51,10 @@ def describe(connection):
     inspector = sa.inspect(connection)
     return {
         table: (
-            [
-                {**column, "type": column["type"].compile(connection.dialect)}
+            {
+                column["name"]: {**column, "type": column["type"].compile(connection.dialect)}
                 for column in inspector.get_columns(table)
-            ],
+            },
             inspector.get_pk_constraint(table),
             sorted(map(describe_index, inspector.get_indexes(table))),
             inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
@@ -80,17 +83,18 @@ def test_the_declared_revision_is_the_only_head_and_revisions_sort_in_order():
     scripts = ScriptDirectory(migrations.__path__[0])
     newest_first = [script.revision for script in scripts.walk_revisions()]
 
-    assert scripts.get_heads() == [schema.REVISION]
+    assert scripts.get_heads() == [REVISION]
     assert newest_first == sorted(newest_first, reverse=True)
 
 
 def test_the_migrations_produce_the_declared_schema(empty_url):
-    assert migrate.current(empty_url) is None
-    assert migrate.upgrade(empty_url) == migrate.current(empty_url) == schema.REVISION
+    assert current(empty_url) is None
+    assert migrate.upgrade(empty_url) == current(empty_url) == REVISION
 
     with connect(empty_url) as connection:
         assert differences(connection) == []
         migrated = describe(connection)
+        connection.exec_driver_sql(f"DROP VIEW {schema.VIEW}")
         schema.metadata.drop_all(connection)
         schema.metadata.create_all(connection)
         assert migrated == describe(connection)
@@ -100,35 +104,47 @@ def test_upgrading_again_keeps_the_jobs(url):
     client = create_scheduler(url)
     job = client.schedule(note())
 
-    assert migrate.upgrade(url) == schema.REVISION
+    assert migrate.upgrade(url) == REVISION
     assert ids(client.list_jobs()) == [job.id]
     client.stop()
 
 
-@pytest.mark.stores("mysql")
-def test_an_upgrade_that_ended_half_way_can_be_run_again(url):
-    # What a crash leaves behind where creating a table cannot be rolled back.
-    execute(
-        url,
-        f"DELETE FROM {schema.VERSION_TABLE}",
-        "DROP TABLE delayed_calls, scheduler_nodes",
-        "DROP INDEX scheduled_jobs_key ON scheduled_jobs",
-    )
-    migrate.upgrade(url)
+def test_the_view_is_the_declared_one(empty_url):
+    restore(empty_url, "0002")
+    migrate.upgrade(empty_url)
+    for state, (job_id,) in enumerate(execute(empty_url, "SELECT id FROM scheduled_jobs")[:7]):
+        execute(empty_url, f"UPDATE scheduled_jobs SET state = {state} WHERE id = '{job_id}'")
+    execute(empty_url, "UPDATE scheduled_jobs SET captured_at = 1.5 WHERE attempt > 0")
 
-    with connect(url) as connection:
-        assert differences(connection) == []
+    with connect(empty_url) as connection:
+        query = schema.view_query(connection.dialect.name)
+        text = query.compile(connection, compile_kwargs={"literal_binds": True})
+        stored, declared = (
+            connection.exec_driver_sql(f"SELECT * FROM {source} ORDER BY id").mappings().all()
+            for source in (schema.VIEW, f"({text}) AS declared")
+        )
+    assert [list(row.items()) for row in stored] == [list(row.items()) for row in declared]
+    assert {row["state"] for row in stored} == {"ready", "running", "held", "failed"}
+
+
+def test_alembic_is_imported_only_when_a_migration_runs(url):
+    code = (
+        "import sys, mistral_sched.migrations; from mistral_sched.cli import main;"
+        "assert main(['jobs', 'list', '--connection', sys.argv[1]]) == 0;"
+        "assert main(['db', 'current', '--connection', sys.argv[1]]) == 0;"
+        "assert 'alembic' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, url], check=True)
 
 
 def upgrade_with_the_others(barrier, url):
     barrier.wait(60)
-    return migrate.upgrade(url, timeout=60)
+    return migrate.upgrade(url, store_timeout=60)
 
 
 def test_upgrades_that_start_together_all_succeed(empty_url):
-    # Processes, because within one a lock of ours keeps upgrades apart before the database's does.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["alembic.command", "pytest", migrate.__name__, __name__])
+    context.set_forkserver_preload(["mistral_sched.migrations.env", "pytest", __name__])
     barrier = context.Barrier(UPGRADERS)
     upgraders = [
         context.Process(target=upgrade_with_the_others, args=(barrier, empty_url), daemon=True)
@@ -141,7 +157,7 @@ def test_upgrades_that_start_together_all_succeed(empty_url):
 
     assert [process.exitcode for process in upgraders] == [0] * UPGRADERS
     stamps = execute(empty_url, f"SELECT version_num FROM {schema.VERSION_TABLE}")
-    assert stamps == [(schema.REVISION,)]
+    assert stamps == [(REVISION,)]
     assert_runs_a_job(create_scheduler(empty_url))
 
 
@@ -151,19 +167,19 @@ def test_the_hosts_own_migrations_are_left_alone(empty_url):
         "CREATE TABLE alembic_version (version_num VARCHAR(32) PRIMARY KEY)",
         "INSERT INTO alembic_version VALUES ('host_head')",
     )
-    assert migrate.current(empty_url) is None
+    assert current(empty_url) is None
     migrate.upgrade(empty_url)
     assert execute(empty_url, "SELECT * FROM alembic_version") == [("host_head",)]
 
     execute(empty_url, "UPDATE alembic_version SET version_num = 'host_next'")
-    assert migrate.current(empty_url) == schema.REVISION
+    assert current(empty_url) == REVISION
 
 
 @pytest.mark.stores("sqlite")
 def test_sqlite_creates_its_own_schema(empty_url):
     assert_runs_a_job(create_scheduler(empty_url))
     assert_runs_a_job(create_scheduler(empty_url, scheduler_type="legacy", legacy_table="other"))
-    assert migrate.current(empty_url) == schema.REVISION
+    assert current(empty_url) == REVISION
 
 
 @on_servers
@@ -183,7 +199,7 @@ def test_a_missing_schema_names_the_command_and_works_once_it_has_run(empty_url)
 def test_an_old_schema_names_the_command(url):
     stamp(url, "0000")
 
-    assert_refused(url, f"has schema 0000.*needs {schema.REVISION}; {REMEDY}")
+    assert_refused(url, f"has schema 0000.*needs {REVISION}; {REMEDY}")
 
 
 def test_a_newer_schema_asks_for_a_newer_package_and_is_left_alone(url):
@@ -193,7 +209,18 @@ def test_a_newer_schema_asks_for_a_newer_package_and_is_left_alone(url):
     assert_refused(url, cause)
     with pytest.raises(SchemaError, match=cause):
         migrate.upgrade(url)
-    assert migrate.current(url) == "9999"
+    assert current(url) == "9999"
+
+
+def test_an_engine_starts_on_a_later_schema_only_if_that_admits_it(url):
+    stamp = f"UPDATE {schema.VERSION_TABLE} SET version_num = '9999', compatible_from = '{{}}'"
+    execute(url, "ALTER TABLE scheduled_jobs ADD COLUMN later INTEGER", stamp.format(REVISION))
+    assert_runs_a_job(create_scheduler(url))
+    assert migrate.upgrade(url) == current(url) == "9999"
+
+    execute(url, stamp.format("9998"))
+    with pytest.raises(SchemaError, match=r"has schema 9999.*upgrade the mistral-sched package"):
+        create_scheduler(url).start()
 
 
 @on_servers

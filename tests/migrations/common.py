@@ -1,5 +1,7 @@
 """What the tests of migrations share."""
 
+import contextlib
+import json
 import signal
 import tempfile
 from pathlib import Path
@@ -7,10 +9,71 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from mistral_sched.cli import main
+from mistral_sched.config.settings import load_settings
+from mistral_sched.stores import store_class
+from mistral_sched.stores.sql import migrate
 from mistral_sched.testing.conformance.harness import finish, note
+from tests.released import stored
 from tests.support.servers import Server, _find, connect
 
-INDEX = "scheduled_jobs_queue"
+WRITES = ("ALTER", "CREATE", "DELETE", "DROP", "INSERT", "UPDATE")
+
+
+def migrations_of(url, **options):
+    return store_class(url).migrations(url, load_settings(**options))
+
+
+def current(url):
+    return migrations_of(url).current()
+
+
+def downgrade(url, to=None):
+    return migrations_of(url).downgrade(to)
+
+
+def restore(url, revision):
+    """Fill an empty database with what a release recorded."""
+    migrate.upgrade(url, to=revision)
+    record = Path(stored.__file__).with_name(f"format-{revision}.json")
+    stored.restore(url, json.loads(record.read_text()))
+
+
+@contextlib.contextmanager
+def before_each_write(action):
+    """Of any engine in this process."""
+
+    def listener(connection, cursor, statement, *_):
+        if statement.lstrip().startswith(WRITES):
+            action(statement)
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", listener)
+    try:
+        yield
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", listener)
+
+
+def empty(url):
+    drops = [f"DROP TABLE {table}" for table in tables(url)]
+    execute(url, "DROP VIEW IF EXISTS scheduled_jobs_view", *drops)
+
+
+def contents(url):
+    """The rows of each table, in an order of their own."""
+    with connect(url) as connection:
+        return {
+            table: sorted(
+                (row._asdict() for row in connection.exec_driver_sql(f"SELECT * FROM {table}")),
+                key=lambda row: str(row.get("id", row.get("name"))),
+            )
+            for table in tables(url)
+        }
+
+
+def insert(url, table, *rows):
+    with connect(url) as connection:
+        for row in rows:
+            connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
 
 
 def execute(url, *statements):
@@ -32,15 +95,15 @@ def tables(url, schema=None):
 
 
 def layout(url, schema=None):
-    """The columns and the indexes of each table."""
+    """The columns and the indexes of each table and view."""
     with connect(url) as connection:
         found = sa.inspect(connection)
         return {
             table: (
-                [(c["name"], str(c["type"])) for c in found.get_columns(table, schema)],
+                sorted((c["name"], str(c["type"])) for c in found.get_columns(table, schema)),
                 sorted(index["name"] for index in found.get_indexes(table, schema)),
             )
-            for table in found.get_table_names(schema)
+            for table in found.get_table_names(schema) + found.get_view_names(schema)
         }
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from mistral_sched.migrations import locks
 from mistral_sched.stores.sql import migrate
-from mistral_sched.stores.sql.migration import retries
 
 
 @pytest.fixture
@@ -13,4 +13,4 @@ def old_url(empty_url):
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "PAUSE", 0.05)
+    monkeypatch.setattr(locks, "PAUSE", 0.05)

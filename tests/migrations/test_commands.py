@@ -1,14 +1,26 @@
-"""`db downgrade` and `db upgrade --sql`, and the additions that both are derived from."""
+"""`db downgrade` and `db upgrade --sql`."""
+
+import re
 
 import pytest
-import sqlalchemy as sa
 
 from mistral_sched import Limit, Retry, SchedulerJob, SchemaError, create_scheduler
+from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
-from mistral_sched.stores.sql.migration import revisions
-from mistral_sched.stores.sql.migration.additions import NewColumn, NewIndex, NewTable
-from mistral_sched.stores.sql.schema import REVISION, VERSION_TABLE
-from tests.migrations.common import assert_runs_a_job, command, execute, layout, tables
+from mistral_sched.stores.sql.schema import VERSION_TABLE
+from tests.migrations.common import (
+    assert_runs_a_job,
+    command,
+    contents,
+    current,
+    downgrade,
+    empty,
+    execute,
+    layout,
+    restore,
+    tables,
+)
+from tests.support.servers import connect
 
 INSERT = "INSERT INTO scheduled_jobs (id, run_at, func_name, {}) VALUES ('{}', 4e9, 'a.b', {})"
 
@@ -18,105 +30,89 @@ def db(capsys, empty_url):
     return lambda *words: command(capsys, "db", *words, "--connection", empty_url)
 
 
-@pytest.fixture
-def more_additions(monkeypatch):
-    """One of each kind, as a later migration may have."""
-    load = revisions.load_scripts
-
-    def load_with_more():
-        scripts = load()
-        scripts[-1].ADDITIONS += [
-            NewColumn("scheduled_jobs", sa.Column("extra", sa.Text)),
-            NewIndex("scheduled_jobs", "some_jobs", "run_at", where="status = 9"),
-            NewTable("extras", sa.Column("key", sa.String(9), primary_key=True)),
-            NewIndex("extras", "extras_key", "key"),
-        ]
-        return scripts
-
-    monkeypatch.setattr(revisions, "load_scripts", load_with_more)
-
-
 def apply(url, script):
-    execute(url, *script.partition("\n")[2].split(";\n")[:-1])
+    """As a client of the database would, which gives % no meaning."""
+    with connect(url) as connection:
+        cursor = connection.connection.cursor()
+        for statement in re.split(r";\n(?:\n|$)", script.partition("\n")[2])[:-1]:
+            cursor.execute(statement)
 
 
-def test_a_downgrade_restores_the_old_layout_and_keeps_the_jobs(old_url, db, more_additions):
-    before = layout(old_url)
-    migrate.upgrade(old_url)
-    client = create_scheduler(old_url)
+@pytest.mark.parametrize("to", ["0001", "0002"])
+def test_a_downgrade_restores_the_old_layout_and_keeps_the_jobs(empty_url, db, to):
+    migrate.upgrade(empty_url, to=to)
+    before = layout(empty_url)
+    migrate.upgrade(empty_url)
+    client = create_scheduler(empty_url)
     client.schedule(SchedulerJob(60, func_name="a.b", key="k", serial=True, retry=Retry(2)))
     client.add_recurring("often", SchedulerJob(func_name="a.b", priority=1), every=60)
+    client.run_recurring("often")
     client.stop()
 
     for _ in range(2):
-        assert db("downgrade") == (0, "0001\n", "")
-        assert layout(old_url) == before
-    assert migrate.current(old_url) == "0001"
-    assert execute(old_url, "SELECT count(*) FROM scheduled_jobs") == [(2,)]
+        assert db("downgrade", *["--to", to] * (to == "0001")) == (0, f"{to}\n", "")
+        assert layout(empty_url) == before
+    assert current(empty_url) == to
+    assert execute(empty_url, "SELECT count(*) FROM scheduled_jobs") == [(3,)]
 
 
-def test_a_downgrade_that_was_cut_short_can_be_run_again(old_url):
-    before = layout(old_url)
-    migrate.upgrade(old_url)
-    execute(old_url, f"UPDATE {VERSION_TABLE} SET version_num = '0001'")
-
-    migrate.downgrade(old_url)
-
-    assert layout(old_url) == before
-
-
-def test_a_downgrade_names_what_would_be_lost(more_additions, url, db):
-    schedule = """'{"recurrence": ["nightly", null, 9, "UTC", true, "more"]}'"""
+def test_a_downgrade_names_what_would_be_lost(url, db):
+    client, limit = create_scheduler(url), Limit("acme", concurrent=1)
+    long = client.schedule(SchedulerJob(60, func_name="a.b", limit=limit, queue="q" * 51))
+    client.stop()
     execute(
         url,
-        INSERT.format("controls", "a", """'{"novel": 1}'"""),
-        INSERT.format("status", "b", 99),
-        INSERT.format("extra", "c", "'x'"),
-        INSERT.format("controls", "corrupt", "'{'"),
-        INSERT.format("controls", "recurring-1", schedule),
-        "INSERT INTO extras VALUES ('x')",
+        INSERT.format("options", "a", """'{"novel": 1}'"""),
+        INSERT.format("state", "b", 99),
+        INSERT.format("options", "corrupt", "'{'"),
     )
-    before = layout(url)
+    before = layout(url), contents(url)
 
-    status, _, error = db("downgrade")
-
+    status, _, error = db("downgrade", "--to", "0001")
     assert status == 1
-    assert (
-        "cannot hold x in extras, job a (control novel), job b (status 99), "
-        "job c (column extra), schedule nightly (control recurrence); let them finish"
-    ) in error
-    assert (layout(url), migrate.current(url)) == (before, REVISION)
+    assert f"hold job {long.id} (option limit), job a (option novel), job b (state 99); " in error
+    error = db("downgrade")[2]
+    assert f"hold job {long.id} (a limit, in a queue whose name has over 50 characters)" in error
+    assert (layout(url), contents(url)) == before
+
+
+@pytest.mark.parametrize("since", ["0002", "0003"])
+def test_0001_takes_no_pause_limit_or_record(empty_url, db, since):
+    restore(empty_url, "0002")
+    migrate.upgrade(empty_url, to=since)
+
+    status, _, error = db("downgrade", "--to", "0001")
+
+    assert (status, current(empty_url)) == (1, since)
+    pauses = ["pause/queue/new", "pause/schedule/"]
+    if since == "0003":
+        pauses = ["the pause of queue new", "the pause of schedule paused"]
+    for loss in (*pauses, "the record of job", "option limit", "option typed", "option keep"):
+        assert loss in error
 
 
 def test_a_downgrade_waits_until_pauses_and_limits_are_gone(url, db):
     client, limit = create_scheduler(url), Limit("acme", concurrent=1)
     limited = client.schedule(SchedulerJob(60, func_name="a.b", limit=limit))
     client.add_recurring("limited", SchedulerJob(func_name="a.b", limit=limit), every=60)
-    client.add_recurring("plain", SchedulerJob(func_name="a.b"), every=60)
     client.pause_queue("mail")
-
-    status, _, error = db("downgrade")
-    assert (status, migrate.current(url)) == (1, REVISION)
-    for name in ("queue/mail", f"job {limited.id} (control limit)", "schedule limited (control"):
+    error = db("downgrade", "--to", "0001")[2]
+    for name in ("queue mail", f"job {limited.id} (option limit)", "schedule limited (option"):
         assert name in error
 
     client.cancel(limited.id)
     client.remove_recurring("limited")
     client.resume_queue("mail")
-    client.pause_recurring("plain")
-    assert "pause/schedule/" in db("downgrade")[2]
-
-    client.resume_recurring("plain")
     client.stop()
-    execute(url, "INSERT INTO scheduler_notes VALUES ('limit/idle', 'v', 0, '{}')")
-    assert db("downgrade") == (0, "0001\n", "")
+    execute(url, "INSERT INTO scheduler_limits VALUES ('idle', NULL, 1, '[]', '{}', 0)")
+    assert db("downgrade", "--to", "0001") == (0, "0001\n", "")
 
 
 @pytest.mark.stores("sqlite")
 def test_many_losses_are_counted(url):
-    execute(url, *(INSERT.format("status", n, 99) for n in range(25)))
+    execute(url, *(INSERT.format("state", n, 99) for n in range(25)))
     with pytest.raises(SchemaError, match="and 5 more"):
-        migrate.downgrade(url)
+        downgrade(url)
 
 
 @pytest.mark.stores("sqlite")
@@ -124,31 +120,36 @@ def test_bad_requests_are_refused(url, db):
     assert "no revision 'base'; use one of 0001" in db("downgrade", "--to", "base")[2]
     assert "no revision '7'" in db("upgrade", "--sql", "--from", "7")[2]
     assert "only for --sql" in db("upgrade", "--from", "0001")[2]
+    db("downgrade")
+    assert "older than 0003; use `mistral-sched db upgrade`" in db("downgrade", "--to", "0003")[2]
     execute(url, f"UPDATE {VERSION_TABLE} SET version_num = '9999'")
     assert "from the version that made it" in db("downgrade")[2]
 
 
-@pytest.mark.stores("etcd")
-def test_etcd_refuses_both_by_name(db):
-    assert "no `db downgrade`" in db("downgrade")[2]
-    assert "without --sql" in db("upgrade", "--sql")[2]
-
-
-def test_the_printed_sql_does_what_an_upgrade_does(empty_url, db, more_additions):
+def test_the_printed_sql_creates_the_tables(empty_url, db):
     status, script, _ = db("upgrade", "--sql")
     assert (status, tables(empty_url)) == (0, set())
     apply(empty_url, script)
     assert_runs_a_job(create_scheduler(empty_url))
-    from_nothing = layout(empty_url)
-
-    migrate.downgrade(empty_url)
-    script = db("upgrade", "--sql")[1]
-    assert script == db("upgrade", "--sql", "--from", "0001")[1]
-    assert migrate.current(empty_url) == "0001"
-    apply(empty_url, script)
-    assert (layout(empty_url), migrate.current(empty_url)) == (from_nothing, REVISION)
     assert ";" not in db("upgrade", "--sql")[1]
+    printed = layout(empty_url)
 
-    migrate.downgrade(empty_url)
+    empty(empty_url)
     migrate.upgrade(empty_url)
-    assert layout(empty_url) == from_nothing
+    assert layout(empty_url) == printed
+
+
+@pytest.mark.parametrize("since", ["0001", "0002"])
+def test_the_printed_sql_does_what_an_upgrade_does(empty_url, db, since):
+    restore(empty_url, since)
+    script = db("upgrade", "--sql")[1]
+    assert script == db("upgrade", "--sql", "--from", since)[1]
+    assert current(empty_url) == since
+    apply(empty_url, script)
+    assert current(empty_url) == REVISION
+    printed = layout(empty_url), contents(empty_url)
+
+    empty(empty_url)
+    restore(empty_url, since)
+    migrate.upgrade(empty_url)
+    assert (layout(empty_url), contents(empty_url)) == printed

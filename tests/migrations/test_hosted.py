@@ -7,9 +7,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from mistral_sched import ConfigError, create_scheduler, migrations
+from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
-from mistral_sched.stores.sql.schema import REVISION
-from tests.migrations.common import assert_runs_a_job, engine_of, execute, tables
+from tests.migrations.common import assert_runs_a_job, current, engine_of, execute, restore, tables
+from tests.released import stored_0002
 from tests.support.servers import connect
 
 ENV = """
@@ -46,8 +47,18 @@ def test_a_hosts_script_can_upgrade_and_go_on(empty_url, tmp_path):
 
     assert "orders" in tables(empty_url)
     assert execute(empty_url, "SELECT * FROM alembic_version") == [("host",)]
-    assert migrate.current(empty_url) == REVISION
+    assert current(empty_url) == REVISION
     assert_runs_a_job(create_scheduler(empty_url))
+
+
+def test_a_host_converts_the_jobs_of_the_last_release(empty_url):
+    restore(empty_url, "0002")
+    with engine_of(empty_url).begin() as connection:
+        assert migrations.upgrade(connection, to="0002") == "0002"
+        assert migrations.upgrade(connection, to="0003") == "0003"
+        assert migrations.upgrade(connection, to="0002") == "0003"
+
+    stored_0002.assert_all_holds(empty_url)
 
 
 @pytest.mark.parametrize("writes_first", [False, True])
@@ -60,13 +71,13 @@ def test_the_callers_transaction_is_never_committed(empty_url, store_name, write
         connection.rollback()
 
     assert execute(empty_url, "SELECT * FROM orders") == []
-    assert migrate.current(empty_url) == (REVISION if store_name == "mysql" else None)
+    assert current(empty_url) == (REVISION if store_name == "mysql" else None)
 
 
 def test_a_connection_in_autocommit_mode_works(empty_url):
     with connect(empty_url) as connection:
         migrations.upgrade(connection)
-        assert migrate.current(empty_url) == REVISION
+        assert current(empty_url) == REVISION
 
 
 @pytest.mark.stores("postgresql")
@@ -97,7 +108,7 @@ def test_bad_arguments_are_refused(empty_url):
 
 
 def test_autogenerate_drops_only_the_hosts_own_tables(empty_url):
-    migrate.upgrade(empty_url, "my_calls")
+    migrate.upgrade(empty_url, legacy_table="my_calls")
     execute(empty_url, "CREATE TABLE obsolete (id INTEGER)")
     with connect(empty_url) as connection:
         options = {"include_object": migrations.include_object}

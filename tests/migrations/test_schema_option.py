@@ -31,7 +31,7 @@ def count(url, table):
 @pytest.mark.parametrize("scheduler_type", ["default", "legacy"])
 def test_jobs_stay_in_the_schema_behind_a_pooler_and_in_sessions(empty_url, scheduler_type):
     with started(Pooler(empty_url)) as pooler:
-        migrate.upgrade(pooler.url, "my_calls", schema=NAME)
+        migrate.upgrade(pooler.url, legacy_table="my_calls", schema=NAME)
         options = {"schema": NAME, "scheduler_type": scheduler_type, "legacy_table": "my_calls"}
         with create_scheduler(pooler.url, fixed_delay=0.1, **options) as scheduler:
             jobs = scheduler.schedule_many([note(), note()])
@@ -95,7 +95,7 @@ def test_mistrals_tables_stay_where_they_are(empty_url):
     with connect(empty_url) as connection:
         for each in LAYOUTS.values():
             each.table.create(connection)
-    migrate.upgrade(empty_url, "delayed_calls_v2", schema=name)
+    migrate.upgrade(empty_url, legacy_table="delayed_calls_v2", schema=name)
     options = {"schema": name, "legacy_table": "delayed_calls_v2"}
 
     legacy = create_scheduler(empty_url, scheduler_type="legacy", **options)
