@@ -38,6 +38,10 @@ def upgrade(connection: sa.Connection, location: str, settings: Settings, to: st
     def work() -> str:
         since = usable_revision(connection, location, settings.schema)
         op = Operations(_context(connection))
+        if (since == "0003" and steps.has(op, "scheduled_jobs", "status")) or (
+            since == "0002" and steps.lacks(op, "scheduler_history")
+        ):
+            raise _cut_short(location, "downgrade")
         if since is None or since < to:
             if since is not None:
                 _check_known(since)
@@ -70,12 +74,13 @@ def downgrade(connection: sa.Connection, location: str, settings: Settings, to: 
                 f"{location} has schema {since}, older than {target}; "
                 "use `mistral-sched db upgrade`"
             )
+        op = Operations(_context(connection))
+        if since == "0002" and steps.has(op, "scheduled_jobs", "state"):
+            raise _cut_short(location, "upgrade")
         if since > target:
-            context = _context(connection, fn=lambda *_: _path(since, target))
-            op = Operations(context)
             _refuse_live_nodes(op, location, settings)
             losses.refuse_any(connection, target)
-            context.run_migrations(op=op)
+            _context(connection, fn=lambda *_: _path(since, target)).run_migrations(op=op)
         return target
 
     return locks.run_alone(connection, location, settings.schema, work)
@@ -123,6 +128,13 @@ def _check_known(revision: object) -> None:
     known = sorted(script.revision for script in _scripts().walk_revisions())
     if revision not in known:
         raise ConfigError(f"there is no revision {revision!r}; use one of {', '.join(known)}")
+
+
+def _cut_short(location: str, command: str) -> SchemaError:
+    """Only on MySQL, where what was done stays done."""
+    return SchemaError(
+        f"`mistral-sched db {command}` was cut short on {location}; run it again first"
+    )
 
 
 def _context(connection: sa.Connection, **options: Any) -> MigrationContext:

@@ -26,7 +26,7 @@ PAUSE = 1.0
 LEASE = 30.0
 _POLL = 0.1
 
-_POSTGRESQL_LOCK = 0x6D5F736368656432  # "m_sched2"
+_TRY_POSTGRESQL_LOCK = f"SELECT pg_try_advisory_xact_lock({0x6D5F736368656432})"  # "m_sched2"
 _POSTGRESQL_CONFLICTS = ("40001", "40P01", "55P03")  # serialization, deadlock, lock timeout
 _MYSQL_CONFLICTS = (1020, 1205, 1213)  # row changed, lock timeout, deadlock or Galera's conflict
 _GALERA_LOCK = "mistral_sched_migration"
@@ -87,9 +87,7 @@ def _transaction_lock(connection: sa.Connection, schema: str | None) -> Iterator
             yield
             return
         # By polling: an upgrade by 0.2.0 builds indexes, and so waits for our statements.
-        while not connection.scalar(
-            sa.text(f"SELECT pg_try_advisory_xact_lock({_POSTGRESQL_LOCK})")
-        ):
+        while not connection.exec_driver_sql(_TRY_POSTGRESQL_LOCK).scalar():
             time.sleep(_POLL)
         names = ("search_path", "lock_timeout", "statement_timeout")
         before = connection.execute(sa.select(*map(sa.func.current_setting, names))).one()

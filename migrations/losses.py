@@ -19,10 +19,10 @@ _KNOWN_TO_0001 = {
     "requested",  # no older format has it, and no job depends on it
 }
 _LOST_BY_0001 = {
-    "scheduler_history": "SELECT 'the record of job', id FROM scheduler_history",
-    "scheduler_queues": "SELECT 'the pause of queue', name FROM scheduler_queues",
-    "scheduler_schedules": "SELECT 'the pause of schedule', name FROM scheduler_schedules WHERE paused",
-    "scheduler_notes": "SELECT 'the note', name FROM scheduler_notes WHERE name LIKE 'pause/%'",
+    "scheduler_history": ("the record of job", "SELECT id FROM {}"),
+    "scheduler_queues": ("the pause of queue", "SELECT name FROM {}"),
+    "scheduler_schedules": ("the pause of schedule", "SELECT name FROM {} WHERE paused"),
+    "scheduler_notes": ("the note", "SELECT name FROM {} WHERE name LIKE 'pause/%'"),
 }
 _COLUMNS = ("id", "name", "state", "status", "options", "controls", "queue", "limit_name")
 
@@ -39,10 +39,10 @@ def refuse_any(connection: sa.Connection, to: str) -> None:
 
 def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
     found = sa.inspect(connection)
-    for table, query in _LOST_BY_0001.items():
+    for table, (what, query) in _LOST_BY_0001.items():
         if to == "0001" and found.has_table(table):
-            rows = connection.execute(sa.text(query)).all()
-            yield from (f"{what} {_text(name)}" for what, name in rows)
+            names = connection.scalars(sa.text(query.format(table))).all()
+            yield from (f"{what} {_text(name)}" for name in names)
     for kind, table in (("job", "scheduled_jobs"), ("schedule", "scheduler_schedules")):
         if found.has_table(table):
             names = [each["name"] for each in found.get_columns(table) if each["name"] in _COLUMNS]

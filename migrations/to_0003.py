@@ -5,12 +5,16 @@ Each statement skips what it has done before, and none fails on corrupt JSON.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from alembic.operations import Operations
 
 from mistral_sched.migrations import steps
 
-_RETRY = {"attempts": 0, "delay": 1, "backoff": 2, "max_delay": 3}
-_LIMIT = {"concurrent": 1, "rate": 2, "per": 3}
+_ARRAYS = {
+    "retry": {"attempts": 0, "delay": 1, "backoff": 2, "max_delay": 3},
+    "limit": {"concurrent": 1, "rate": 2, "per": 3},
+}
 _IN_COLUMNS = ("key", "queue", "priority", "serial", "recurrence")
 RECORD = (
     *("id", "outcome", "finished_at", "expires_at", "func_name", "queue", "attempt", "node"),
@@ -19,12 +23,23 @@ RECORD = (
 HEADERS, SCHEDULE_HEADER = "mistral_sched.headers", "mistral_sched.schedule"
 _NO_CONTEXT = '},"mistral_sched.context":null}'
 
+# Before version 16, PostgreSQL cannot ask whether a text is JSON. A character that the database's
+# encoding lacks is not corruption, so it stops the upgrade.
+_CREATE_PARSER = """CREATE FUNCTION mistral_sched_json(text) RETURNS jsonb STRICT LANGUAGE plpgsql
+AS $$ BEGIN
+  RETURN CAST($1 AS jsonb);
+EXCEPTION
+  WHEN untranslatable_character OR feature_not_supported THEN
+    IF getdatabaseencoding() = 'UTF8' THEN RETURN NULL; END IF;
+    RAISE 'a name or a key is not in the encoding %; move to UTF8', getdatabaseencoding();
+  WHEN data_exception OR program_limit_exceeded THEN
+    RETURN NULL;
+END $$"""
+
 
 class Sql:
     """Writes SQLite's expressions for JSON. Each gives NULL for what is missing or corrupt."""
 
-    set_up: tuple[str, ...] = ()
-    clean_up: tuple[str, ...] = ()
     make_object, position = "json_object", "instr"
 
     def value(self, column: str, *path: str | int) -> str:
@@ -48,16 +63,14 @@ class Sql:
         pairs = (f"'{name}', {self.extract(valid, *path, at)}" for name, at in places.items())
         return f"{self.make_object}({', '.join(pairs)})"
 
-    def edited_controls(self) -> str:
-        retry = self.named("old_controls", _RETRY, "retry")
-        limit = self.named("old_controls", _LIMIT, "limit")
-        named = f"json_replace(old_controls, '$.retry', {retry}, '$.limit', {limit})"
-        paths = ", ".join(f"'$.{name}'" for name in _IN_COLUMNS)
-        return f"CASE WHEN json_valid(old_controls) THEN json_remove({named}, {paths}) END"
+    def if_valid(self, column: str, expression: Callable[[str], str]) -> str:
+        """The text of a JSON expression that is made from the column."""
+        return f"CASE WHEN json_valid({column}) THEN {expression(column)} END"
 
-    def record(self, column: str) -> str:
-        places = {name: at for at, name in enumerate(RECORD)}
-        return f"CASE WHEN json_valid({column}) THEN {self.named(column, places)} END"
+    def options(self, controls: str) -> str:
+        arrays = (f"'$.{name}', {self.named(controls, at, name)}" for name, at in _ARRAYS.items())
+        paths = (f"'$.{name}'" for name in _IN_COLUMNS)
+        return f"json_remove(json_replace({controls}, {', '.join(arrays)}), {', '.join(paths)})"
 
 
 class MySql(Sql):
@@ -74,12 +87,6 @@ class MySql(Sql):
 
 
 class PostgreSql(Sql):
-    set_up = (
-        "CREATE FUNCTION mistral_sched_json(text) RETURNS jsonb STRICT LANGUAGE plpgsql AS $$ "
-        "BEGIN RETURN CAST($1 AS jsonb); "
-        "EXCEPTION WHEN data_exception OR program_limit_exceeded THEN RETURN NULL; END $$",
-    )
-    clean_up = ("DROP FUNCTION mistral_sched_json(text)",)
     make_object, position = "jsonb_build_object", "strpos"
 
     def value(self, column: str, *path: str | int) -> str:
@@ -95,27 +102,27 @@ class PostgreSql(Sql):
         is_number = f"jsonb_typeof({self.value(column, *path)}) = 'number'"
         return f"CASE WHEN {is_number} THEN CAST({self.text(column, *path)} AS float8) END"
 
-    def edited_controls(self) -> str:
-        edited = " - ".join(["doc", *(f"'{name}'" for name in _IN_COLUMNS)])
-        for name, places in (("retry", _RETRY), ("limit", _LIMIT)):
-            edited = f"jsonb_set({edited}, '{{{name}}}', {self.named('doc', places, name)}, false)"
-        parsed = "mistral_sched_json(old_controls) AS doc"
-        return f"(SELECT CAST({edited} AS text) FROM {parsed} WHERE jsonb_typeof(doc) = 'object')"
+    def if_valid(self, column: str, expression: Callable[[str], str]) -> str:
+        parsed = f"mistral_sched_json({column}) AS doc WHERE doc IS NOT NULL"
+        return f"(SELECT CAST({expression('doc')} AS text) FROM {parsed})"
 
-    def record(self, column: str) -> str:
-        named = self.named("doc", {name: at for at, name in enumerate(RECORD)})
-        parsed = f"mistral_sched_json({column}) AS doc"
-        return f"(SELECT CAST({named} AS text) FROM {parsed} WHERE doc IS NOT NULL)"
+    def options(self, controls: str) -> str:
+        edited = " - ".join([controls, *(f"'{name}'" for name in _IN_COLUMNS)])
+        for name, at in _ARRAYS.items():
+            edited = f"jsonb_set({edited}, '{{{name}}}', {self.named(controls, at, name)}, false)"
+        return f"CASE WHEN jsonb_typeof({controls}) = 'object' THEN {edited} END"
 
 
 def convert(op: Operations) -> None:
     sql = {"sqlite": Sql, "mysql": MySql, "postgresql": PostgreSql}[steps.database(op)]()
-    _run_all(op, *sql.set_up)
+    if isinstance(sql, PostgreSql):
+        steps.run(op, _CREATE_PARSER)
     _convert_schedules(op, sql)
     _convert_runs(op, sql)
     _convert_jobs(op, sql)
     _convert_notes(op, sql)
-    _run_all(op, *sql.clean_up)
+    if isinstance(sql, PostgreSql):
+        op.execute("DROP FUNCTION mistral_sched_json(text)")
 
 
 def _convert_schedules(op: Operations, sql: Sql) -> None:
@@ -130,6 +137,7 @@ def _convert_schedules(op: Operations, sql: Sql) -> None:
     def control(*path: str | int) -> str:
         return sql.text("old_controls", *path)
 
+    record = {name: at for at, name in enumerate(RECORD)}
     moved = ("factory_name", "arguments", "serializers", "context")
     copied = ("id", "func_name", "queue", "priority", *moved)
     _insert(
@@ -147,7 +155,7 @@ def _convert_schedules(op: Operations, sql: Sql) -> None:
         serial=f"coalesce({control('serial')} IN ('true', '1'), FALSE)",
         limit_name=_limit_name(sql),
         paused=f"EXISTS {note('pause/schedule', '1')}",
-        last_run=note("last-run", sql.record("value")),
+        last_run=note("last-run", sql.if_valid("value", lambda doc: sql.named(doc, record))),
     )
     _update_jobs(
         op,
@@ -239,16 +247,12 @@ def _convert_notes(op: Operations, sql: Sql) -> None:
 
 def _options(sql: Sql) -> str:
     """What is corrupt or unknown is kept, so that the job's attempt reports it."""
-    return f"nullif(coalesce(replace({sql.edited_controls()}, ' ', ''), old_controls), '{{}}')"
+    options = sql.if_valid("old_controls", sql.options)
+    return f"nullif(coalesce(replace({options}, ' ', ''), old_controls), '{{}}')"
 
 
 def _limit_name(sql: Sql) -> str:
     return f"substr({sql.text('old_controls', 'limit', 0)}, 1, 250)"
-
-
-def _run_all(op: Operations, *statements: str) -> None:
-    for statement in statements:
-        steps.run(op, statement)
 
 
 def _update_jobs(op: Operations, where: str, **values: str) -> None:

@@ -56,12 +56,12 @@ def upgrade(op: Operations) -> None:
 
 
 def downgrade(op: Operations) -> None:
-    op.execute(f"DROP VIEW IF EXISTS {VIEW}")
     if steps.has(op, JOBS, "state"):
         added = (sa.Column("old_controls", TEXT), sa.Column("old_postponed", sa.Integer))
         steps.alter_table(
             op, JOBS, "RENAME COLUMN state TO status", *(steps.add(op, each) for each in added)
         )
+    op.execute(f"DROP VIEW IF EXISTS {VIEW}")
     steps.create_notes(op)
     steps.drop_index(op, JOBS, "limit")
     steps.drop_index(op, JOBS, "priority")

@@ -9,7 +9,8 @@ from tests.support.servers import MariaDB, PostgreSQL, connect
 NUMBERS = {PostgreSQL: "generate_series(1, {}) seq", MariaDB: "seq_1_to_{}"}
 # Of ten jobs, one is plain and nine are typed. Five of those have more options.
 FILL = """
-INSERT INTO scheduled_jobs (id, run_at, func_name, arguments, {key}, serial, priority, queue, controls)
+INSERT INTO scheduled_jobs
+  (id, run_at, func_name, arguments, {key}, serial, priority, queue, controls)
 SELECT lpad(concat(seq), 36, '0'), 4e9 + seq, 'shop.orders.expire',
   concat('{{"order_id":', seq, ',"reason":"unpaid"}}'),
   CASE WHEN mod(seq, 10) IN (1, 2) THEN concat('order-', seq) END,
