@@ -14,7 +14,7 @@ from mistral_sched import SchemaError, create_scheduler, migrations
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate, schema
 from mistral_sched.testing.conformance.harness import finish, ids, note
-from tests.migrations.common import current, execute, restore
+from tests.migrations.common import current, describe, execute, restore
 from tests.support.servers import connect
 
 UPGRADERS = 3
@@ -33,35 +33,6 @@ def differences(connection):
         return changes
     partial = ("scheduled_jobs_blocked", "scheduled_jobs_priority")  # MySQL goes without
     return [c for c in changes if not (c[0] == "add_index" and c[1].name in partial)]
-
-
-def describe_index(index):
-    options = {name: str(value) for name, value in index.get("dialect_options", {}).items()}
-    return (
-        index["name"],
-        index["column_names"],
-        index.get("column_sorting"),
-        index["unique"],
-        options,
-    )
-
-
-def describe(connection):
-    """The tables as the database reports them, with the collations that Alembic overlooks."""
-    inspector = sa.inspect(connection)
-    return {
-        table: (
-            {
-                column["name"]: {**column, "type": column["type"].compile(connection.dialect)}
-                for column in inspector.get_columns(table)
-            },
-            inspector.get_pk_constraint(table),
-            sorted(map(describe_index, inspector.get_indexes(table))),
-            inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
-        )
-        for table in inspector.get_table_names()
-        if table != schema.VERSION_TABLE
-    }
 
 
 def assert_refused(url, cause, **options):

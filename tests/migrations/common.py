@@ -12,6 +12,7 @@ from mistral_sched.cli import main
 from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
 from mistral_sched.stores.sql import migrate
+from mistral_sched.stores.sql.schema import VERSION_TABLE
 from mistral_sched.testing.conformance.harness import finish, note
 from tests.released import stored
 from tests.support.servers import Server, _find, connect
@@ -105,6 +106,35 @@ def layout(url, schema=None):
             )
             for table in found.get_table_names(schema) + found.get_view_names(schema)
         }
+
+
+def describe_index(index):
+    options = {name: str(value) for name, value in index.get("dialect_options", {}).items()}
+    return (
+        index["name"],
+        index["column_names"],
+        index.get("column_sorting"),
+        index["unique"],
+        options,
+    )
+
+
+def describe(connection):
+    """The tables as the database reports them, with the collations that Alembic overlooks."""
+    inspector = sa.inspect(connection)
+    return {
+        table: (
+            {
+                column["name"]: {**column, "type": column["type"].compile(connection.dialect)}
+                for column in inspector.get_columns(table)
+            },
+            inspector.get_pk_constraint(table),
+            sorted(map(describe_index, inspector.get_indexes(table))),
+            inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
+        )
+        for table in inspector.get_table_names()
+        if table != VERSION_TABLE
+    }
 
 
 def command(capsys, *words):

@@ -1,178 +1,238 @@
-"""This version beside the released one, on one store."""
+"""Upgrading a store that a release has written, or is still using, and going back to it."""
 
 import contextlib
-import uuid
+import time
 
 import pytest
 
 from mistral_sched import create_scheduler
 from mistral_sched.cli import main
+from mistral_sched.records import LostNode, PausedQueue
+from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
-from mistral_sched.stores.sql.schema import REVISION
-from tests.released import stored
-from tests.released.release import COMMIT, PATIENCE, Release
-from tests.support.engines import Cluster
+from tests.migrations.common import before_each_write, command, describe, empty, layout
+from tests.released import stored, stored_0002
+from tests.released.release import COMMIT, COMMIT_0002, PATIENCE, Release
 from tests.support.journal import Journal
-from tests.support.rabbitmq import started_rabbitmq
+from tests.support.manual import ManualClock, ManualEngine
 from tests.support.servers import connect
 from tests.support.waiting import wait_until
 
-# A broker and five processes start slowly on a busy machine.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 CLI = ("-m", "mistral_sched")
-# No lease runs out on a busy machine, so a job that runs twice is a fault.
-OPTIONS = {
-    "fixed_delay": 0.25,
-    "random_delay": 0,
-    "heartbeat_interval": 0.25,
-    "engine_timeout": 120,
-    "captured_job_timeout": 120,
-}
+COMMITS = {"0001": COMMIT, "0002": COMMIT_0002}
+NAME = "caf\xe9 \N{PILE OF POO}"
+
+# These scripts run in a release, with its own `tests`.
 FILL = """
 import sys
 import mistral_sched
-from mistral_sched.cli import main
 from tests.released import stored
 
-assert main(["db", "upgrade", "--connection", sys.argv[1]]) == 0
+if sys.argv[2] == "0002":
+    from tests.released import stored_0002
+    stored_0002.fill(sys.argv[1])
 stored.fill(sys.argv[1])
 print(mistral_sched.__file__)
 """
+CHECK = """
+import sys
+from tests.released import stored, stored_0002
+
+stored_0002.assert_all_holds(sys.argv[1])
+stored.assert_every_job_runs(sys.argv[1])
+"""
+FILL_WITH_LIMITS = f"""
+import sys
+from mistral_sched import Limit
+from tests.released.stored import job, refuse
+from tests.support.manual import ManualClock, ManualEngine
+
+url, clock, limit = sys.argv[1], ManualClock(), Limit({NAME!a}, concurrent=1)
+ManualEngine(url, clock, node_name="lost").turn()
+engine = ManualEngine(url, clock)
+scheduler = engine.scheduler
+scheduler.schedule(job("failed", 0, refuse, key="failed", limit=limit))
+for _ in range(20):
+    clock.sleep(3)
+    engine.turn()
+running = scheduler.schedule(job("running", 0, limit=limit))
+engine.stay_alive()
+engine.find_work()
+assert scheduler.get(running.id).state == "running"
+for name in ("first", "second"):
+    scheduler.schedule(job(name, key="serial", serial=True, limit=limit))
+scheduler.add_recurring({NAME!a}, job("run", 0, limit=limit, keep=600), every=1e6)
+scheduler.run_recurring({NAME!a})
+"""
 CLIENT = """
 import itertools, sys, time
-from mistral_sched import SchedulerJob, create_scheduler
+from mistral_sched import Limit, Retry, SchedulerError, create_scheduler
+from tests.released.stored import job
 from tests.support.journal import Journal
 
 client, journal = create_scheduler(sys.argv[1]), Journal(".")
+KINDS = {
+    "plain": {},
+    "keyed": {"key": "k"},
+    "retried": {"retry": Retry(2)},
+    "serial": {"key": "s", "serial": True},
+    "limited": {"limit": Limit("acme", concurrent=100)},
+}
 for n in itertools.takewhile(lambda _: not journal.is_open("enough"), itertools.count()):
-    arguments = {"directory": str(journal.directory.absolute()), "name": f"old-{n}"}
-    controls = {"key": "line", "serial": True} if n % 10 == 0 else {}
-    job = SchedulerJob(n % 3 / 10, None, "tests.support.jobs.work", arguments, **controls)
-    client.schedule(job)
-    journal.record("scheduled", arguments["name"])
+    for kind, options in KINDS.items():
+        try:
+            client.schedule(job(f"{kind}-{n}", 0, **options))
+            journal.record("stored", f"{kind}-{n}")
+        except SchedulerError:
+            journal.record("refused", kind)
+    try:
+        client.pause_queue(f"queue-{n}")
+        journal.record("paused", f"queue-{n}")
+    except SchedulerError:
+        journal.record("refused", "pause")
+    journal.record("round", str(n))
     time.sleep(0.02)
 """
 
 
+@pytest.fixture(params=COMMITS)
+def revision(request):
+    return request.param
+
+
 @pytest.fixture
-def release(tmp_path):
-    with contextlib.closing(Release(tmp_path)) as release:
+def release(tmp_path, revision):
+    with contextlib.closing(Release(tmp_path, COMMITS[revision])) as release:
         yield release
 
 
 @pytest.fixture
 def released_url(release, empty_url):
-    assert release.output(*CLI, "db", "upgrade", "--connection", empty_url) == "0001\n"
+    release.output(*CLI, "db", "upgrade", "--connection", empty_url)
     return empty_url
 
 
-@pytest.fixture(scope="module")
-def rabbitmq():
-    with started_rabbitmq() as server:
-        yield server
-
-
-def configure(directory, url, options):
-    """Write a config file, and return the flag that names it."""
-    options = dict(options)
-    lines = ["[DEFAULT]", f"transport_url = {options.pop('transport_url', '')}"]
-    lines += ["[database]", f"connection = {url}", "[scheduler]"]
-    lines += [f"{name} = {value}" for name, value in options.items()]
-    (directory / "released.conf").write_text("\n".join(lines))
-    return "--config-file", "released.conf"
-
-
-@pytest.mark.any_store
-def test_what_the_release_wrote_opens_whole(release, empty_url):
-    assert COMMIT in release.output("-c", FILL, empty_url)
-    assert main(["db", "upgrade", "--connection", empty_url]) == 0
-
-    stored.assert_every_job_runs(empty_url)
-
-
-def roll(release, url, directory, options, roles):
-    journal, flags = Journal(directory), configure(directory, url, options)
-
-    def wait_for_more_jobs(on=None):
-        seen = len(journal.events("end"))
-        wait_until(
-            lambda: sum(on in (None, e.pid) for e in journal.events("end")[seen:]) >= 5, PATIENCE
-        )
-
-    old = [release.start(*CLI, role, *flags) for role in roles]
-    old_client = release.start("-c", CLIENT, url)
-    wait_until(lambda: release.output(*CLI, "nodes", *flags).count("live") == len(roles), PATIENCE)
-    wait_for_more_jobs()
-
+def upgrade(url):
     assert main(["db", "upgrade", "--connection", url]) == 0
-    with Cluster(url, directory) as cluster:
-        # The released processes run a new client's jobs, and then share them with new ones.
-        names = [job.key for job in cluster.client.schedule_many(map(cluster.job, "abcde"))]
-        for name in names:
-            assert journal.wait_for("end", name).pid == old[-1].pid
-        cluster.options = options
-        new = [cluster.start(role=role) for role in roles]
-        jobs = [cluster.job(f"new-{n}", run_after=n / 100) for n in range(100)]
-        new[0].schedule_many(jobs[::2])
-        cluster.client.schedule_many(jobs[1::2])
-        journal.wait_for("end", "new-50")
-        for process in old:
-            process.terminate()
-            assert process.wait(PATIENCE) == 0
-        wait_for_more_jobs(on=new[-1].pid)
-        journal.open_gate("enough")
-        assert old_client.wait(PATIENCE) == 0
-        cluster.drain()
 
-        names += [*journal.counts("scheduled"), *(job.key for job in jobs)]
-        assert journal.counts("start") == journal.counts("end") == dict.fromkeys(names, 1)
-        assert cluster.client.list_jobs() == []
+
+def run_all(engine):
+    """Return the names of the jobs that ran."""
+    stored.calls.clear()
+    while any(job.state != "failed" for job in engine.scheduler.list_jobs()):
+        engine.clock.sleep(3)
+        engine.turn()
+    return [name for (name,) in stored.calls]
+
+
+def test_the_revisions_make_the_tables_that_a_release_made(release, revision, released_url):
+    def describe_tables():
+        with connect(released_url) as connection:
+            return describe(connection), layout(released_url)
+
+    released = describe_tables()
+    empty(released_url)
+    migrate.upgrade(released_url, to=revision)
+    assert describe_tables() == released
 
 
 @pytest.mark.any_store
-def test_engines_and_clients_are_upgraded_one_by_one(release, released_url, tmp_path):
-    roll(release, released_url, tmp_path, OPTIONS, ["engine"])
+def test_what_a_release_wrote_opens_whole(release, revision, released_url):
+    assert COMMITS[revision] in release.output("-c", FILL, released_url, revision)
+    upgrade(released_url)
+
+    if revision == "0002":
+        stored_0002.assert_all_holds(released_url)
+    stored.assert_every_job_runs(released_url)
 
 
-@pytest.mark.stores("postgresql")
-def test_workers_are_upgraded_one_by_one(release, released_url, tmp_path, rabbitmq):
-    broker = {"transport_url": rabbitmq.transport_url, "broker_prefix": uuid.uuid4().hex}
-    options = OPTIONS | broker | {"executor": "amqp", "resend_after": 1}
-    roll(release, released_url, tmp_path, options, ["engine", "worker"])
+@pytest.mark.any_store
+@pytest.mark.parametrize("revision", ["0002"])
+def test_limited_jobs_in_every_state_go_on(release, released_url):
+    release.output("-c", FILL_WITH_LIMITS, released_url)
+    upgrade(released_url)
+
+    clock = ManualClock()
+    clock.sleep(100)
+    engine = ManualEngine(released_url, clock)
+    scheduler = engine.scheduler
+    assert [node.name for node in scheduler.store.read(LostNode)] == ["lost"]
+    jobs = scheduler.list_jobs()
+    assert [(job.queue, job.limit.name) for job in jobs] == [("default", NAME)] * 5
+    assert sum(job.blocked for job in jobs) == 1
+
+    ran = run_all(engine)
+    assert sorted(ran) == ["first", "run", "running", "second"]
+    assert ran.index("first") < ran.index("second")
+    assert [job.key for job in scheduler.list_jobs()] == ["failed"]
+    assert scheduler.list_recurring()[0].last_run.id == scheduler.history(recurring=NAME)[0].id
+    engine.stop()
 
 
-def test_a_released_engine_never_runs_what_it_does_not_know(release, released_url, tmp_path):
+@pytest.mark.any_store
+def test_a_released_engine_must_stop_first(release, released_url, tmp_path, capsys):
+    config = tmp_path / "released.conf"
+    config.write_text("[scheduler]\nnode_name = veteran\nengine_timeout = 120\n")
+    flags = ("--connection", released_url, "--config-file", config)
+    engine = release.start(*CLI, "engine", *flags)
+    wait_until(lambda: "veteran" in release.output(*CLI, "nodes", *flags), PATIENCE)
+
+    status, _, error = command(capsys, "db", "upgrade", *flags)
+    assert status == 1
+    assert "live: engine veteran" in error
+
+    engine.terminate()
+    assert engine.wait(PATIENCE) == 0
+    assert command(capsys, "db", "upgrade", *flags)[:2] == (0, f"{REVISION}\n")
+
+
+@pytest.mark.parametrize("revision", ["0002"])
+def test_a_released_client_stores_a_job_that_runs_or_gets_an_error(release, released_url, tmp_path):
     url, journal = released_url, Journal(tmp_path)
-    flags = configure(tmp_path, url, OPTIONS)
-    release.start(*CLI, "engine", *flags)
-    with connect(url) as sql:
-        wait_until(lambda: sql.exec_driver_sql("SELECT id FROM scheduler_nodes").all(), PATIENCE)
-    migrate.upgrade(url)
 
-    with Cluster(url, tmp_path) as cluster, connect(url) as sql:
-        client = cluster.client
-        jobs = client.schedule_many(cluster.job(n, run_after=3600) for n in ("control", "status"))
-        for job, change in zip(jobs, ("""controls = '{"novel": 1}'""", "status = 99"), strict=True):
-            update = f"UPDATE scheduled_jobs SET {change}, run_at = 1 WHERE id = '{job.id}'"
-            sql.exec_driver_sql(update)
-        wait_until(lambda: client.get(jobs[0].id).state == "failed", PATIENCE)
-        client.schedule(cluster.job("plain"))
-        journal.wait_for("end", "plain")
+    def wait_for_a_whole_round(*_):
+        seen = len(journal.events("round"))
+        wait_until(lambda: len(journal.events("round")) >= seen + 2, PATIENCE)
 
-        assert journal.counts("start") == {"plain": 1}
-        left = "SELECT status, attempt FROM scheduled_jobs WHERE run_at = 1 ORDER BY status"
-        assert sql.exec_driver_sql(left).all() == [(2, 0), (99, 0)]  # 2 is open to a newer engine
+    client = release.start("-c", CLIENT, url)
+    wait_for_a_whole_round()
+    # Elsewhere the upgrade is one transaction, for which the client waits.
+    with before_each_write(wait_for_a_whole_round if url.startswith("mysql") else len):
+        upgrade(url)
+    wait_for_a_whole_round()
+    journal.open_gate("enough")
+    assert client.wait(PATIENCE) == 0
+
+    assert set(journal.counts("refused")) >= {"retried", "serial", "limited", "pause"}
+    engine = ManualEngine(url, ManualClock(time.time() + 60))
+    assert {queue.name for queue in engine.scheduler.store.read(PausedQueue)} >= set(
+        journal.counts("paused")
+    )
+    assert sorted(run_all(engine)) == sorted(journal.counts("stored"))
+    assert engine.scheduler.list_jobs() == []
+    engine.stop()
 
 
-def test_the_release_starts_again_only_after_a_downgrade(release, url):
+def test_a_release_starts_again_only_after_a_downgrade(release, revision, url):
     refused = release.run(*CLI, "engine", "--connection", url)
     assert refused.returncode == 1
-    assert f"has schema {REVISION}, newer than this version's 0001" in refused.stderr
+    assert f"has schema {REVISION}, newer than this version's {revision}" in refused.stderr
     client = create_scheduler(url)
     job = client.schedule(stored.job("kept"))
     client.stop()
 
-    assert main(["db", "downgrade", "--connection", url]) == 0
+    assert main(["db", "downgrade", "--to", revision, "--connection", url]) == 0
 
     assert job.id in release.output(*CLI, "jobs", "list", "--connection", url)
+
+
+@pytest.mark.parametrize("revision", ["0002"])
+def test_after_a_downgrade_the_last_release_runs_every_kind_of_job(release, url):
+    stored_0002.fill(url)
+    stored.fill(url)
+
+    assert main(["db", "downgrade", "--connection", url]) == 0
+
+    release.output("-c", CHECK, url)
