@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from mistral_sched.config.settings import load_settings
 from mistral_sched.errors import ConfigError
+from mistral_sched.legacy.table import is_our_legacy_table
 from mistral_sched.stores.base import NO_SCHEMAS
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import schema as tables
@@ -64,4 +65,7 @@ def include_object(
 ) -> bool:
     """For Alembic's `context.configure`: keep autogenerate from dropping the scheduler's tables."""
     unknown_to_host = reflected and compare_to is None
-    return not (unknown_to_host and isinstance(object, sa.Table) and tables.is_ours(object))
+    if not (unknown_to_host and isinstance(object, sa.Table)):
+        return True
+    ours = (tables.VERSION_TABLE, tables.VIEW, *tables.metadata.tables)
+    return not (object.name in ours or is_our_legacy_table(object))

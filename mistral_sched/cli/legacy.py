@@ -10,6 +10,7 @@ from mistral_sched.cli.output import CommandError, complain, print_json
 from mistral_sched.cli.parsing import Commands, add_json, seconds
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.jobs import summary
+from mistral_sched.legacy.store import with_legacy_table
 
 
 def register(commands: Commands) -> None:
@@ -28,13 +29,14 @@ def register(commands: Commands) -> None:
 
 def list_hung(args: Namespace, target: Target) -> None:
     """List the hung jobs."""
-    hung = target.store().require_legacy().hung(_age(args, target), args.limit + 1)
+    hung = with_legacy_table(target.store()).hung(_age(args, target), args.limit + 1)
     shown, more = hung[: args.limit], len(hung) > args.limit
+    now = target.inspector().now()
+    summaries = [summary(job, now) for job in shown]
     if args.json:
-        now = target.inspector().now()
-        print_json({"jobs": [summary(job, now) for job in shown], "more": more})
+        print_json({"jobs": summaries, "more": more})
         return
-    print_jobs(shown)
+    print_jobs(summaries)
     if more:
         complain(f"these are the first {args.limit}; raise --limit to see more")
 
@@ -42,7 +44,7 @@ def list_hung(args: Namespace, target: Target) -> None:
 def release(args: Namespace, target: Target) -> None:
     """Let hung jobs run again. First make sure that their engine is dead."""
     age, ids = _age(args, target), set(map(storable, args.ids))
-    released = target.store().require_legacy().release_hung(age, ids or None)
+    released = with_legacy_table(target.store()).release_hung(age, ids or None)
     if released < len(ids):
         raise CommandError(
             f"released {released} of {len(ids)}; the rest are gone, or have not been hung "

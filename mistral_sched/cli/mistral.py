@@ -8,23 +8,23 @@ from argparse import Namespace
 from mistral_sched.cli.output import CommandError, escape
 from mistral_sched.cli.parsing import Commands
 from mistral_sched.cli.target import Target
-from mistral_sched.stores.sql.mistral import LAYOUTS, MistralTables
+from mistral_sched.legacy.mistral import TABLES, HandBack
 
 
 def register(commands: Commands) -> None:
     parser = commands.group("mistral", __doc__).add("hand-back", hand_back)
     parser.add_argument(
-        "--to", choices=list(LAYOUTS), required=True, help="the scheduler_type that Mistral has now"
+        "--to", choices=list(TABLES), required=True, help="the scheduler_type that Mistral has now"
     )
 
 
 def hand_back(args: Namespace, target: Target) -> None:
     """Give our jobs to one of Mistral's own schedulers, once our engines have stopped."""
-    with contextlib.closing(MistralTables(target.url(), target.settings)) as tables:
-        moved = tables.hand_back(args.to)
+    with contextlib.closing(HandBack(target.url(), target.settings)) as tables:
+        moved = tables.move_to(args.to)
         engines, (left, failed) = tables.live_engines(), tables.count_left()
     if moved or not engines:
-        print(f"Handed {_jobs(moved)} to {LAYOUTS[args.to].table.name}.")
+        print(f"Handed {_jobs(moved)} to {TABLES[args.to].name}.")
     if engines:
         raise CommandError(
             f"engines still run on {escape(', '.join(dict.fromkeys(engines)))}; stop them first. "

@@ -6,13 +6,13 @@ import dataclasses
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
-from mistral_sched.cli import mistral_database
 from mistral_sched.cli.output import complain, escape, print_fields, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.members import Lateness, Member, Pod, serving
 from mistral_sched.inspection.overview import STAGES, Overview, Queue
 from mistral_sched.inspection.words import duration
+from mistral_sched.legacy.mistral import count_default_schedulers_jobs
 from mistral_sched.stores.queries import Stage
 
 _MAX_PODS = 20
@@ -86,7 +86,7 @@ def _mention_uncounted(target: Target) -> None:
     if not target.store_settings.in_mistral:
         return
     url, timeout = target.url(), target.settings.store_timeout
-    if count := mistral_database.count_default_schedulers_jobs(url, timeout):
+    if count := count_default_schedulers_jobs(url, timeout):
         complain(f"besides these, Mistral's default scheduler has {count:,} in its own table")
 
 

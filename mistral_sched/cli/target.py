@@ -13,13 +13,13 @@ from oslo_config import cfg
 
 from mistral_sched.api import scheduler_from_settings
 from mistral_sched.cli.files import load_files
-from mistral_sched.cli.mistral_database import is_mistrals
 from mistral_sched.cli.output import complain
 from mistral_sched.config.options import MISTRAL_LEGACY_TABLE, MISTRAL_PACKAGES
 from mistral_sched.config.settings import Settings, is_set, load_settings
 from mistral_sched.config.spelling import misspelt
 from mistral_sched.errors import ConfigError
 from mistral_sched.inspection.inspector import Inspector
+from mistral_sched.legacy.mistral import is_mistrals
 from mistral_sched.listeners import Listener
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import open_store

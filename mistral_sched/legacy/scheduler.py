@@ -2,43 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from mistral_sched.controls import Controls
+from mistral_sched.controls import PLAIN, PLAIN_COLUMNS, from_json
 from mistral_sched.errors import InvalidJob
 from mistral_sched.legacy.engine import LegacyEngine
-from mistral_sched.records import NewJob
+from mistral_sched.records import Job
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.stores.base import Admission, Session
-from mistral_sched.stores.history import Groups, History
 
-if TYPE_CHECKING:
-    import asyncio
+
+def _lacking(feature: str) -> InvalidJob:
+    return InvalidJob(f"the legacy scheduler has no {feature}; use scheduler_type = default")
+
+
+def _refusing(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise _lacking(feature)
+
+    return refuse
 
 
 class LegacyScheduler(Scheduler):
-    def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> LegacyEngine:
-        return LegacyEngine(self)
+    add_recurring = run_recurring = _refusing("recurring jobs")
+    pause_queue = resume_queue = pause_recurring = resume_recurring = _refusing("pauses")
+    cancel_all = retry_all = _refusing("cancel_all or retry_all")
+    result = _refusing("result")
+    history = _refusing("history")
 
-    def _check_controls(self, controls: Controls) -> None:
-        used = "recurring jobs" if controls.recurrence else " or ".join(controls.in_use())
-        raise InvalidJob(f"the legacy scheduler has no {used}; use scheduler_type = default")
+    def new_engine(self, **overrides: Any) -> LegacyEngine:
+        return LegacyEngine(self, **overrides)
 
-    def _admission(self) -> Admission:
-        raise InvalidJob("the legacy scheduler has no pauses; use scheduler_type = default")
-
-    def _history(self, feature: str) -> History:
-        return self.store.require_legacy()._require_history(feature)
-
-    def _groups(self) -> Groups:
-        raise InvalidJob(
-            "the legacy scheduler has no cancel_all or retry_all; use scheduler_type = default"
-        )
-
-    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
-        self.store.require_legacy().insert(jobs)
-        return {}
-
-    def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        self.store.require_legacy().insert_in(session, jobs, lambda: None)
+    def _accept(self, job: Job) -> None:
+        options = from_json(job.options)
+        used = [name for name in PLAIN._fields if getattr(options, name) != getattr(PLAIN, name)]
+        used += [
+            name
+            for name in ("serial", "priority", "queue")
+            if getattr(job, name) != getattr(PLAIN_COLUMNS, name)
+        ]
+        if used:
+            raise _lacking(" or ".join(used))

@@ -21,9 +21,8 @@ from mistral_sched.config.settings import load_settings
 from mistral_sched.errors import StoreUnavailable
 from mistral_sched.forking import ForkAware
 from mistral_sched.integrations.mistral.context import AuthContext, as_mistral_stores
-from mistral_sched.integrations.mistral.importer import JobImporter
 from mistral_sched.job import SchedulerJob
-from mistral_sched.stores.sql.mistral import MistralTables
+from mistral_sched.legacy.mistral import JobImporter
 
 _BRIEF_DRAIN = 5.0
 
@@ -68,8 +67,7 @@ class MistralScheduler(base.Scheduler, ForkAware):
     def start(self) -> None:
         self.scheduler.start()
         if self._importer is None:
-            tables = MistralTables(db.get_engine(), self._settings)
-            importer = JobImporter(tables, self._settings)
+            importer = JobImporter(db.get_engine(), self._settings)
             importer.start()
             self._importer = importer
 

@@ -78,20 +78,25 @@ def ensure_current(connection: Connection, dialect: Dialect, settings: Settings)
         revision = usable_revision(connection.sqlalchemy, dialect.location, dialect.schema)
     if revision is not None and revision >= REVISION:
         return
-    if dialect.embedded:
-        from mistral_sched.migrations import env
-
-        env.upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
-        return
     if revision is None:
         problem = "has no scheduler tables"
         problem += f" in the schema {dialect.schema}" if dialect.schema else ""
     else:
         problem = f"has schema {revision}, and this version needs {REVISION}"
-    raise SchemaError(
-        f"{dialect.location} {problem}; run `mistral-sched db upgrade` with the same "
-        "--config-file or --connection"
-    )
+    upgrade_or_refuse(connection, dialect, settings, problem)
+
+
+def upgrade_or_refuse(
+    connection: Connection, dialect: Dialect, settings: Settings, problem: str
+) -> None:
+    if not dialect.embedded:
+        raise SchemaError(
+            f"{dialect.location} {problem}; run `mistral-sched db upgrade` with the same "
+            "--config-file or --connection"
+        )
+    from mistral_sched.migrations import env
+
+    env.upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
 
 
 def usable_revision(connection: sa.Connection, location: str, schema: str | None) -> str | None:

@@ -24,7 +24,6 @@ from mistral_sched.records import (
 
 VERSION_TABLE = "mistral_sched_version"
 VIEW = "scheduled_jobs_view"
-DEFAULT_LEGACY_TABLE = "delayed_calls"
 MISTRAL_TABLES = (MISTRAL_LEGACY_TABLE, "scheduled_jobs_v2")
 """These stay where Mistral put them, whatever the option `schema` says."""
 MISTRAL_SCHEMA = "mistral_sched host"
@@ -70,7 +69,6 @@ def _flag(name: str) -> sa.Column[bool]:
 
 ID = _in_byte_order(36)
 TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
-_DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
 ANY_TEXT = {"any_text": True}
 """Marks a column whose text may be other than ASCII."""
 TABLE_OPTIONS: dict[str, Any] = {
@@ -316,34 +314,3 @@ def view_query(dialect: str) -> Any:
         ),
         *jobs.c["owner", "attempt", "failures", "crashes", "cancelled", "progress", "error"],
     ).where(~jobs.c.tick)
-
-
-def legacy_table(name: str, owner: sa.MetaData | None = None) -> sa.Table:
-    return sa.Table(
-        name,
-        owner or sa.MetaData(),
-        sa.Column("id", ID, primary_key=True),
-        sa.Column("factory_method_path", sa.String(255), info=ANY_TEXT),
-        sa.Column("target_method_name", sa.String(255), nullable=False, info=ANY_TEXT),
-        sa.Column("method_arguments", TEXT),
-        sa.Column("serializers", TEXT),
-        sa.Column("key", sa.String(250), info=ANY_TEXT),
-        sa.Column("auth_context", TEXT),
-        sa.Column("execution_time", _DATETIME, nullable=False),
-        sa.Column("processing", sa.Boolean, nullable=False),
-        sa.Column("created_at", _DATETIME),
-        sa.Column("updated_at", _DATETIME),
-        sa.Index(sa.schema.conv(f"{name}_due"), "execution_time"),
-        sa.Index(sa.schema.conv(f"{name}_key"), "key"),
-        **TABLE_OPTIONS,
-    )
-
-
-_calls = legacy_table(DEFAULT_LEGACY_TABLE, metadata)
-
-
-def is_ours(table: sa.Table) -> bool:
-    """Of a reflected table. A legacy table may have any name, so its columns tell."""
-    if table.name in (VERSION_TABLE, VIEW) or table.name in metadata.tables:
-        return True
-    return table.name not in MISTRAL_TABLES and set(table.c.keys()) == set(_calls.c.keys())

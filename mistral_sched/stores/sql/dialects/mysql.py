@@ -150,7 +150,7 @@ class MySQL(Dialect):
             return column == sa.cast(value, sa.BINARY)
         # Collations ignore trailing spaces, if not case. The first test is for the index.
         indexed = column == value
-        if column.table.name not in schema.metadata.tables:
+        if column.table is not None and column.table.name not in schema.metadata.tables:
             # It may be Mistral's, whose charset cannot be compared with what it cannot hold.
             in_ascii = sa.cast(value, mysql.CHAR(charset="ascii"))
             indexed = (column == in_ascii) | (sa.func.length(value) > sa.func.char_length(value))
