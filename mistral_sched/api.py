@@ -87,8 +87,6 @@ def scheduler_from_settings(
 ) -> Scheduler:
     listeners = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
-    if settings.scheduler_type == "legacy":
-        store.require_legacy()
     return SCHEDULERS[settings.scheduler_type](
         store, settings, session_provider, context, listeners
     )

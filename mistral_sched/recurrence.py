@@ -1,4 +1,4 @@
-"""When a recurring job ticks: intervals, cron expressions, and the names of time zones.
+"""When a recurring job ticks: cron expressions, and the names of time zones.
 
 cronsim matches wall-clock times. Turning those into instants is done here, because it steps over
 some of them where the clocks change by half an hour, or at midnight.
@@ -11,15 +11,12 @@ import math
 import re
 import reprlib
 from datetime import datetime, timedelta, timezone, tzinfo
-from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
 from mistral_sched.errors import InvalidJob
 
-MISSED_AFTER = 60.0
-"""A tick is missed once it is this late, or once the next is due."""
 FIVE_FIELDS = "Give minute, hour, day of month, month and day of week, as in '30 2 * * mon-fri'"
 
 _MAX_LENGTH = 1000
@@ -40,30 +37,6 @@ _NAMES = {_MONTH: _MONTHS.split(), _WEEKDAY: _DAYS.split()}
 _OFFSET = re.compile(r"([+-])([01][0-9]|2[0-3]):([0-5][0-9])")
 _ETC_HOURS = range(-12, 15)
 _REMEDY = "give an IANA name, such as Europe/Oslo, or its ZoneInfo"
-
-
-class Recurrence(NamedTuple):
-    name: str
-    cron: str | None
-    every: float | None
-    timezone: str
-    catch_up: bool
-
-    def same_times(self, other: Recurrence) -> bool:
-        if self.every is not None:  # a stored interval may have a zone, which has no effect
-            return self.every == other.every
-        return (self.cron, self.timezone) == (other.cron, other.timezone)
-
-    def next_after(self, now: float, last: float) -> float:
-        """The first tick after `now`. Intervals count from the tick at `last`, and so never drift.
-
-        Raises:
-            InvalidJob: The expression or the zone is bad, or unknown to this host.
-        """
-        zone = load_zone(self.timezone)
-        if self.every is not None:
-            return last + (max(now - last, 0) // self.every + 1) * self.every
-        return next_match(self.cron or "", zone, max(now, last))
 
 
 def is_ambiguous(cron: str) -> bool:

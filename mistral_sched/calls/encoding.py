@@ -14,8 +14,7 @@ from mistral_sched import awaiting, typed
 from mistral_sched.calls import envelope
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
-from mistral_sched.controls import MAX_SECONDS
-from mistral_sched.errors import InvalidJob
+from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
 from mistral_sched.records import Call, Secret
 from mistral_sched.typed import by_pydantic

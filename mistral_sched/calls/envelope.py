@@ -10,10 +10,6 @@ from mistral_sched.records import Secret
 from mistral_sched.typed.values import to_text
 
 _HEADERS, _CONTEXT = "mistral_sched.headers", "mistral_sched.context"
-SCHEDULE_HEADER = "mistral_sched.schedule"
-LIFETIME_HEADER = "mistral_sched.lifetime"
-REQUESTED_HEADER = "mistral_sched.requested"
-"""Marks a run that `run_recurring` made."""
 _OPENING = f'{{"{_HEADERS}"'
 
 
@@ -41,8 +37,3 @@ def headers_in(text: str | None) -> dict[str, str]:
 
 def with_header(text: str | None, name: str, value: str) -> Secret:
     return dump(context_in(json.loads(text or "null")), headers_in(text) | {name: value})
-
-
-def schedule_in(text: str | None) -> str | None:
-    """The name of the schedule whose run has this context."""
-    return headers_in(text).get(SCHEDULE_HEADER) if text and SCHEDULE_HEADER in text else None

@@ -5,20 +5,23 @@ from __future__ import annotations
 import logging
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.engine import Engine
-from mistral_sched.engine.hints import announce_unowned
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.engine.queue import Queue
 from mistral_sched.executors import Drivers
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.stores.base import JobTable, Store
-from mistral_sched.stores.lines import Hint
+from mistral_sched.records import Job
+from mistral_sched.stores.sessions import Hint
+
+if TYPE_CHECKING:
+    from mistral_sched.legacy.store import TwoTableStore
 
 LOG = logging.getLogger(__name__)
 
@@ -26,10 +29,10 @@ LOG = logging.getLogger(__name__)
 class LegacyPoller(Loop):
     """A poll goes on, as workers come free, until nothing is due."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, store: TwoTableStore, queue: Queue) -> None:
         super().__init__()
         self._queue = queue
-        self._store = queue.engine.store
+        self._store = store
         self._settings = queue.engine.settings
         self._poll_at = -math.inf
 
@@ -41,8 +44,7 @@ class LegacyPoller(Loop):
         room = queue.room()
         if not room:
             return None
-        captures = self._store.require_legacy().capture_due(room)
-        captures.sort(key=lambda capture: (capture.run_at, capture.id))
+        captures = self._store.capture_due(room)
         queue.submit(queue.hold(captures, now))
         if len(captures) < room:
             self._poll_at = now + settings.fixed_delay + random.uniform(0, settings.random_delay)
@@ -52,14 +54,14 @@ class LegacyPoller(Loop):
 class LegacyImporter(Loop):
     """Brings over, a little before they are due, the jobs that the default scheduler left."""
 
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: TwoTableStore, settings: Settings) -> None:
         super().__init__()
         self._store = store
         self._settings = settings
 
     def run_once(self) -> float:
         period = self._settings.heartbeat_interval
-        count = self._store.require_legacy().take_over(2 * period, self._settings.batch_size)
+        count = self._store.take_over(2 * period, self._settings.batch_size)
         if count:
             LOG.info("Took over %d jobs from the default scheduler's table", count)
         return 0 if count == self._settings.batch_size else period
@@ -68,34 +70,28 @@ class LegacyImporter(Loop):
 class LegacyEngine(Engine):
     """It polls in place of timers, and is not listed in the store."""
 
+    store: TwoTableStore
     keeps_clock = False
 
-    def _table(self) -> JobTable:
-        return self.store.require_legacy()
-
     def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
+        store = self.store
         pool = ThreadPool(self.settings.workers_by_queue[DEFAULT_QUEUE], Attempt.run)
         self.queues[DEFAULT_QUEUE] = queue = Queue(self, DEFAULT_QUEUE, pool)
-        self.importer = LegacyImporter(self.store, self.settings)
-        self.poller = queue.feeder = LegacyPoller(queue)
-        self.feeding_loops += [self.importer, self.poller, Maintenance(self.store, self.settings)]
+        self.importer = LegacyImporter(store, self.settings)
+        self.poller = queue.feeder = LegacyPoller(store, queue)
+        self.feeding_loops += [self.importer, self.poller, Maintenance(store, self.settings)]
 
     def join(self) -> None:
         self.importer.run_once()  # also shows the caller of start() that the store is usable
 
-    def left_unowned(self, queues: Collection[str]) -> None:
+    def notify_jobs_available(self, jobs: Sequence[Job]) -> None:
+        """A job that a user has retried or moved may be in the other table."""
         self.importer.wake()
-        announce_unowned(self.store, queues)
-
-    def read_pauses(self) -> str:
-        return ""
-
-    def _follow_up(self, attempts: Sequence[Attempt]) -> None:
-        """A poll finds the jobs that must run again."""
+        super().notify_jobs_available(jobs)
 
     def _give_up_waiting_jobs(self) -> None:
         """Waiting jobs are nobody's here. Work-stealing peers need telling to look, though."""
-        self.store.announce(Hint.NODES)
+        self.store.notifier.send(Hint.NODES)
 
     def _leave(self) -> None:
         pass

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mistral_sched.controls import PLAIN, PLAIN_COLUMNS, from_json
 from mistral_sched.errors import InvalidJob
 from mistral_sched.legacy.engine import LegacyEngine
 from mistral_sched.records import Job
 from mistral_sched.scheduler import Scheduler
+from mistral_sched.stores.base import Store
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 def _lacking(feature: str) -> InvalidJob:
@@ -30,8 +34,20 @@ class LegacyScheduler(Scheduler):
     result = _refusing("result")
     history = _refusing("history")
 
-    def new_engine(self, **overrides: Any) -> LegacyEngine:
-        return LegacyEngine(self, **overrides)
+    def __init__(self, store: Store, *args: Any, **kwargs: Any) -> None:
+        from mistral_sched.legacy.store import with_legacy_table  # SQLAlchemy is slow to import
+
+        super().__init__(with_legacy_table(store), *args, **kwargs)
+
+    def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> LegacyEngine:
+        return LegacyEngine(self)
+
+    def _insert(self, jobs: Sequence[Job]) -> dict[str, str]:
+        self.store.insert(jobs)
+        return {}
+
+    def _notify_stored(self, jobs: Sequence[Job]) -> None:
+        """Nobody is told of a new job. The next poll finds it."""
 
     def _accept(self, job: Job) -> None:
         options = from_json(job.options)
