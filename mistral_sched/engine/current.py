@@ -65,6 +65,8 @@ class CallState:
     typed_function: Callable[..., object] | None = None
     """Of a typed call. Its result is encoded by the classes that this names."""
     progress: str | None = None
+    progress_refusal: str | None = None
+    """Why its progress could not be stored."""
 
     on_start: Callable[[], None] | None = None
     """Tells the job's limit that its function starts."""
@@ -173,6 +175,8 @@ class CurrentJob:
         Raises:
             InvalidJob: The value is larger than 4 KiB as JSON, or cannot be written as that.
         """
+        if self._state.progress_refusal:
+            raise InvalidJob(self._state.progress_refusal)
         text, problem = encode_value(value, _MAX_PROGRESS)
         if problem:
             raise InvalidJob(f"the progress {problem}")

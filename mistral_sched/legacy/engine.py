@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 LOG = logging.getLogger(__name__)
 
+_NO_PROGRESS = "the legacy scheduler has no progress; use scheduler_type = default"
+
 
 class LegacyPoller(Loop):
     """A poll goes on, as workers come free, until nothing is due."""
@@ -44,9 +46,11 @@ class LegacyPoller(Loop):
         room = queue.room()
         if not room:
             return None
-        captures = self._store.capture_due(room)
-        queue.submit(queue.hold(captures, now))
-        if len(captures) < room:
+        attempts = queue.hold(self._store.capture_due(room), now)
+        for attempt in attempts:
+            attempt.progress_refusal = _NO_PROGRESS
+        queue.submit(attempts)
+        if len(attempts) < room:
             self._poll_at = now + settings.fixed_delay + random.uniform(0, settings.random_delay)
         return 0
 
