@@ -201,7 +201,7 @@ def url(request, store_name, shared_server, template, tmp_path):
 
 
 def _upgraded(url):
-    store_class(url).upgrade(url, load_settings())
+    store_class(url).migrations(url, load_settings()).upgrade()
     return url
 
 
