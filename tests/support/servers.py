@@ -334,7 +334,11 @@ def _create_database(admin, name, like):
         run(f"CREATE DATABASE {name} TEMPLATE {like}")
     else:
         run(f"CREATE DATABASE {name}")
-        for table in run(f"SHOW TABLES FROM {like}").scalars().all():
+        for table, kind in sorted(run(f"SHOW FULL TABLES FROM {like}"), key=lambda row: row[1]):
+            if kind == "VIEW":
+                definition = run(f"SHOW CREATE VIEW {like}.{table}").one()[1]
+                run(definition.replace(like, name).replace("%", "%%"))
+                continue
             run(f"CREATE TABLE {name}.{table} LIKE {like}.{table}")
             run(f"INSERT INTO {name}.{table} SELECT * FROM {like}.{table}")
 

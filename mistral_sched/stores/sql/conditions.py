@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from mistral_sched.records import State
 from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.spellings import spellings
-from mistral_sched.stores.sql.dialects.base import Dialect, Expression
+from mistral_sched.stores.sql.dialects.base import Dialect, Expression, force_index
 from mistral_sched.stores.sql.rows import JOBS, Source
 from mistral_sched.stores.sql.schema import jobs, nodes
 
@@ -81,9 +81,12 @@ def _owner_not_in(condition: Expression) -> Expression:
     return sa.or_(jobs.c.owner.is_(None), jobs.c.owner.not_in(owners))
 
 
-def any_row(table: sa.Table, order: Iterable[Expression], *where: Expression) -> Expression:
+def any_row(
+    table: sa.Table, order: Iterable[Expression], *where: Expression, index: str | None = None
+) -> Expression:
     """EXISTS, in the order of an index, so that the planner does not hope for an early hit."""
     first = sa.select(number(1)).select_from(table).where(*where).order_by(*order).limit(1)
+    first = force_index(first, table, index) if index else first
     return first.correlate(None).scalar_subquery().is_not(None)
 
 

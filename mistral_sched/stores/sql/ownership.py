@@ -90,7 +90,7 @@ def _searches(dialect: Dialect, now: Expression) -> dict[type[Any], Statement]:
     )
     return {
         Unowned: take(_IN_SPAN & when.unowned(now), _QUEUE_INDEX),
-        Urgent: take(urgent & when.unowned(now), "scheduled_jobs_limit", jobs.c.priority.desc()),
+        Urgent: take(urgent & when.unowned(now), dialect.priority_index, jobs.c.priority.desc()),
         Overdue: take(overdue, _QUEUE_INDEX),
     }
 

@@ -89,17 +89,11 @@ class Reader:
     def _any(self, dialect: Dialect, shape: Shape) -> Query:
         found = []
         for table, source in self._sources.items():
-            order = ["state", "run_at"]
-            if "key" in shape.given or ("has_key", False) in shape.flags:
-                order = ["key", "state"]
-            elif "limit_name" in shape.given:
-                order = ["state", "limit_name"]
-            indexed = [source.columns[name] for name in order]
-            if source is not JOBS:
-                indexed = [source.columns["key"] if "key" in order else source.due]
+            order = _order_of_an_index(shape, source)
+            index = "scheduled_jobs_key" if source is JOBS and "key" in shape.given else None
             if states := _states(shape, source):
                 where = [when.in_states(states, source), *shape.all(dialect, source)]
-                found.append(when.any_row(table, indexed, *where))
+                found.append(when.any_row(table, order, *where, index=index))
         return sa.select(sa.or_(sa.false(), *found))
 
     def find(
@@ -270,15 +264,27 @@ def _states(shape: Shape, source: Source) -> list[State]:
     return [state for state in wanted if state is State.READY or not is_running]
 
 
+def _order_of_an_index(shape: Shape, source: Source) -> list[Expression]:
+    if "key" in shape.given:  # given an order, MySQL would sort all of the key's jobs
+        return []
+    if ("has_key", False) in shape.flags:
+        return [source.columns["key"]]
+    if source is not JOBS:
+        return [source.due]
+    return [jobs.c.state] if "limit_name" in shape.given else [jobs.c.state, jobs.c.run_at]
+
+
 def _sorted_by(source: Source, order: Order) -> Expression:
     return source.due if order == "run_at" else source.columns[order]
 
 
 def _by_best_index(query: Query, source: Source, shape: Shape, state: State, order: Order) -> Query:
-    if source is not JOBS or "key" in shape.given or "limit_name" in shape.given:
+    if source is not JOBS or "limit_name" in shape.given:
         return query
     index = "queue" if len(shape.each("queues")) == 1 else "due"
-    if order == "limit_name":
+    if "key" in shape.given:
+        index = "key"
+    elif order == "limit_name":
         index = "limit"
     elif order == "key" and state is not State.HELD_NEW:  # those are few, and quicker to sort
         index = "key"

@@ -27,13 +27,6 @@ from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, JOBS, read_jobs
 from mistral_sched.stores.sql.schema import SMALL_TABLES, jobs
 
 _NAMES = sa.bindparam("names", expanding=True, type_=sa.String)
-# Each is its whole index. Given less, MySQL sorts all of a name's jobs.
-_KEY_ORDER = jobs.c["key", "state", "run_at", "id"]
-_LIMIT_ORDER = (
-    *jobs.c["state", "limit_name", "queue"],
-    jobs.c.priority.desc(),
-    *jobs.c["run_at", "id"],
-)
 
 
 class SqlView(View):
@@ -77,18 +70,29 @@ def _rows(dialect: Dialect, table: sa.Table, by_key: bool) -> Query:
 
 
 def _first(dialect: Dialect, by: str, shape: Shape) -> Statement:
+    column, queues = jobs.c[by], shape.each("queues")
+    if by == "key":
+        same, index = dialect.same_key, "scheduled_jobs_key"
+        order: list[Expression] = [*jobs.c["run_at", "id"]] if shape.states else []
+        groups = [[_is_in(state)] for state in shape.states] or [[]]
+    else:
+        same, index = dialect.same_text, "scheduled_jobs_limit"
+        order = [
+            *([] if queues else [jobs.c.queue]),
+            jobs.c.priority.desc(),
+            *jobs.c["run_at", "id"],
+        ]
+        in_queues = [jobs.c.queue == queue for queue in queues] or [sa.true()]
+        groups = [[_is_in(state), each] for state in shape.states or State for each in in_queues]
+        shape = shape._replace(given=tuple(n for n in shape.given if not n.startswith("queues")))
+
     def groups_of(name: Expression) -> list[Query]:
-        query = sa.select(jobs.c.id).where(dialect.same_text(jobs.c[by], name))
-        query = query.where(*shape.all(dialect, JOBS))
-        if by == "key":
-            order = _KEY_ORDER if shape.states else _KEY_ORDER[:2]
-            queries = [force_index(query.order_by(*order), jobs, "scheduled_jobs_key")]
-        else:
-            query = force_index(query.order_by(*_LIMIT_ORDER), jobs, "scheduled_jobs_limit")
-            queries = [query.where(jobs.c.queue == q) for q in shape.each("queues")] or [query]
-        if by == "key" and not shape.states:
-            return queries
-        return [each.where(_is_in(state)) for each in queries for state in shape.states or State]
+        query = sa.select(jobs.c.id).where(same(column, name), *shape.all(dialect, JOBS))
+        # MySQL sorts all of a name's jobs if the order has a text that is a constant, or lacks one
+        # that is not.
+        lead = [] if isinstance(name, sa.BindParameter) else [column]
+        query = force_index(query.order_by(*lead, *order), jobs, index)
+        return [query.where(*group) for group in groups]
 
     return dialect.first_of_each(groups_of, [*jobs.c[BRIEF_COLUMNS]])
 

@@ -82,7 +82,7 @@ def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> str:
 
 def lock(dialect: Dialect, conn: Connection, names: Iterable[str]) -> None:
     """Until the transaction ends. By a write, because Galera sees only writes conflict."""
-    conn.send(_lock(dialect, names), [()])
+    conn.send(dialect.follow_indexes + _lock(dialect, names), [()])
 
 
 def _lock(dialect: Dialect, names: Iterable[str]) -> str:

@@ -34,10 +34,13 @@ MAX_PADDED = 256
 
 
 def force_index(query: Query, table: sa.FromClause, index: str) -> Query:
-    """Without a hint, MariaDB may use only an index's first column, and read all before a span."""
+    """Without a hint, MariaDB may use only an index's first column, and read all before a span.
+
+    SQLite, which seldom has statistics, may choose the wrong index.
+    """
     for dialect in ("mysql", "mariadb"):
         query = query.with_hint(table, f"FORCE INDEX ({index})", dialect)
-    return query
+    return query if index == "PRIMARY" else query.with_hint(table, f"INDEXED BY {index}", "sqlite")
 
 
 def padded(count: int) -> int:
@@ -60,7 +63,7 @@ class Change:
     """What to return after the id."""
     order_by: Sequence[Expression] | None = None
     index: str | None = None
-    """The one that MySQL is to search."""
+    """The one to search."""
     wait: bool = False
     """Wait for a locked row. Only such a change can run in a caller's transaction."""
 
@@ -98,11 +101,14 @@ class Dialect(abc.ABC):
     max_by_id: ClassVar[int] = MAX_PADDED
     """How many rows `by_id` can serve in one statement."""
     session_locks: Callable[[], SessionLocks] | None = None
+    priority_index: ClassVar[str] = "scheduled_jobs_priority"
     placeholder: ClassVar[str] = "%s"
     text_from_hex: ClassVar[str | None] = None
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""
     max_statement: float = math.inf
     """In bytes. It is known once a connection has been set up."""
+    follow_indexes = ""
+    """SQL, up to a semicolon, that stands in for `force_index` until the transaction ends."""
     schema: str | None = None
     """The option of that name."""
 
@@ -296,6 +302,10 @@ class Dialect(abc.ABC):
 
     def same_text(self, column: Expression, value: Expression) -> Expression:
         return column == value
+
+    def same_key(self, column: Expression, value: Expression) -> Expression:
+        """As `same_text`, for a query that is in the order of an index that the column leads."""
+        return self.same_text(column, value)
 
     def in_ids(self, table: sa.Table) -> Expression:
         """Match the parameter `ids`, a list."""

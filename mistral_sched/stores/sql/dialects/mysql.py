@@ -46,13 +46,14 @@ _ROW_MARGIN = 6000  # the rest of an insert, with a key and two names in hex
 _EXAMPLE = "mysql+pymysql://user:password@host/database"
 _BY_PRIMARY_KEY = "FORCE INDEX (PRIMARY)"
 _FEW_NAMES = 4
-_NAME_COLUMN = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
+_NAME = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
 
 
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
     async_drivers = ("aiomysql", "asyncmy")
+    priority_index = "scheduled_jobs_limit"
     on_conflict = "ON DUPLICATE KEY UPDATE"
     text_from_hex = "CONVERT(UNHEX(%s) USING utf8mb4)"
     _galera = False
@@ -175,12 +176,15 @@ class MySQL(Dialect):
         So a name that has more rows than are wanted takes a query of its own, in a UNION.
         """
         table = columns[0].table
-        spec: Expression = sa.literal_column(f"'$[*]' COLUMNS ({_NAME_COLUMN})")
-        names = sa.func.json_table(sa.bindparam("names"), spec).table_valued("value")
+        spec: Expression = sa.literal_column(f"'$[*]' COLUMNS (place FOR ORDINALITY, {_NAME})")
+        names = sa.func.json_table(sa.bindparam("names"), spec).table_valued("place", "value")
         name, groups = names.c.value, groups_of(names.c.value)
 
         def one(group: Query) -> Expression:
-            return cast(Expression, group.limit(1).correlate(names).scalar_subquery())
+            # MariaDB remembers a subquery's answers by what it refers to, and would give a name's
+            # to the same name with a trailing space.
+            first = group.where(names.c.place > 0).limit(1)
+            return cast(Expression, first.correlate(names).scalar_subquery())
 
         def from_names(query: Query) -> Query:
             return query.select_from(names.join(table, sa.true())).prefix_with("STRAIGHT_JOIN")

@@ -73,6 +73,15 @@ AND query !~* '^(auto)?vacuum' AND (
     OR age(COALESCE(backend_xmin, backend_xid)) > 100 AND xact_start < now() - interval '30 s'
 ) ORDER BY xact_start LIMIT 1"""
 _EXACT_FLOATS = "extra_float_digits = 3"
+# Statistics cannot tell that a limit has few ready jobs, and a backlog is often newer than they.
+# Each setting has the first version on which to turn it off. Before 13, an index that gives only
+# the start of an order needs a sort. A plan that needs what is off would look worth compiling.
+_NOT_BY_INDEX = {
+    "enable_seqscan": 0,
+    "enable_bitmapscan": 0,
+    "enable_sort": 13_00_00,
+    "jit": 11_00_00,
+}
 _SESSION_TIMEOUTS = ("idle_session_timeout", "transaction_timeout")
 
 _to_json = json.JSONEncoder(
@@ -137,6 +146,9 @@ class PostgreSQL(Dialect):
         if (version := raw.info.server_version) < _OLDEST:
             shown = f"{version // 10000}.{version // 100 % 100}"
             raise faults.too_old(self.location, "PostgreSQL", shown, "9.6")
+        self.follow_indexes = "".join(
+            f"SET LOCAL {name} = off; " for name, since in _NOT_BY_INDEX.items() if version >= since
+        )
         if raw.info.parameter_status("client_encoding") != "UTF8":  # poolers keep this one
             conn.execute("SET client_encoding = 'UTF8'")
             if hasattr(raw, "set_client_encoding"):  # psycopg2 does not notice
@@ -223,6 +235,11 @@ class PostgreSQL(Dialect):
 
     def length(self, column: Expression) -> Expression:
         return sa.func.octet_length(column)  # unlike length(), this does not read a large value
+
+    def same_key(self, column: Expression, value: Expression) -> Expression:
+        # Given `=`, the planner drops the column from the order. It may then follow the index of
+        # due times, in the hope of meeting a common key soon.
+        return column == sa.any_(postgresql.array([sa.cast(value, sa.Text)]))
 
     def in_ids(self, table: sa.Table) -> Expression:
         # The subquery hides the list's length from the planner, which then always uses the index.

@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 from mistral_sched.errors import ConfigError
 from mistral_sched.stores.sessions import Notifier
@@ -31,7 +32,7 @@ from mistral_sched.stores.sql.dialects.base import (
 )
 from mistral_sched.stores.sql.dialects.sqlite_pipes import SUPPORTED, PipeFolder
 from mistral_sched.stores.sql.dialects.sqlite_wal import Checkpoints, has_reset_bug
-from mistral_sched.stores.sql.pool import AnyConnection, Connection
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 
 _FAULTS = {
     "unable to open database file": faults.BAD_FILE,
@@ -43,6 +44,11 @@ _FAULTS = {
 
 _hooked: weakref.WeakSet[sa.Connection] = weakref.WeakSet()
 _kept_open: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _WithHints(SQLiteCompiler):
+    def get_from_hint_text(self, table: sa.FromClause, text: str | None) -> str | None:
+        return text
 
 
 class SQLite(Dialect):
@@ -75,6 +81,7 @@ class SQLite(Dialect):
             Checkpoints(self) if has_reset_bug(sqlite3.sqlite_version_info) else None
         )
         super().__init__(url, host, timeout)
+        self.engine.dialect.statement_compiler = _WithHints
         if self._checkpoints:
             self.after_work = self._checkpoints.make_if_due
         if SUPPORTED:
@@ -182,10 +189,16 @@ class SQLite(Dialect):
     def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
         table = columns[0].table
         names = sa.func.json_each(sa.bindparam("names")).table_valued("value")
-        selected = sa.select(*columns).join_from(names, table, sa.true())
         firsts = (group.limit(LIMIT).correlate(names) for group in groups_of(names.c.value))
-        statement = sa.union_all(*(selected.where(table.c.id.in_(ids)) for ids in firsts))
-        return lambda conn, p: conn.tuples(statement, {**p, "names": json.dumps(p["names"])})
+        # An outer join, because the planner may turn any other round, and read the whole table.
+        joins = (names.outerjoin(table, table.c.id.in_(ids)) for ids in firsts)
+        statement = sa.union_all(*(sa.select(*columns).select_from(join) for join in joins))
+
+        def read(conn: AnyConnection, params: Params) -> Rows:
+            rows = conn.tuples(statement, {**params, "names": json.dumps(params["names"])})
+            return [row for row in rows if row[0] is not None]
+
+        return read
 
     def upsert(self, table: sa.Table) -> sa.Insert:
         return table.insert().prefix_with("OR REPLACE")
