@@ -73,7 +73,6 @@ class Cluster(RuleBasedStateMachine):
                 EFFECTS.create(connection, checkfirst=True)
                 for table in (EFFECTS, *schema.metadata.tables.values()):
                     connection.execute(table.delete())
-                connection.exec_driver_sql(f"DELETE FROM {load_settings().legacy_table}")
         self.url = url
         self.client = manual_client(url, self.clock, **OPTIONS)
         self.engines = []
