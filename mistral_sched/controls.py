@@ -96,7 +96,7 @@ def columns_of(job: SchedulerJob) -> Columns:
     if job.key is None and (job.serial or job.if_waiting != "add"):
         field = "serial" if job.serial else "if_waiting"
         raise InvalidJob(f"{field} works among the jobs that share a key; give the job a key")
-    limit_name = job.limit and _limit_name(job.limit.name)
+    limit_name = None if job.limit is None else _limit_name(job.limit.name)
     return Columns(to_json(options), str.__str__(job.queue), job.priority, job.serial, limit_name)
 
 

@@ -360,6 +360,7 @@ class Scheduler(ForkAware):
     def purge(self, older_than: float | timedelta = 0) -> int:
         """Remove the jobs that failed at least so long ago. Return how many."""
         age, total = seconds("older_than", older_than), 0
+        self.store.clock.sync(_CLOCK_SYNC_AGE)
         while count := purge_failed(self.store, age, self.settings.batch_size):
             LOG.info("Purged %d failed job(s), on request", count)
             total += count
@@ -441,14 +442,9 @@ class Scheduler(ForkAware):
         call = self._encoder.encode(job, None)
         if job.run_after or job.run_at is not None:
             raise InvalidJob("a recurring job is timed by cron or every; drop run_after and run_at")
-        schedule = Schedule(
-            check_name(name),
-            new_ids(1)[0],
-            *check_times(cron, every, timezone, catch_up),
-            *call,
-            check_key(job.key),
-            *columns_of(job),
-        )
+        times = check_times(cron, every, timezone, catch_up)
+        each_run: tuple[Any, ...] = (*call, check_key(job.key), *columns_of(job))
+        schedule = Schedule(check_name(name), new_ids(1)[0], *times, *each_run)
         self.store.clock.sync(0)
         if tick := schedules.put(self.store, schedule, self.store.clock.latest()):
             self._notify_jobs_available([tick])

@@ -67,7 +67,10 @@ def test_an_engine_reads_the_clock_before_a_timer_fires_but_not_when_idle_or_oft
     engine = ManualEngine(url, clock)
     engine.scheduler.schedule_many(SchedulerJob(n, func_name="time.time") for n in (60, 61, 70))
     began, readings = clock.now, []
-    engine.scheduler.store.read_clock = lambda: readings.append(clock.now - began)
+    remote = RemoteClock(clock, lambda: readings.append(clock.now - began))
+    remote.sync(0)  # as joining the cluster does
+    readings.clear()
+    engine.scheduler.store.clock.sync = remote.sync
     for second in range(80):
         clock.now = began + second
         engine.turn()
@@ -78,9 +81,10 @@ def test_an_engine_reads_the_clock_before_a_timer_fires_but_not_when_idle_or_oft
 def test_an_engine_reads_the_clock_while_callers_hold_all_their_connections(url):
     store = open_store(url, load_settings())
     with contextlib.closing(store), contextlib.ExitStack() as held:
-        pool = store._db._for_callers
+        store._db.expect_engine()
+        pool = store._db._pools[0]
         for _ in range(POOL_SIZE):
             held.callback(pool.release, pool.acquire(), reusable=False)
         assert store.clock.earliest() == -math.inf
-        store.read_clock()
+        store.clock.sync(0)
         assert -math.inf < store.clock.earliest() < store.clock.latest() < math.inf

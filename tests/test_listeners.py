@@ -1,6 +1,7 @@
 """Listeners, the two that are shipped, and health()."""
 
 import contextlib
+import json
 import threading
 
 import pytest
@@ -104,7 +105,7 @@ def test_headers_leave_the_request_context_as_it_was(url, listeners, value):
 
 
 def test_a_reader_that_knows_nothing_of_headers_still_finds_the_context():
-    assert envelope.wrap({"user": "ada"}, {"tag": "x"})["user"] == "ada"
+    assert json.loads(envelope.dump({"user": "ada"}, {"tag": "x"}))["user"] == "ada"
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from mistral_sched.records import FAILED, Edit, Job
@@ -34,7 +35,7 @@ def change_jobs(
 
 def purge_failed(store: Store, older_than: float, limit: int) -> int:
     """Remove up to `limit` jobs that failed at least so long ago. Return how many."""
-    store.clock.sync(0)
+    store.clock.sync(math.inf)  # until it is read, the latest time would cover every job
     jobs = store.find(
         Filter(states=FAILED, failed_by=store.clock.latest() - older_than), limit
     ).jobs

@@ -153,7 +153,9 @@ def test_an_interval_is_refused_a_zone_but_one_that_was_stored_ticks(manual):
         manual.add_recurring("n", NOTE, every=HOUR, timezone="Europe/Oslo")
     manual.add_recurring("n", NOTE, every=HOUR)
     [old] = manual.store.read(Schedule)
-    manual.store.decide(["schedule/n"], lambda _: Changes(put=[old._replace(timezone="Asia/Tokyo")]))
+    manual.store.decide(
+        ["schedule/n"], lambda _: Changes(put=[old._replace(timezone="Asia/Tokyo")])
+    )
     tick(manual)
     manual.advance(HOUR - 1)
 

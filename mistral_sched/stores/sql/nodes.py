@@ -82,6 +82,7 @@ class Nodes:
         def beat(conn: Connection) -> tuple[Roster, Sequence[Any]]:
             rows = self._heartbeat(conn, given)
             now, unowned, any_paused, *rest = rows[0][len(_LISTED) :]
+            now = float(now)  # PostgreSQL hands back the time of a given clock as a Decimal
             self._db.clock.observe(now, conn.asked_at)
             members = sorted(_node(row[: len(_LISTED)]) for row in rows if row[0] is not None)
             held = frozenset(state for state, found in zip(_HELD, rest, strict=False) if found)
