@@ -355,7 +355,7 @@ async def test_a_cancelled_caller_leaves_nothing_half_done(url, monkeypatch):
     async def note():
         ran.set()
 
-    await cancel_during(scheduler.start(), store.registry, "register")
+    await cancel_during(scheduler.start(), store, "register")
     assert not (await scheduler.health()).started
     async with scheduler:
         await cancel_during(scheduler.schedule(job(note)), store, "insert")
