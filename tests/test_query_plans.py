@@ -2,8 +2,9 @@
 
 import sqlalchemy as sa
 
-from mistral_sched import Retry, SchedulerJob
-from mistral_sched.records import Claimant, Finished
+from mistral_sched import Limit, Retry, SchedulerJob
+from mistral_sched.records import Finished
+from mistral_sched.stores.base import Changes, Urgent
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
@@ -19,15 +20,18 @@ def fill(url, clock):
         SchedulerJob(WEEK + n, func_name="time.time", key=f"key-{n}") for n in range(ROWS)
     )
     client.schedule_many(
-        SchedulerJob(WEEK, func_name="time.time", key="line", serial=True) for _ in range(100)
+        SchedulerJob(WEEK, func_name="time.time", key="long", serial=True) for _ in range(100)
     )
     now = clock.now
-    client.store.history.restore(
-        [
-            Finished(f"{n}", "done", now - n, now + WEEK - n, "a.b", "q", 1, "node", key=f"old-{n}")
-            for n in range(ROWS)
-        ]
+    client.schedule_many(
+        SchedulerJob(WEEK, func_name="time.time", limit=Limit(f"limit-{n}", rate=1))
+        for n in range(1000)
     )
+    records = [
+        Finished(f"{n}", "done", now - n, now + WEEK - n, "a.b", "q", 1, "node", key=f"old-{n}")
+        for n in range(ROWS)
+    ]
+    client.store.decide((), lambda _: Changes(put=records))
     client.stop()
     with connect(url) as sql:
         for table in TABLES:
@@ -48,7 +52,7 @@ def use_the_controls(engine):
     failing = scheduler.schedule(job("json.loads", retry=Retry(2, delay=0)))
     for every in (1, 2):
         scheduler.add_recurring("n", job(serial=True), every=every)
-    scheduler.store.adopt_urgent(Claimant(engine.engine.node_id), 1)  # only a backlog asks
+    scheduler.store.take(engine.engine.node_id, "default", Urgent(), 1)  # only a backlog asks
     engine.find_work()
     scheduler.cancel(scheduler.list_jobs("running")[0].id)
     for _ in range(4):
@@ -60,6 +64,19 @@ def use_the_controls(engine):
     assert scheduler.purge()
 
 
+def use_limits_and_many_keys(engine):
+    limits = [Limit(f"api-{n}", concurrent=3, rate=100) for n in range(8)]
+    for some in (limits[:1], limits):
+        engine.scheduler.schedule_many(
+            SchedulerJob(func_name="time.time", limit=limit, **keyed)
+            for limit in some * 5
+            for keyed in ({}, {"key": limit.name, "if_waiting": "replace", "serial": True})
+        )
+        for _ in range(4):
+            engine.turn()
+    assert not engine.scheduler.has_scheduled_jobs(key="api-7")
+
+
 def use_the_history(engine):
     scheduler = engine.scheduler
     job = scheduler.schedule(SchedulerJob(func_name="time.time", keep=1))
@@ -69,7 +86,7 @@ def use_the_history(engine):
         scheduler.history(**filters)
     assert (scheduler.cancel_all(key="key-7"), scheduler.retry_all(key="k")) == (1, 0)
     engine.clock.sleep(2)
-    assert scheduler.store.history.prune(100) == 1
+    assert scheduler.store.purge(100) == 1
 
 
 def exercise(url, clock):
@@ -77,7 +94,7 @@ def exercise(url, clock):
     statements = {}
 
     def note(connection, cursor, statement, parameters, *_):
-        if statement.startswith(("SELECT", "UPDATE", "DELETE", "WITH")):
+        if statement.startswith(("SELECT", "UPDATE", "DELETE", "WITH", "(SELECT")):
             statements[statement] = parameters
 
     engine = ManualEngine(url, clock)
@@ -98,6 +115,7 @@ def exercise(url, clock):
     assert [getattr(scheduler.get(job.id), "state", None) for job in jobs] == [None, "failed"]
     use_the_controls(engine)
     use_the_history(engine)
+    use_limits_and_many_keys(engine)
     engine.stop()
     return statements
 
@@ -118,6 +136,7 @@ def test_every_statement_uses_an_index(url):
     fill(url, clock)
     statements = exercise(url, clock)
     assert len(statements) > 35
+    assert sum("limit_name" in text.partition("WHERE")[2] for text in statements) > 2
     with connect(url) as sql:
         assert scans(sql, f"SELECT * FROM {TABLE} WHERE serializers = 'x'", ())
         assert [text for text, values in statements.items() if scans(sql, text, values)] == []

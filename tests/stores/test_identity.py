@@ -14,9 +14,9 @@ from tests.support.standby import ReplicatedPostgreSQL
 
 
 def identity(url):
-    store_class(url).upgrade(url, load_settings())
+    store_class(url).migrations(url, load_settings()).upgrade()
     with contextlib.closing(open_store(url, load_settings())) as store:
-        return store._identity()
+        return store.check()[:2]
 
 
 @pytest.mark.stores("sqlite")
@@ -75,6 +75,6 @@ def test_an_account_with_few_rights_can_read_it(url, sql):
     limited = sa.make_url(url).set(username=role, password="x").render_as_string(False)
     try:
         with contextlib.closing(open_store(limited, load_settings())) as store:
-            assert store._identity() == identity(url)
+            assert store.check()[:2] == identity(url)
     finally:
         sql.exec_driver_sql(f"DROP ROLE {role}")

@@ -89,7 +89,7 @@ def test_a_pause_raises_only_if_a_live_engine_ignores_it(url, monkeypatch, meanw
     clock, quick = ManualClock(), {"heartbeat_interval": 0.2, "engine_timeout": 1}
     engine = ManualEngine(url, clock, node_name="deaf", **quick)
     client = manual_client(url, clock, **quick)
-    monkeypatch.setattr(engine.membership, "_see_notes", lambda notes: None)
+    monkeypatch.setattr(engine.membership, "_obey_pauses", lambda paused: None)
     began = clock.now
 
     def sleep(seconds):

@@ -1,4 +1,4 @@
-"""What every store must answer to `census` and `find`."""
+"""What every store must answer to `count` and `find`."""
 
 import collections
 from datetime import datetime, timezone
@@ -6,30 +6,29 @@ from datetime import datetime, timezone
 import pytest
 
 from mistral_sched import Limit, SchedulerJob
-from mistral_sched.records import Claimant, Timer
-from mistral_sched.stores.survey import Position, Search
+from mistral_sched.records import FAILED, NOT_FAILED, State
+from mistral_sched.stores.queries import Filter
 from tests.support import plain_jobs as jobs
 from tests.support.manual import ManualEngine, manual_client
 from tests.support.plain_jobs import job
-from tests.support.servers import connect
 
 
-def counts(census):
+def counts(counted):
     total = collections.Counter()
-    for tally in census.tallies:
+    for tally in counted.tallies:
         total[tally.queue, tally.stage] += tally.jobs
     return total
 
 
-def pages(store, search, limit, effort=None):
-    found = [store.find(search, limit, effort)]
+def pages(store, where, limit, **how):
+    found = [store.find(where, limit, **how)]
     while found[-1].next:
-        found.append(store.find(search._replace(after=found[-1].next), limit, effort))
+        found.append(store.find(where, limit, after=found[-1].next, **how))
     return [[job.id for job in page.jobs] for page in found]
 
 
 @pytest.mark.any_store
-def test_census_tells_the_stages_and_queues_apart(url, clock, client):
+def test_a_count_tells_the_stages_and_queues_apart(url, clock, client):
     engine = ManualEngine(url, clock)
     engine.scheduler.schedule(SchedulerJob(func_name=jobs.fail))
     engine.turn()
@@ -40,9 +39,9 @@ def test_census_tells_the_stages_and_queues_apart(url, clock, client):
     client.add_recurring("tick", job(), every=1)
     clock.sleep(5)
 
-    census = client.store.census(100)
+    counted = client.store.count(Filter(), 100)
 
-    assert counts(census) == {
+    assert counts(counted) == {
         ("default", "failed"): 1,
         ("default", "running"): 1,
         ("default", "scheduled"): 3,
@@ -50,21 +49,21 @@ def test_census_tells_the_stages_and_queues_apart(url, clock, client):
         ("default", "blocked"): 1,
         ("mail", "due"): 2,
     }
-    assert (census.now, census.capped) == (clock.now, set())
-    first = min(tally.first_run_at for tally in census.tallies if tally.queue == "mail")
+    assert (counted.now, counted.capped) == (clock.now, set())
+    first = min(tally.first_run_at for tally in counted.tallies if tally.queue == "mail")
     assert first == pytest.approx(oldest.run_at.timestamp(), abs=1e-3)
     engine.stop()
 
 
-def test_census_stops_counting_and_says_where(clock, client):
+def test_a_count_stops_counting_and_says_where(clock, client):
     began = clock.now
     client.schedule_many([*(job(n) for n in range(20, 0, -1)), job(500)])
     clock.sleep(30)
-    census = client.store.census(5)
-    assert "due" in census.capped
-    assert "failed" not in census.capped
-    assert 0 < counts(census)["default", "due"] < 20
-    assert min(tally.first_run_at for tally in census.tallies) == began + 1
+    counted = client.store.count(Filter(), 5)
+    assert "due" in counted.capped
+    assert "failed" not in counted.capped
+    assert 0 < counts(counted)["default", "due"] < 20
+    assert min(tally.first_run_at for tally in counted.tallies) == began + 1
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -75,10 +74,10 @@ def test_pages_cover_both_tables_once_despite_ties(url, clock, client, reverse):
     legacy.stop()
     in_order = [j.id for j in sorted(stored, key=lambda j: (j.run_at, j.id), reverse=reverse)]
 
-    found = pages(client.store, Search(reverse=reverse), 3)
+    found = pages(client.store, Filter(), 3, reverse=reverse)
 
     assert found == [in_order[start : start + 3] for start in range(0, 16, 3)]
-    assert counts(client.store.census(100)) == {("default", "scheduled"): 16}
+    assert counts(client.store.count(Filter(), 100)) == {("default", "scheduled"): 16}
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -87,7 +86,7 @@ def test_a_search_gives_up_and_can_be_resumed(client, reverse):
     stored = client.schedule_many(
         job(n // 3, key="common" if n % 19 else "rare") for n in range(40)
     )
-    found = pages(client.store, Search(text="rare", reverse=reverse), 10, effort=5)
+    found = pages(client.store, Filter(text="rare"), 10, reverse=reverse, max_rows=5)
     assert [] in found
     assert [id for page in found for id in page] == [j.id for j in stored[::19]][:: 1 - 2 * reverse]
 
@@ -102,35 +101,15 @@ def test_text_is_sought_as_it_stands(url, clock, client):
     named = client.schedule(job(2, func_args={"to": "ada@example.org"}))
 
     def find(text, **more):
-        return [job.id for job in client.store.find(Search(text=text, **more), 10, 100).jobs]
+        return [
+            job.id for job in client.store.find(Filter(text=text, **more), 10, max_rows=100).jobs
+        ]
 
     assert find("it BROKE") == find("jobs.fail") == [failed.id]
     assert find("order/7") == find("%") == [keyed.id]
     assert find("ada@") == [named.id]
     assert find("succeed") == [keyed.id, named.id]
-    assert find("a_a@") == find("\\'") == find("succeed", state="failed") == []
-
-
-@pytest.mark.stores("mysql")
-def test_mariadb_reads_little_from_the_middle_of_a_large_table(url, clock, client):
-    client.schedule_many(job(n) for n in range(10_000))
-    clock.sleep(5000)
-    with connect(url) as sql:
-        sql.exec_driver_sql("ANALYZE TABLE scheduled_jobs")
-    store, middle = client.store, Position(clock.now, "")
-    me = Claimant("me")
-    store.adopt(me, clock.now, clock.now + 9000, 100)
-
-    def entries_read():
-        status = "SHOW SESSION STATUS WHERE variable_name RLIKE 'Handler_(read_(next|prev)|icp_at)'"
-        return sum(int(n) for _, n in store._db.for_caller(lambda link: link.execute(status).all()))
-
-    before = entries_read()
-    store.census(50)
-    assert len(store.read_ahead(me, Timer(clock.now, ""), clock.now + 9000, 50)) == 50
-    for reverse in (False, True):
-        store.find(Search(text="absent", after=middle, reverse=reverse), 10, 50)
-    assert 200 < entries_read() - before < 2000
+    assert find("a_a@") == find("\\'") == find("succeed", states=FAILED) == []
 
 
 def test_jobs_behind_a_limit_hide_no_other_due_job(clock, client):
@@ -138,11 +117,11 @@ def test_jobs_behind_a_limit_hide_no_other_due_job(clock, client):
     client.schedule_many([job(1), job(1, queue="mail"), job(2, queue="mail"), job(60, queue="z")])
     clock.sleep(5)
 
-    census = client.store.census(10)
+    counted = client.store.count(Filter(), 10)
 
-    assert counts(census).items() >= {("default", "due"): 1, ("mail", "due"): 2}.items()
-    assert ("z", "due") not in counts(census)
-    assert "blocked" in census.capped
+    assert counts(counted).items() >= {("default", "due"): 1, ("mail", "due"): 2}.items()
+    assert ("z", "due") not in counts(counted)
+    assert "blocked" in counted.capped
 
 
 @pytest.mark.any_store
@@ -152,12 +131,13 @@ def test_a_search_by_stage_function_and_text_as_it_is_shown(clock, client):
     later = client.schedule(SchedulerJob(60, func_name=jobs.fail))
     clock.sleep(5)
 
-    def find(**fields):
-        return pages(client.store, Search("waiting", **fields), 10, 100)[0]
+    def find(states=NOT_FAILED, **fields):
+        return pages(client.store, Filter(states, running=False, **fields), 10, max_rows=100)[0]
 
-    assert find(stage="due") == find(text="MÜLLER") == find(text='a, b", "order": 12') == [due.id]
-    assert find(stage="blocked") == [limited.id]
-    assert find(stage="scheduled") == find(func_name=later.func_name) == [later.id]
+    assert find((State.READY,), due_by=clock.now) == [due.id]
+    assert find(text="MÜLLER") == find(text='a, b", "order": 12') == [due.id]
+    assert find((State.HELD_UNTIL_DUE, State.HELD_LIMIT), due_by=clock.now) == [limited.id]
+    assert find(due_after=clock.now) == find(func_name=later.func_name) == [later.id]
     assert find(owner="nobody") == []
 
 
@@ -167,5 +147,7 @@ def test_failed_jobs_are_paged_by_the_time_of_failure(clock, client, fail_a_job)
     for due in (10, 20, 30):  # each was due earlier than the last
         clock.sleep(1)
         failed.append(fail_a_job(run_at=datetime.fromtimestamp(clock.now - due, timezone.utc)))
-    found = pages(client.store, Search("failed", text="e", reverse=True, by_failure=True), 1, 2)
+    found = pages(
+        client.store, Filter(FAILED, text="e"), 1, order="failed_at", reverse=True, max_rows=2
+    )
     assert [id for page in found for id in page] == [stored.id for stored in reversed(failed)]

@@ -82,6 +82,8 @@ class Connection:
         """When the last statement was begun."""
         self.needs_transaction = False
         """Whether its settings hold only within a transaction, as behind a pooler."""
+        self.raw: Any = None
+        """The driver's own connection, once there is one."""
         self._dialect = dialect
         self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
@@ -100,6 +102,7 @@ class Connection:
             engine, patience = self._dialect.engine, self._dialect.connect_timeout
             local = self._dialect.embedded
             self._connection = engine.connect() if local else _connect_within(engine, patience)
+            self.raw = self._connection.connection.dbapi_connection
             fd = self._dialect.fileno(self.raw)
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
@@ -109,11 +112,6 @@ class Connection:
             if (address := self._dialect.address(self.raw, engine.url)) is not None:
                 self._dialect.own_addresses.add(address)
         return self._connection
-
-    @property
-    def raw(self) -> Any:
-        """The driver's own connection."""
-        return self.connect().connection.dbapi_connection
 
     def execute(
         self,
@@ -134,6 +132,7 @@ class Connection:
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
         """Run the driver's own SQL for each row of values, and return the driver's cursor."""
+        self.connect()
         cursor = self._cursor = self._cursor or self.raw.cursor()
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout
@@ -181,7 +180,7 @@ class Connection:
         self._in_transaction = False
         self.execute(end)
 
-    def readable(self, timeout: float = 0) -> bool:
+    def readable(self, timeout: float) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))
 
     def keep_alive(self) -> None:
@@ -196,7 +195,8 @@ class Connection:
 
     def was_closed(self) -> bool:
         """One that answered a moment ago is not looked at, which would cost a thread switch."""
-        return time.monotonic() - self.used_at > _FRESH and self.readable()
+        is_fresh = time.monotonic() - self.used_at <= _FRESH
+        return not (is_fresh or self._socket is None) and bool(self._selector.select(0))
 
     def interrupt(self) -> None:
         """Make the call in progress fail. Any thread may do this."""

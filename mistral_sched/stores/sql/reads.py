@@ -167,6 +167,8 @@ class Reader:
             if search.has_after:
                 query = query.where(_beside(source, search, "after"))
             first = _sorted_by(source, search.order)
+            if "limit_name" in shape.given and search.order == "run_at" and source is JOBS:
+                first = first + when.number(0)  # keeps the planner off the index of all due times
             if search.order in _BY_NAME:
                 query = query.where(first.is_not(None))
             ties = [source.columns["id"]] if search.order in ("run_at", "failed_at") else []
@@ -279,12 +281,12 @@ def _sorted_by(source: Source, order: Order) -> Expression:
 
 
 def _by_best_index(query: Query, source: Source, shape: Shape, state: State, order: Order) -> Query:
-    if source is not JOBS or "limit_name" in shape.given:
+    if source is not JOBS:
         return query
     index = "queue" if len(shape.each("queues")) == 1 else "due"
     if "key" in shape.given:
         index = "key"
-    elif order == "limit_name":
+    elif order == "limit_name" or "limit_name" in shape.given:
         index = "limit"
     elif order == "key" and state is not State.HELD_NEW:  # those are few, and quicker to sort
         index = "key"

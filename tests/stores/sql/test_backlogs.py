@@ -87,6 +87,14 @@ def test_the_first_jobs_of_limits_and_their_slots(store, fill):
     assert viewed(store, lambda view: view.slots(["long", *few])) == {("long", "default"): 2}
 
 
+def test_the_ready_jobs_of_a_limit(store, fill_for_search):
+    ready = new_jobs(2, limit_name="l")
+    fill_for_search(backlog(), ready, new_jobs(100, limit_name="l", state=State.HELD_LIMIT))
+    where = Filter(states=(State.READY,), limit_name="l", queues=("default",))
+
+    assert len(cheaply(store, lambda: store.find(where, 1)).jobs) == 1
+
+
 @pytest.mark.parametrize(
     ("by", "state"), [("key", State.HELD_KEY), ("limit_name", State.HELD_LIMIT)]
 )

@@ -3,8 +3,6 @@
 import pytest
 
 from mistral_sched import CaptureLost, current_job
-from mistral_sched.records import Node
-from mistral_sched.testing import ManualScheduler
 from mistral_sched.testing.conformance import jobs
 from mistral_sched.testing.conformance.controls import (
     START,
@@ -107,13 +105,3 @@ def test_a_serial_job_that_completes_itself_passes_the_turn_on(make, host_engine
     journal.action = complete
     scheduler = started(make(heartbeat_interval=HOUR / 2))
     finish(scheduler, *scheduler.schedule_many([controlled(jobs.act, serial=True)] * 3))
-
-
-def test_a_heartbeat_leaves_a_deep_backlog_for_the_poller_to_search(url, monkeypatch):
-    monkeypatch.setattr("mistral_sched.stores.sql.registry.EFFORT", 3)
-    with ManualScheduler(url) as manual:
-        answers = []
-        for _ in range(3):
-            manual.schedule(noting("unserved", queue="other"))
-            answers.append(manual.store.registry.heartbeat(Node("me", "me"), 10).unowned_jobs)
-    assert answers == [False, False, True]

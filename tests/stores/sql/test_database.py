@@ -5,8 +5,9 @@ import sqlalchemy as sa
 
 from mistral_sched import SchedulerError, current_job
 from mistral_sched.config.settings import load_settings
-from mistral_sched.records import Note
+from mistral_sched.records import PausedQueue
 from mistral_sched.stores import open_store
+from mistral_sched.stores.base import Changes
 from mistral_sched.testing.conformance import jobs
 from mistral_sched.testing.conformance.harness import (
     HOUR,
@@ -71,12 +72,13 @@ def test_each_postgresql_driver(url, driver, make, journal):
 def test_a_failed_transaction_frees_its_locks_while_its_error_lives(url):
     store = open_store(url, load_settings(store_timeout=1))
 
-    def insert_twice(link):
-        with link.transaction():
-            link.send("INSERT INTO scheduler_notes VALUES ('n', 'v', 0, ?)", [("a",), ("b",)])
+    def insert_twice(conn):
+        with conn.transaction():
+            conn.send("INSERT INTO scheduler_queues VALUES ('q', ?)", [("a",), ("b",)])
 
     with pytest.raises(SchedulerError) as kept:
         store._db.for_engine(insert_twice)
-    assert store.admission.swap(None, Note("n", "v", 0))
+    store.decide(["q"], lambda _: Changes(put=[PausedQueue("q", "c")]))
+    assert store.read(PausedQueue) == [("q", "c")]
     assert "UNIQUE" in str(kept.value)
     store.close()

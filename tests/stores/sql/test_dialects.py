@@ -93,12 +93,12 @@ def test_times_are_exact_on_a_server_that_rounds_floats(tuned, make, pooled):
         if pooled:
             url = stack.enter_context(servers.started(PgBouncer(url))).url
         client = make(url)
-        registry = client.store.registry
+        store = client.store
         for number in range(10):
-            registry.register(Node(str(number), "dead"))
+            store.register(Node(str(number), "dead"))
         stored = [client.schedule(note(after=HOUR)) for _ in range(10)]
 
-        assert all(registry.evict(node) for node in registry.nodes())
+        assert all(store.remove_node(node.id, node.heartbeat_at) for node in store.nodes())
         assert [job.run_at for job in client.list_jobs()] == [job.run_at for job in stored]
         client.stop()
 
@@ -106,9 +106,9 @@ def test_times_are_exact_on_a_server_that_rounds_floats(tuned, make, pooled):
 @pytest.mark.stores("postgresql")
 def test_sessions_that_wait_are_exempt_from_the_idle_timeout(tuned, make):
     store = make(tuned(idle_session_timeout="30s")).store
-    for line in (store.lock_line(), store.hint_line()):
-        with contextlib.closing(line), line._session() as link:
-            assert link.execute("SHOW idle_session_timeout").scalar() == "0"
+    for session in (store.session_locks(), store.notifier.listen()):
+        with contextlib.closing(session), session._session() as conn:
+            assert conn.execute("SHOW idle_session_timeout").scalar() == "0"
 
 
 @pytest.mark.stores("mysql")
@@ -122,8 +122,8 @@ def test_a_mysql_session_gets_our_settings_whatever_it_began_with(url, make, jou
     scheduler.schedule_many([note(after=HOUR)] * 30)
 
     assert (len(journal.values), len(scheduler.list_jobs())) == (30, 30)
-    with contextlib.closing(scheduler.store.lock_line()) as line, line._session() as link:
-        assert link.execute("SELECT @@wait_timeout").scalar() > 60
+    with contextlib.closing(scheduler.store.session_locks()) as session, session._session() as conn:
+        assert conn.execute("SELECT @@wait_timeout").scalar() > 60
 
 
 @pytest.mark.stores("postgresql", "mysql")
@@ -150,7 +150,7 @@ def test_keys_work_whatever_the_connections_charset(url, charset, make, client, 
 
 @pytest.mark.stores("mysql")
 def test_a_legacy_table_with_a_narrow_charset_can_be_asked_about_any_key(empty_url, make):
-    migrate.upgrade(empty_url, "narrow")
+    migrate.upgrade(empty_url, legacy_table="narrow")
     with connect(empty_url) as admin:
         admin.exec_driver_sql("ALTER TABLE narrow CONVERT TO CHARACTER SET utf8mb3")
     client = make(empty_url, legacy_table="narrow", scheduler_type="legacy")
@@ -251,7 +251,11 @@ def test_a_missing_grant_user_or_database_is_no_passing_fault(empty_url, store_n
         admin.exec_driver_sql(f"GRANT SELECT ON {tables} TO {account}")
         reader = client(username=user)
         assert reader.list_jobs() == []
-        for write in (lambda: reader.schedule(note()), reader.store.check_writable, reader.start):
+        for write in (
+            lambda: reader.schedule(note()),
+            lambda: reader.store.check(writable=True),
+            reader.start,
+        ):
             with pytest.raises(ConfigError, match="grant this user"):
                 write()
         reader.stop()
@@ -286,8 +290,9 @@ def test_an_account_that_may_not_log_in_is_no_passing_fault(empty_url, make, rul
 def test_a_table_that_was_dropped_is_no_passing_fault(empty_url, make):
     migrate.upgrade(empty_url)
     client = make(empty_url)
-    client.store.check_writable()
+    client.store.check(writable=True)
     with connect(empty_url) as admin:
+        admin.exec_driver_sql("DROP VIEW scheduled_jobs_view")
         admin.exec_driver_sql("DROP TABLE scheduled_jobs")
 
     with pytest.raises(SchemaError, match="db upgrade"):

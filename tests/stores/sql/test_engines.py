@@ -62,7 +62,7 @@ def schedule_in_a_session_and_without(connection, engine):
 def in_tenant(url, sql):
     """Makes a second store in the schema `tenant`. Gives a function that counts its jobs."""
     sql.exec_driver_sql("CREATE SCHEMA tenant")
-    store_class(url).upgrade(url, load_settings(schema="tenant"))
+    store_class(url).migrations(url, load_settings(schema="tenant")).upgrade()
     return lambda: sql.exec_driver_sql("SELECT count(*) FROM tenant.scheduled_jobs").scalar()
 
 
@@ -198,7 +198,7 @@ def tls(store_name, new_server):
         else:
             server.settings |= {"ssl_cert": cert, "ssl_key": key}
         with started(server), server.database() as url:
-            store_class(url).upgrade(url, load_settings())
+            store_class(url).migrations(url, load_settings()).upgrade()
             yield url.partition("?")[0], ca, other
 
 

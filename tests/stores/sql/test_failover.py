@@ -55,4 +55,4 @@ def test_a_standby_fails_the_check_for_writes(servers, tmp_path):
     with Cluster(servers.standby.url, tmp_path) as cluster:
         assert cluster.client.list_jobs() == []
         with pytest.raises(StoreUnavailable, match="read-only"):
-            cluster.client.store.check_writable()
+            cluster.client.store.check(writable=True)

@@ -110,7 +110,7 @@ def test_a_renewal_does_not_abort_a_completion_on_another_node(urls, make, galer
         jobs.note(job.attempt)
         with engine_for(urls[1]) as engine, engine.begin() as connection:
             job.complete(connection)
-            scheduler.store.renew([job._run.capture])
+            scheduler.store.renew([job._state.job])
             galera.catch_up()
 
     journal.action = body
@@ -129,7 +129,7 @@ def test_a_job_whose_completion_is_aborted_runs_again(urls, make, galera, journa
             write_note(connection, f"effect {job.attempt}")
             job.complete(connection)
             if job.attempt == 1:  # as a renewal that was under way already
-                other.store.renew([job._run.capture])
+                other.store.renew([job._state.job])
                 galera.catch_up()
 
     journal.action = body

@@ -3,12 +3,15 @@
 from datetime import datetime, timezone
 
 import pytest
-import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob
-from mistral_sched.records import Claimant
+from mistral_sched.engine import holds
+from mistral_sched.records import Edit, State
+from mistral_sched.stores.base import Unowned
+from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sql import schema
 from tests.support.manual import ManualClock, ManualEngine, manual_client
+from tests.support.rows import analyze, rows_read
 from tests.support.servers import connect
 
 on_servers = pytest.mark.stores("postgresql", "mysql")
@@ -101,54 +104,32 @@ def test_an_urgent_job_goes_next_behind_more_jobs_than_fit_in_memory(url, own):
 
 
 @pytest.mark.stores("sqlite")
-def test_a_sweep_goes_on_from_where_it_stopped(url, engine):
+def test_a_sweep_goes_on_from_where_it_stopped(url, engine, monkeypatch):
     keys = [f"key-{n}" for n in range(10)]
     engine.scheduler.schedule_many(
         job(key=key, serial=True, run_after=60) for key in keys for _ in range(2)
     )
+    engine.stay_alive()  # its first heartbeat sweeps every key
     with connect(url) as sql:  # as when an engine dies just after each first job
-        sql.execute(schema.jobs.delete().where(schema.jobs.c.status == 0))
+        sql.execute(schema.jobs.delete().where(schema.jobs.c.state == 0))
 
-    store = engine.scheduler.store
-    assert store.keys.sweep(None, 4) == (keys[:4], keys[3])
-    assert store.keys.sweep(keys[7], 4) == (keys[8:], None)
-    assert store.keys.neglected(100) == keys
+    monkeypatch.setattr(holds, "names_per_step", lambda _: 4)
 
+    def released_by_a_heartbeat():
+        engine.stay_alive()
+        return sorted(stored.key for stored in engine.scheduler.list_jobs() if not stored.blocked)
 
-def rows_read(url, store, work):
-    """About how many rows of the jobs table the database reads for `work`."""
-    db, reads = store._db, []
-
-    def count(link):
-        if url.startswith("mysql"):
-            return sum(int(n) for _, n in link.rows("SHOW SESSION STATUS LIKE 'Handler_read%%'"))
-        counters = "seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables"
-        return link.rows(f"SELECT {counters} WHERE relname = 'scheduled_jobs'")[0][0]
-
-    def measure(link):
-        with pytest.MonkeyPatch.context() as patch, link.transaction():
-            patch.setattr(db, "run", lambda _pool, step: step(link))
-            before = count(link)
-            work()
-            reads.append(count(link) - before)
-
-    db.for_caller(measure)
-    return reads[0]
-
-
-def analyze(url):
-    with connect(url) as sql:
-        sql.execute(sa.text(f"ANALYZE {'TABLE' * url.startswith('mysql')} scheduled_jobs"))
+    assert [released_by_a_heartbeat() for _ in range(3)] == [keys[:4], keys[:8], keys]
 
 
 @on_servers
-def test_a_long_line_of_one_key_is_not_read_through(url, engine):
+def test_the_many_jobs_of_one_key_are_not_read_through(url, engine):
     first, *_ = engine.scheduler.schedule_many([job(key="k", serial=True)] * 5000)
     store = engine.scheduler.store
     analyze(url)
-    assert store.cancel(first.id, None)
+    assert store.change([Edit(*store.get([first.id]), None)])
 
-    assert rows_read(url, store, lambda: store.keys.settle(["k"])) < 100
+    assert rows_read(store, lambda: holds.KeyStep(store).run(["k"])) < 100
     assert not engine.scheduler.list_jobs(limit=1)[0].blocked
 
 
@@ -159,9 +140,12 @@ def test_another_queues_backlog_is_not_read_through(url, engine):
     engine.clock.sleep(1)
     client.schedule(job())
     analyze(url)
-    me, taken = Claimant(engine.engine.node_id), []
+    me, taken = engine.engine.node_id, []
 
-    assert rows_read(url, store, lambda: taken.extend(store.adopt(me, 0, 2e9, 10))) < 100
+    def take():
+        taken.extend(store.take(me, "default", Unowned(0, 2e9), 10))
+
+    assert rows_read(store, take) < 100
     assert len(taken) == 1
     client.stop()
 
@@ -173,28 +157,32 @@ def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
     store = engine.scheduler.store
     analyze(url)
 
-    assert rows_read(url, store, lambda: store.keys.sweep(None, 20)) < 500
+    def sweep():
+        page = store.find(Filter(states=(State.HELD_KEY,)), 20, order="key")
+        assert not holds.KeyStep(store).neglected([held.key for held in page.jobs])
+
+    assert rows_read(store, sweep) < 500
 
 
 @pytest.mark.stores("sqlite")
 def test_a_search_for_new_jobs_begins_where_the_last_one_did(url, engine, monkeypatch):
     """What lies before may be finished jobs that a long snapshot keeps in PostgreSQL's index."""
     client, store = manual_client(url, engine.clock), engine.scheduler.store
-    hints, spans, adopt = [], [], store.adopt
+    hints, spans, take = [], [], store.take
     engine.turn()
     searched_at = engine.clock.now
-    monkeypatch.setattr(client.store, "announce", hints.append)
-    monkeypatch.setattr(store, "adopt", lambda *args: spans.append(args[1]) or adopt(*args))
+    monkeypatch.setattr(client.store.notifier, "send", hints.append)
+    monkeypatch.setattr(store, "take", lambda *args: spans.append(args[2].since) or take(*args))
 
     client.schedule(job("new"))
     engine.clock.sleep(3)  # the hint is late
-    engine.engine._on_hint(hints.pop())
+    engine.engine.on_hint(hints.pop())
     engine.find_work()
     assert engine.run_job()
     assert spans == [pytest.approx(searched_at, abs=1)]
 
     client.schedule(job("old", run_at=datetime(2000, 1, 1, tzinfo=timezone.utc)))
-    engine.engine._on_hint(hints.pop())
+    engine.engine.on_hint(hints.pop())
     engine.find_work()
     assert engine.run_job()
     assert seen == ["new", "old"]

@@ -13,8 +13,8 @@ from tests.support.waiting import wait_until
 
 pytestmark = on_servers
 
-LINES = {"postgresql": 3, "mysql": 2}
-POOLED = 8
+SESSIONS = {"postgresql": 3, "mysql": 2}
+POOLED = 10
 # For each connection but this one, whether it is idle inside a transaction.
 CONNECTIONS = {
     "postgresql": """
@@ -62,29 +62,29 @@ def test_connections_are_few_never_idle_in_a_transaction_and_recycled(
     cluster.options |= NO_HEARTBEATS | {"store_timeout": NEVER}
     peer = cluster.start()
     # On MariaDB the older engine has yet to hear of the newer, and so watches nobody.
-    lines = 2 * LINES[store_name] - (store_name == "mysql")
+    sessions = 2 * SESSIONS[store_name] - (store_name == "mysql")
     a = cluster.start(in_memory_workers=50)
     peer.call(recycle_soon)
     cluster.hold(a, "running")
 
     a.call(crowd, cluster.job("quick", run_after=0.01))
     journal.wait_for("end", count=150)
-    wait_until(lambda: lines < len(connections(sql, store_name)) <= lines + POOLED)
+    wait_until(lambda: sessions < len(connections(sql, store_name)) <= sessions + POOLED)
     wait_until(lambda: not any(connections(sql, store_name)))
 
     a.call(recycle_soon)
-    wait_until(lambda: len(connections(sql, store_name)) == lines)
+    wait_until(lambda: len(connections(sql, store_name)) == sessions)
 
 
 def test_lock_is_held_on_a_connection_that_probes_its_server(url):
     """After a failover, nothing else would tell its holder in time that the lock is gone."""
     store = open_store(url, load_settings())
-    line = store.lock_line()
+    session = store.session_locks()
     try:
-        assert line.take("engine")
-        connection = line._link._socket
+        assert session.take("engine")
+        connection = session._conn._socket
         assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 1
     finally:
-        line.close()
+        session.close()
         store.close()

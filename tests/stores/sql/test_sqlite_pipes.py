@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from mistral_sched import StoreUnavailable
-from mistral_sched.stores.lines import Hint
-from mistral_sched.stores.sql.dialects import dialect_for, sqlite_lines
-from mistral_sched.stores.sql.dialects.sqlite_lines import PipeLocks, PipeNotifications
+from mistral_sched.stores.sessions import Hint
+from mistral_sched.stores.sql.dialects import dialect_for, sqlite_sessions
+from mistral_sched.stores.sql.dialects.sqlite_sessions import PipeLocks, PipeNotifications
 from tests.support.engines import PATIENCE, PROCESSES
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -33,25 +33,25 @@ def folder(tmp_path):
 
 
 def announce(url, *hints):
-    dialect = dialect_for(url, PATIENCE)
+    notifier = dialect_for(url, PATIENCE).notifier(on_own=None)  # it needs no connection
     for hint in hints:
-        dialect.announce(hint.value, on_own=None)  # it needs no connection
+        notifier.send(hint)
 
 
-def subscribed(line):
-    assert line.usable()
-    assert line.receive() == set(Hint)
-    return line
+def subscribed(listener):
+    assert listener.usable()
+    assert listener.receive() == set(Hint)
+    return listener
 
 
 def test_every_listener_gets_a_hint_and_the_last_removes_the_folder(session, url, folder):
-    lines = [subscribed(session(PipeNotifications)) for _ in range(2)]
+    listeners = [subscribed(session(PipeNotifications)) for _ in range(2)]
 
     announce(url, Hint.JOBS, Hint.CANCEL)
 
-    for line in lines:
-        assert line.receive() == {Hint.JOBS, Hint.CANCEL}
-        line.close()
+    for listener in listeners:
+        assert listener.receive() == {Hint.JOBS, Hint.CANCEL}
+        listener.close()
     assert not folder.exists()
 
 
@@ -60,19 +60,19 @@ def test_every_spelling_of_a_long_path_leads_to_the_same_pipes(session, tmp_path
     deep.mkdir(parents=True)
     (deep / "real.db").touch()
     (tmp_path / "link.db").symlink_to(deep / "real.db")
-    line = subscribed(session(PipeNotifications, f"sqlite:///{deep}/real.db"))
+    listener = subscribed(session(PipeNotifications, f"sqlite:///{deep}/real.db"))
 
     for url in (f"sqlite:///{tmp_path}/link.db", f"sqlite:///file:{deep}/real.db?uri=true"):
         announce(url, Hint.NODES)
-        assert line.receive() == {Hint.NODES}
+        assert listener.receive() == {Hint.NODES}
 
 
 def test_a_listener_that_does_not_read_blocks_nobody_and_misses_nothing(session, url):
-    line = subscribed(session(PipeNotifications))
+    listener = subscribed(session(PipeNotifications))
 
     announce(url, *[Hint.NODES] * 12_000, Hint.CANCEL)  # more than a pipe holds
 
-    assert Hint.CANCEL in line.receive()
+    assert Hint.CANCEL in listener.receive()
 
 
 def test_a_hint_is_written_only_to_pipes(url, folder, tmp_path):
@@ -97,9 +97,9 @@ def test_a_wait_ends_when_it_is_interrupted(session):
     }
 
     with ThreadPoolExecutor() as pool:
-        for line, wait in waits.items():
+        for listener, wait in waits.items():
             waiting = pool.submit(wait)
-            line.interrupt()
+            listener.interrupt()
             with pytest.raises(StoreUnavailable):
                 waiting.result(PATIENCE)
 
@@ -107,7 +107,7 @@ def test_a_wait_ends_when_it_is_interrupted(session):
 def test_removing_the_folder_frees_no_lock_and_the_pipes_come_back(
     session, url, folder, monkeypatch
 ):
-    monkeypatch.setattr(sqlite_lines, "PING_AFTER", 0)
+    monkeypatch.setattr(sqlite_sessions, "PING_AFTER", 0)
     holder, listener = session(PipeLocks), subscribed(session(PipeNotifications))
     holder.take("a")
 
@@ -139,14 +139,14 @@ def listen_as(user, url, pipe):
     os.setgroups([60000])
     os.setgid(user)
     os.setuid(user)
-    line = subscribed(PipeNotifications(dialect))
+    listener = subscribed(PipeNotifications(dialect))
     pipe.send("subscribed")
     pipe.recv()
-    sqlite_lines.broadcast(dialect.pipes, Hint.JOBS.value if user % 2 else Hint.NODES.value)
+    dialect.notifier(on_own=None).send(Hint.JOBS if user % 2 else Hint.NODES)
     received = set()
     while len(received) < 2:
-        received |= line.receive()
-    line.close()
+        received |= listener.receive()
+    listener.close()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can be two other users")

@@ -24,7 +24,7 @@ def db(url, monkeypatch):
     monkeypatch.setattr(sqlite, "has_reset_bug", lambda _: True)
     monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
     with contextlib.closing(Database(url, 60)) as db:
-        db.for_caller(lambda link: link.execute("CREATE TABLE blobs (data BLOB)"))
+        db.for_caller(lambda conn: conn.execute("CREATE TABLE blobs (data BLOB)"))
         yield db
 
 
@@ -34,8 +34,8 @@ def rival(db, file):
         yield rival
 
 
-def write(link, size=ROW):
-    link.execute(f"INSERT INTO blobs VALUES (zeroblob({size}))")
+def write(conn, size=ROW):
+    conn.execute(f"INSERT INTO blobs VALUES (zeroblob({size}))")
 
 
 def log_size(file):
@@ -63,8 +63,8 @@ def test_the_log_stays_small_and_nobody_can_commit_during_a_checkpoint(db, file,
 
 
 def test_a_busy_lock_puts_the_checkpoint_off_and_costs_the_write_nothing(db, file, rival):
-    def write_and_lose_the_lock(link):
-        write(link, 2 * sqlite_wal.MAX_LOG)
+    def write_and_lose_the_lock(conn):
+        write(conn, 2 * sqlite_wal.MAX_LOG)
         rival.execute("BEGIN IMMEDIATE")
 
     before = file.stat().st_size
@@ -75,7 +75,7 @@ def test_a_busy_lock_puts_the_checkpoint_off_and_costs_the_write_nothing(db, fil
     db.for_caller(write)
     db.for_caller(write)
     assert log_size(file) <= sqlite_wal.MAX_LOG
-    assert db.for_caller(lambda link: link.rows("PRAGMA busy_timeout")) == [(60_000,)]
+    assert db.for_caller(lambda conn: conn.rows("PRAGMA busy_timeout")) == [(60_000,)]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from mistral_sched import CaptureLost, Retry, SchedulerError, SchedulerJob, current_job
+from mistral_sched.records import Edit
 from mistral_sched.stores.sql import schema
 from mistral_sched.testing.conformance import jobs
 from mistral_sched.testing.conformance.controls import controlled, default_only
@@ -236,11 +237,11 @@ def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
         client.schedule(note(after=60), session=connection)
         stored = {job.id for job in client.schedule_many(due)}
         if scheduler_type == "legacy":
-            table, captures = store.legacy, store.legacy.capture_due(3)
+            captured = store.capture_due(3)
         else:
-            table, captures = store, store.claim("me", list(stored), 0)
-        assert table.renew(captures).keys() == stored
-        assert table.complete(captures) == stored
+            captured = store.capture("me", list(stored), 0, from_anyone=True)
+        assert store.renew(captured).keys() == stored
+        assert store.change([Edit(job, None) for job in captured]) == stored
 
 
 @default_only
