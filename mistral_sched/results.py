@@ -11,6 +11,7 @@ from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
+from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.engine.hints import HintReceiver
 from mistral_sched.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, SchedulerError
@@ -147,7 +148,7 @@ def pause_for(job: StoredJob, began: float, timeout: float | None) -> float:
 
 def raise_if_cancelled(store: Store, job_id: str) -> None:
     """For a job that is gone. Only its record, if it left one, tells how it ended."""
-    records = store.history(Lookup(job_id), 1)
+    records = store.history(Lookup(storable(job_id)), 1)
     if records and records[0].outcome == "cancelled":
         raise JobCancelled(f"job {job_id} was cancelled")
 
