@@ -161,15 +161,14 @@ def _executors(view: ClusterView) -> list[tuple[str, Verdict]]:
         return [("broker", ("failed", str(error)))]
     settings, queues = view.settings, view.settings.workers_by_queue
     driver_of = drivers.sender_of if settings.role == "worker" else drivers.of
-    with contextlib.closing(drivers):
-        return [
-            (
-                name if name == "kubernetes" else "broker",
-                _executor(driver, [queue for queue in queues if driver_of(queue) is driver]),
-            )
-            for name, driver in drivers.by_name.items()
-            if name not in IN_ENGINE
-        ]
+    return [
+        (
+            name if name == "kubernetes" else "broker",
+            _executor(driver, [queue for queue in queues if driver_of(queue) is driver]),
+        )
+        for name, driver in drivers.by_name.items()
+        if name not in IN_ENGINE
+    ]
 
 
 def _executor(driver: Driver, queues: list[str]) -> Verdict:

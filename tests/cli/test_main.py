@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import SchedulerJob, create_scheduler
-from mistral_sched.stores.sql.schema import REVISION
+from mistral_sched.stores.migrations import REVISION
 from tests.support.servers import connect
 from tests.support.shell import Shell, read_until
 from tests.support.waiting import wait_until

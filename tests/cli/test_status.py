@@ -8,7 +8,7 @@ import time
 import pytest
 
 from mistral_sched.clock import Clock
-from mistral_sched.inspection import inspector
+from mistral_sched.inspection import overview
 from tests.support.manual import ManualClock
 from tests.support.plain_jobs import job
 
@@ -68,7 +68,7 @@ def test_a_lost_engine_is_shown_with_the_jobs_that_moved(run, clock, start_engin
 
 @sqlite_only
 def test_status_marks_a_count_that_it_cut_short(run, client, monkeypatch):
-    monkeypatch.setattr(inspector, "COUNT_EFFORT", 3)
+    monkeypatch.setattr(overview, "MAX_COUNTED", 3)
     client.schedule_many([job(3600)] * 5)
     assert "3+ scheduled, 0 due," in run("status")[1]
 

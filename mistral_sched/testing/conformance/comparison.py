@@ -202,7 +202,7 @@ class History:
             "has_key": self.pick(True, False),
             "due_by": now,
             "due_after": now,
-            "text": self.pick("XX", "no good", "É"),
+            "text": self.pick("XX", "no good", "é"),
         }
         where = Filter(**dict(self.random.sample(sorted(fields.items()), self.pick(0, 1, 2))))
         how = {"order": self.pick("run_at", "id"), "reverse": self.pick(True, False)}
