@@ -137,7 +137,9 @@ def _convert_schedules(op: Operations, sql: Sql) -> None:
     def control(*path: str | int) -> str:
         return sql.text("old_controls", *path)
 
-    record = {name: at for at, name in enumerate(RECORD)}
+    places = {name: at for at, name in enumerate(RECORD)}
+    record = sql.if_valid("value", lambda valid: sql.named(valid, places))
+    is_record = f"{sql.number('value', places['finished_at'])} > 0"
     moved = ("factory_name", "arguments", "serializers", "context")
     copied = ("id", "func_name", "queue", "priority", *moved)
     _insert(
@@ -155,7 +157,7 @@ def _convert_schedules(op: Operations, sql: Sql) -> None:
         serial=f"coalesce({control('serial')} IN ('true', '1'), FALSE)",
         limit_name=_limit_name(sql),
         paused=f"EXISTS {note('pause/schedule', '1')}",
-        last_run=note("last-run", sql.if_valid("value", lambda doc: sql.named(doc, record))),
+        last_run=note("last-run", f"CASE WHEN {is_record} THEN {record} END"),
     )
     _update_jobs(
         op,
@@ -168,7 +170,7 @@ def _convert_schedules(op: Operations, sql: Sql) -> None:
 
 def _convert_runs(op: Operations, sql: Sql) -> None:
     """A run has no request context, and its schedule's name is the last of its headers."""
-    name = f"substr({sql.text('context', HEADERS, SCHEDULE_HEADER)}, 1, 200)"
+    name = f"substr({sql.text('scheduled_jobs.context', HEADERS, SCHEDULE_HEADER)}, 1, 200)"
     comma_at = f"""{sql.position}(context, ',"{SCHEDULE_HEADER}":')"""
     other_headers = sql.concat(f"substr(context, 1, {comma_at} - 1)", f"'{_NO_CONTEXT}'")
     _update_jobs(

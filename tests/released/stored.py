@@ -12,13 +12,13 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from mistral_sched import Listener, Retry, SchedulerJob
-from mistral_sched.stores.etcd import ops
+from mistral_sched.stores.etcd import address, ops
+from mistral_sched.stores.etcd.client import Client
 from tests.support.etcd import Etcd
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
-TABLES = ("scheduled_jobs", "scheduler_nodes", "delayed_calls")
-TABLES += ("scheduler_notes", "scheduler_history")
+UNRECORDED = ("mistral_sched_version", "scheduler_locks")
 
 # Records name these, so they must stay where they are.
 calls = []
@@ -109,7 +109,7 @@ def assert_every_job_runs(url):
 
 
 def _etcd(url):
-    client = manual_client(url, ManualClock()).store._client
+    client = Client(address.parse(url), 10)
     return client, client.address.prefix
 
 
@@ -119,7 +119,8 @@ def dump(url):
         items = ops.items(client.read([ops.scan(ops.Span.under(prefix))]).parts[0])
         return {item.key.removeprefix(prefix): item.value.decode() for item in items}
     with connect(url) as sql:
-        tables = [sa.Table(name, sa.MetaData(), autoload_with=sql) for name in TABLES]
+        names = [name for name in sa.inspect(sql).get_table_names() if name not in UNRECORDED]
+        tables = [sa.Table(name, sa.MetaData(), autoload_with=sql) for name in names]
         return {t.name: [row._asdict() for row in sql.execute(t.select())] for t in tables}
 
 
@@ -131,6 +132,9 @@ def restore(url, record):
     with connect(url) as sql:
         for name, rows in record["sql"].items():
             table = sa.Table(name, sa.MetaData(), autoload_with=sql)
+            for column in table.c:
+                if isinstance(column.type, sa.VARBINARY):  # MySQL's type for some names
+                    column.type = sa.String()
             dates = [column.name for column in table.c if isinstance(column.type, sa.DateTime)]
             for row in rows:
                 parsed = {name: datetime.fromisoformat(row[name]) for name in dates if row[name]}
@@ -138,7 +142,7 @@ def restore(url, record):
 
 
 def record():
-    from tests.released import stored_0002  # 0.1.0 imports this module, and could not that one
+    from tests.released import stored_0002  # it imports this module
 
     with tempfile.TemporaryDirectory() as directory, Etcd() as etcd, etcd.database() as etcd_url:
         urls = {"sql": f"sqlite:///{directory}/jobs.db", "etcd": etcd_url}
