@@ -18,12 +18,22 @@ _KNOWN_TO_0001 = {
     *("retry", "if_waiting", "serial", "priority", "timeout", "queue", "key", "recurrence"),
     "requested",  # no older format has it, and no job depends on it
 }
-_LOST_BY_0001 = {
-    "scheduler_history": ("the record of job", "SELECT id FROM {}"),
-    "scheduler_queues": ("the pause of queue", "SELECT name FROM {}"),
-    "scheduler_schedules": ("the pause of schedule", "SELECT name FROM {} WHERE paused"),
-    "scheduler_notes": ("the note", "SELECT name FROM {} WHERE name LIKE 'pause/%'"),
-}
+_NOTED = """LIKE '%"(*)":%'"""  # 0.2.0 cannot read the notes of a value's types
+# Each is a table, the column that names a row, which rows are lost, and what to call them.
+_LOST_BY_0002 = (
+    ("scheduled_jobs", "id", f"arguments {_NOTED}", "the typed call of job"),
+    ("scheduler_schedules", "name", f"arguments {_NOTED}", "the typed call of schedule"),
+    ("scheduler_history", "id", f"typed AND result {_NOTED}", "the typed result of job"),
+    # 0.2.0 would retry such a job, with the mark for its context.
+    ("scheduled_jobs", "id", "context LIKE '%mistral_sched.erased%'", "the erased context of job"),
+)
+_LOST_BY_0001 = (
+    *_LOST_BY_0002,
+    ("scheduler_history", "id", "TRUE", "the record of job"),
+    ("scheduler_queues", "name", "TRUE", "the pause of queue"),
+    ("scheduler_schedules", "name", "paused", "the pause of schedule"),
+    ("scheduler_notes", "name", "name LIKE 'pause/%'", "the note"),
+)
 _COLUMNS = ("id", "name", "state", "status", "options", "controls", "queue", "limit_name")
 
 
@@ -39,9 +49,9 @@ def refuse_any(connection: sa.Connection, to: str) -> None:
 
 def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
     found = sa.inspect(connection)
-    for table, (what, query) in _LOST_BY_0001.items():
-        if to == "0001" and found.has_table(table):
-            names = connection.scalars(sa.text(query.format(table))).all()
+    for table, column, where, what in _LOST_BY_0001 if to == "0001" else _LOST_BY_0002:
+        if found.has_table(table):
+            names = connection.scalars(sa.text(f"SELECT {column} FROM {table} WHERE {where}")).all()
             yield from (f"{what} {_text(name)}" for name in names)
     for kind, table in (("job", "scheduled_jobs"), ("schedule", "scheduler_schedules")):
         if found.has_table(table):

@@ -1,10 +1,13 @@
 """`db downgrade` and `db upgrade --sql`."""
 
+import json
 import re
+from datetime import date, timedelta
 
 import pytest
 
 from mistral_sched import Limit, Retry, SchedulerJob, SchemaError, create_scheduler
+from mistral_sched.calls.contexts import ERASED
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
 from mistral_sched.stores.sql.schema import VERSION_TABLE
@@ -20,6 +23,7 @@ from tests.migrations.common import (
     restore,
     tables,
 )
+from tests.support.manual import ManualClock, ManualEngine
 from tests.support.servers import connect
 
 INSERT = "INSERT INTO scheduled_jobs (id, run_at, func_name, {}) VALUES ('{}', 4e9, 'a.b', {})"
@@ -28,6 +32,10 @@ INSERT = "INSERT INTO scheduled_jobs (id, run_at, func_name, {}) VALUES ('{}', 4
 @pytest.fixture
 def db(capsys, empty_url):
     return lambda *words: command(capsys, "db", *words, "--connection", empty_url)
+
+
+def next_day(day: date) -> date:
+    return day + timedelta(1)
 
 
 def apply(url, script):
@@ -74,6 +82,22 @@ def test_a_downgrade_names_what_would_be_lost(url, db):
     error = db("downgrade")[2]
     assert f"hold job {long.id} (a limit, in a queue whose name has over 50 characters)" in error
     assert (layout(url), contents(url)) == before
+
+
+def test_0002_takes_no_typed_value_of_this_version_and_no_erased_context(url, db):
+    engine = ManualEngine(url, ManualClock(0))
+    scheduler, job = engine.scheduler, SchedulerJob.call(next_day, date(2030, 1, 2))
+    done = scheduler.schedule(job.options(keep=600))
+    engine.turn()
+    waiting = scheduler.schedule(job.options(run_after=60))
+    scheduler.add_recurring("often", job, every=60)
+    engine.stop()
+    execute(url, INSERT.format("context", "erased", f"'{json.dumps(ERASED)}'"))
+
+    assert (
+        f"0002 cannot hold the typed call of job {waiting.id}, the typed call of schedule often, "
+        f"the typed result of job {done.id}, the erased context of job erased; "
+    ) in db("downgrade")[2]
 
 
 @pytest.mark.parametrize("since", ["0002", "0003"])

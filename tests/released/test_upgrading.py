@@ -229,8 +229,10 @@ def test_a_release_starts_again_only_after_a_downgrade(release, revision, url):
 
 
 @pytest.mark.parametrize("revision", ["0002"])
-def test_after_a_downgrade_the_last_release_runs_every_kind_of_job(release, url):
-    stored_0002.fill(url)
+def test_after_a_downgrade_the_last_release_runs_every_kind_of_job(release, released_url):
+    url = released_url
+    release.output("-c", f"from tests.released.stored_0002 import fill; fill({url!r})")
+    upgrade(url)
     stored.fill(url)
 
     assert main(["db", "downgrade", "--connection", url]) == 0
