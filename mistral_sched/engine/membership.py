@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.coordination.base import Coordinator
-from mistral_sched.errors import SchedulerError, StoreUnavailable
+from mistral_sched.errors import SchedulerError
 from mistral_sched.loop import Loop
 from mistral_sched.records import LOST_JOBS, Lease, LostNode, Node, PausedQueue, Roster, new_ids
 from mistral_sched.stores.base import Changes
@@ -79,11 +79,8 @@ class Membership(Loop):
             self._see_peers(self._store.nodes())
             self._store.register(self._node._replace(id=node_id, coordinator=watched_by))
             self.read_pauses()  # after registering, so that a pause either is seen or waits for us
-        except BaseException as error:
+        except BaseException:
             self._coordinator.leave()
-            if not isinstance(error, StoreUnavailable):  # that would only wait as long again
-                with contextlib.suppress(SchedulerError, RuntimeError):
-                    self._store.remove_node(node_id)
             raise
         self._engine.node_id = node_id
         self._renew_lease((node_id, asked_at))

@@ -6,6 +6,7 @@ import pytest
 
 from mistral_sched import InvalidJob, SchedulerJob, current_job
 from mistral_sched.records import Schedule
+from mistral_sched.rules import schedules as rules
 from mistral_sched.stores import schedules
 from mistral_sched.stores.base import Changes
 from mistral_sched.testing import ManualScheduler
@@ -183,3 +184,28 @@ def test_a_removed_schedules_run_is_not_the_last_run_of_a_new_one(manual, added_
     assert (last_run and last_run.id) == own
     tick(manual)
     assert manual.list_recurring()[0].last_run.id == ran[-1]
+
+
+def test_a_tick_that_has_read_the_old_schedule_makes_no_run_of_it(manual):
+    store = manual.store
+    manual.add_recurring("n", MISSING, every=HOUR)
+    manual.advance(HOUR)
+    old = schedules.read(store, "n")
+    [captured] = store.capture("engine", [old.id], 0, from_anyone=True)
+
+    manual.add_recurring("n", NOTE, every=HOUR)
+
+    assert not store.change([rules.tick(captured, old, manual.now.timestamp())])
+    assert (manual.run_due(), len(ran), manual.list_jobs()) == (1, 1, [])
+
+
+def test_a_tick_is_no_job_for_users(manual):
+    manual.add_recurring("n", NOTE, every=HOUR)
+    tick_id = schedules.read(manual.store, "n").id
+
+    assert manual.get(tick_id) is None
+    assert not manual.cancel(tick_id)
+    assert not manual.reschedule(tick_id, 0)
+    assert manual.cancel_all(queue="default") == 0
+    tick(manual)
+    assert len(ran) == 1

@@ -70,7 +70,7 @@ class PgNotifier(Notifier):
     def send(self, hint: Hint) -> None:
         try:
             self._on_own(lambda c: c.send("SELECT pg_notify(%s, %s)", [(CHANNEL, hint.value)]))
-        except SchedulerError as error:
+        except (SchedulerError, RuntimeError) as error:  # a connection needs a thread to watch it
             LOG.debug("A hint was lost: %s", error)
 
 
