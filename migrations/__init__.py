@@ -44,7 +44,7 @@ def upgrade(connection: sa.Connection, *, to: str | None = None, schema: str | N
         database = connection.exec_driver_sql("SELECT DATABASE()").scalar()
         return SqlMigrations(_second(connection.engine), settings, database).upgrade(to)
 
-    from mistral_sched.migrations import env
+    from . import env
 
     location = connection.engine.url.set(query={}).render_as_string()
     return env.upgrade(connection, location, settings, to)

@@ -19,11 +19,12 @@ from alembic.script import ScriptDirectory
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError, SchemaError
 from mistral_sched.legacy.table import DEFAULT_LEGACY_TABLE
-from mistral_sched.migrations import locks, losses, steps
 from mistral_sched.stores.migrations import REVISION, refuse_if_live
 from mistral_sched.stores.sql.dialects import sqlite_file
 from mistral_sched.stores.sql.migrate import read_revision, usable_revision
 from mistral_sched.stores.sql.schema import MISTRAL_TABLES, VERSION_TABLE
+
+from . import locks, losses, steps
 
 _NOW = {
     "postgresql": "date_part('epoch', clock_timestamp())",

@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.migrations.to_0003 import HEADERS, RECORD, SCHEDULE_HEADER
+from .to_0003 import HEADERS, RECORD, SCHEDULE_HEADER
 
 Row = dict[str, Any]
 

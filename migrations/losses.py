@@ -9,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from mistral_sched.errors import SchemaError
-from mistral_sched.migrations.from_0003 import pages, parse
+
+from .from_0003 import pages, parse
 
 _NAMED = 20
 _STATES = range(7)
@@ -58,7 +59,7 @@ def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
             names = [each["name"] for each in found.get_columns(table) if each["name"] in _COLUMNS]
             for row in itertools.chain.from_iterable(pages(connection, table, names)):
                 if lost := ", ".join(_lost_of(row, to)):
-                    yield f"{kind} {_text(row.get('name', row['id']))} ({lost})"
+                    yield f"{kind} {row.get('name', row['id'])} ({lost})"
 
 
 def _lost_of(row: Mapping[str, Any], to: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from alembic.operations import Operations
 
-from mistral_sched.migrations import steps
+from . import steps
 
 _ARRAYS = {
     "retry": {"attempts": 0, "delay": 1, "backoff": 2, "max_delay": 3},

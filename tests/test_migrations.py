@@ -83,9 +83,10 @@ def test_upgrading_again_keeps_the_jobs(url):
 def test_the_view_is_the_declared_one(empty_url):
     restore(empty_url, "0002")
     migrate.upgrade(empty_url)
-    for state, (job_id,) in enumerate(execute(empty_url, "SELECT id FROM scheduled_jobs")[:7]):
+    jobs = execute(empty_url, "SELECT id FROM scheduled_jobs ORDER BY id")
+    for state, (job_id,) in enumerate(jobs[:7]):
         execute(empty_url, f"UPDATE scheduled_jobs SET state = {state} WHERE id = '{job_id}'")
-    execute(empty_url, "UPDATE scheduled_jobs SET captured_at = 1.5 WHERE attempt > 0")
+    execute(empty_url, f"UPDATE scheduled_jobs SET captured_at = 1.5 WHERE id = '{jobs[0].id}'")
 
     with connect(empty_url) as connection:
         query = schema.view_query(connection.dialect.name)

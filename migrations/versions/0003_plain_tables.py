@@ -84,7 +84,7 @@ def downgrade(op: Operations) -> None:
         steps.create_index(op, JOBS, "queue_urgent", *urgent, where="priority > 0")
 
 
-def exact(length: int) -> sa.String:
+def exact(length: int) -> Any:
     """MySQL compares text in any other type as if it had no trailing spaces."""
     return in_byte_order(length).with_variant(sa.VARBINARY(4 * length), "mysql", "mariadb")
 

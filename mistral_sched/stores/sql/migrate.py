@@ -1,7 +1,4 @@
-"""Checks the schema's revision, and starts migrations.
-
-Alembic is slow to import, so `mistral_sched.migrations.env` is imported only when one runs.
-"""
+"""Checks the schema's revision, and starts migrations."""
 
 from __future__ import annotations
 
@@ -39,20 +36,20 @@ class SqlMigrations(Migrations):
         return self._connected(read)
 
     def upgrade(self, to: str = REVISION) -> str:
-        from mistral_sched.migrations import env
-
-        return self._connected(lambda c, at: env.upgrade(c.sqlalchemy, at, self.settings, to))
+        return self._migrate(_env().upgrade, to)
 
     def upgrade_sql(self, since: str | None) -> list[str]:
-        from mistral_sched.migrations import env
-
         dialect = dialect_for(self._connection, self.settings.store_timeout, self.settings.schema)
-        return list(env.upgrade_sql(dialect.engine.dialect.name, self.settings, since))
+        return list(_env().upgrade_sql(dialect.engine.dialect.name, self.settings, since))
 
     def downgrade(self, to: str | None) -> str:
-        from mistral_sched.migrations import env
+        return self._migrate(_env().downgrade, to)
 
-        return self._connected(lambda c, at: env.downgrade(c.sqlalchemy, at, self.settings, to))
+    def _migrate(self, command: Callable[..., str], to: str | None) -> str:
+        def run(connection: Connection, location: str) -> str:
+            return command(connection.sqlalchemy, location, self.settings, to)
+
+        return self._connected(run)
 
     def _connected(self, work: Callable[[Connection, str], T]) -> T:
         db = Database(self._connection, self.settings.store_timeout, schema=self.settings.schema)
@@ -118,3 +115,10 @@ def read_revision(connection: sa.Connection, schema: str | None) -> tuple[str | 
     everything = sa.select(sa.text("*")).select_from(table)  # the first revision has one column
     row = connection.execute(everything).mappings().first()
     return (row["version_num"], row.get("compatible_from")) if row else (None, None)
+
+
+def _env() -> Any:
+    """Alembic is slow to import, so that waits until a migration runs."""
+    from mistral_sched.migrations import env
+
+    return env
