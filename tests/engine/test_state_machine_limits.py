@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
 
 from mistral_sched import Limit, SchedulerJob
-from mistral_sched.stores.limits import Limits, Usage
+from mistral_sched.rules.limits import Usage
 from tests.engine.test_state_machine import EFFORT, OPTIONS, PICK, explore, job, quick_url  # noqa: F401
 from tests.engine.test_state_machine_controls import DELAYS, RETRY, ControlledCluster
 from tests.support.manual import ManualEngine
@@ -116,8 +116,8 @@ def test_limits_and_pauses_hold_in_any_history(quick_url, store_name):
     ("limit", "broken", "complaint"),
     [
         (ONE, (Usage, "room", lambda *_: 9), "no free slot"),
-        (RATE, (Usage, "add_start", lambda *_: None), "above the rate"),
-        (ONE, (Limits, "_drop_ended", lambda *_: None), "waiting"),
+        (RATE, (Usage, "_starts_within", lambda *_: []), "above the rate"),
+        (ONE, (Usage, "room", lambda *_: 0), "waiting"),
     ],
 )
 def test_the_checks_catch_a_broken_limit(quick_url, monkeypatch, limit, broken, complaint):
@@ -132,7 +132,7 @@ def test_the_checks_catch_a_broken_limit(quick_url, monkeypatch, limit, broken, 
 
 @pytest.mark.stores("sqlite")
 def test_the_checks_catch_a_pause_that_returns_too_soon(quick_url, monkeypatch):
-    monkeypatch.setattr("mistral_sched.scheduler.wait_until_known", lambda *_: None)
+    monkeypatch.setattr("mistral_sched.pauses.wait_until_known", lambda *_: None)
     cluster = LimitedCluster(quick_url)
     cluster.start("default")
     cluster.schedule_limited(0, [0], "returns", None, PAUSABLE)

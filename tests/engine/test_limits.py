@@ -1,15 +1,15 @@
 """Limits, on engines that run by hand."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
 from mistral_sched import InvalidJob, Limit, Retry, SchedulerJob, current_job
-from mistral_sched.controls import Quota
-from mistral_sched.records import Capture
-from mistral_sched.stores.survey import Search
+from mistral_sched.records import LimitUsage, PausedQueue, State
+from mistral_sched.stores.base import Changes
+from mistral_sched.stores.queries import Filter
 from mistral_sched.testing import ManualScheduler
+from tests.support.databases import engine_for
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 
 pytestmark = pytest.mark.any_store
@@ -93,8 +93,8 @@ def test_a_waiting_job_holds_no_worker_and_shows_its_limit(start):
     assert engine.queue.busy == 1
     last = scheduler.get(stored[-1].id)
     assert (last.state, last.queue, last.limit, last.owner) == ("waiting", "default", ONE, None)
-    assert len(scheduler.store.find(Search(queue="default"), 10).jobs) == 5
-    counts = {(t.queue, t.stage): t.jobs for t in scheduler.store.census(100).tallies}
+    assert len(scheduler.store.find(Filter(queues=("default",)), 10).jobs) == 5
+    counts = {(t.queue, t.stage): t.jobs for t in scheduler.store.count(Filter(), 100).tallies}
     assert counts == {("default", "running"): 1, ("default", "blocked"): 4}
 
 
@@ -137,8 +137,7 @@ def test_a_dead_engines_slot_comes_back_with_its_job(start, clock):
     dead.scheduler.schedule_many([job("first"), job("second")])
     dead.stay_alive()
     dead.find_work()
-    [run] = dead.engine.captures.valid()
-    assert dead.engine.limits.admit(run.capture, run.controls.limit)
+    assert len(dead.engine.captures.valid()) == 1
     settle(peer, turns=2)
     assert seen == []
 
@@ -164,14 +163,38 @@ def test_no_way_of_capturing_goes_round_the_limit(start):
     """As when a worker is sent the same jobs by two engines."""
     engine = start()
     ids = [stored.id for stored in engine.scheduler.schedule_many(job(n) for n in range(2))]
-    captures = engine.scheduler.store.claim(engine.engine.node_id, ids, 0)
-    engine.queue.submit(engine.queue.hold(sorted(captures), engine.clock.now))
-    during.append(engine.run_job)
-    engine.run_job()
-    assert seen == [0]
+    engine.release()
+    captured = engine.scheduler.store.capture("a worker", ids, 0, from_anyone=True)
 
-    settle(engine)
-    assert seen == [0, 1]
+    assert [each.id for each in captured] == ids[:1]
+
+
+def test_a_job_whose_engine_died_asks_its_rate_again(start, clock):
+    dead, peer = start(), start()
+    dead.scheduler.schedule(job("twice", Limit("api", rate=1, per=100)))
+    dead.stay_alive()
+    dead.find_work()
+    dead.run_job()
+    for _ in range(24):
+        clock.sleep(4)
+        peer.turn()
+    assert seen == ["twice"]
+
+    for _ in range(10):
+        clock.sleep(4)
+        peer.turn()
+    assert seen == ["twice", "twice"]
+
+
+def test_a_job_that_is_given_back_unstarted_uses_none_of_its_rate(start):
+    engine = start()
+    engine.scheduler.schedule(job("ran", Limit("api", rate=1, per=3600)))
+    engine.stay_alive()
+    engine.find_work()
+    engine.queue.give_back_prefetched()
+    settle(engine, turns=3)
+
+    assert seen == ["ran"]
 
 
 def test_keys_and_schedules_work_with_a_limit(start, clock):
@@ -200,10 +223,10 @@ def test_a_job_due_much_later_is_found_with_no_sweep(url, start, clock):
 
 
 @pytest.mark.stores("sqlite", "postgresql", "mysql")
-def test_a_sweep_finds_a_job_whose_wake_up_was_lost(url, start, clock, monkeypatch):
+def test_a_heartbeat_finds_a_job_whose_wake_up_was_lost(url, start, clock, monkeypatch):
     engine, client = start(), manual_client(url, clock)
     engine.turn()
-    monkeypatch.setattr(client, "_left_unowned", lambda _: None)  # it dies after the commit
+    monkeypatch.setattr(client.store.notifier, "send", lambda _: None)  # it dies after the commit
     client.schedule(job("found"))
     settle(engine, turns=2)
 
@@ -223,12 +246,15 @@ def test_a_limited_job_whose_code_was_missing_is_revived(start, monkeypatch):
 
 def test_an_idle_limit_leaves_nothing_behind(start, clock):
     engine = start()
-    engine.scheduler.schedule(job("ran"))
+    store = engine.scheduler.store
+    engine.scheduler.schedule_many([job("ran"), job("ran", Limit("api", rate=1))])
+    settle(engine, turns=3)
+    assert [row.name for row in store.read(LimitUsage)] == ["api"]
+
     for _ in range(20):
         clock.sleep(4)
         engine.turn()
-
-    assert (seen, engine.scheduler.store.admission.notes("", 1e17, 10)) == (["ran"], [])
+    assert (seen, store.read(LimitUsage)) == (["ran", "ran"], [])
 
 
 @on_sqlite
@@ -265,22 +291,26 @@ def test_a_bad_limit_is_refused(url, clock, bad):
 
 
 @on_sqlite
-def test_what_has_no_limits_refuses_them_by_name(url, clock):
+def test_the_legacy_scheduler_refuses_a_limit_by_name(url, clock):
     with pytest.raises(InvalidJob, match="legacy scheduler has no limit"):
         manual_client(url, clock, scheduler_type="legacy").schedule(job(0))
-    with pytest.raises(InvalidJob, match="50 characters"):
-        manual_client(url, clock).schedule(replace(job(0), queue="q" * 51))
 
-    client = manual_client(url, clock)
-    client.store.admission = None
-    with pytest.raises(InvalidJob, match="no limits or pauses"):
-        client.schedule(job(0))
+
+def test_the_longest_names_work_and_a_trailing_space_tells_limits_apart(start):
+    queue, name = "q" * 64, "\N{GRINNING FACE}" * 249
+    engine = start(queues=queue)
+    limits = [Limit(name + end, rate=1, per=3600) for end in ("", " ", "", " ")]
+    engine.scheduler.schedule_many(job(n, limit, queue=queue) for n, limit in enumerate(limits))
+    settle(engine)
+
+    assert sorted(seen) == [0, 1]
 
 
 def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
     owner, thief = start(), start()
     stored = owner.scheduler.schedule(job("stolen"))
-    assert owner.scheduler.store.claim(owner.engine.node_id, [stored.id], 0)
+    owner.release()
+    assert owner.scheduler.store.capture(owner.engine.node_id, [stored.id], 0, from_anyone=True)
     for _ in range(16):
         clock.sleep(4)
         owner.membership.run_once()
@@ -289,15 +319,78 @@ def test_a_capture_that_lapses_under_a_live_owner_is_stolen(start, clock):
     assert seen == ["stolen"]
 
 
-@on_sqlite
-def test_room_that_was_promised_in_vain_comes_back_under_a_steady_flow(start, clock):
-    limits, limit = start().engine.limits, Quota("acme", 3, None, 1)
-    assert limits.promise(limit, 2).jobs == 2
-    for _ in range(4):
+@pytest.mark.parametrize("limit", [ONE, Limit("api", rate=1, per=1)], ids=["concurrent", "rate"])
+@pytest.mark.parametrize("trouble", ["paused", "stalled", "dead"])
+def test_a_queue_that_does_not_use_its_slot_yields_it(start, clock, limit, trouble):
+    other, engine = start(queues="other"), start()
+    other.scheduler.schedule_many([job("stuck", limit, queue="other")] * 2)
+    other.stay_alive()
+    if trouble == "paused":
+        engine.scheduler.store.decide((), lambda _: Changes(put=[PausedQueue("other", "1")]))
+    elif trouble == "dead":
+        other.find_work()
+    engine.scheduler.schedule_many(job(n, limit) for n in range(3))
+    for _ in range(30):
         clock.sleep(1)
-        limits.take_back(limit, limits.promise(limit, 1).jobs)
+        engine.turn()
+        if trouble != "dead":
+            other.membership.run_once()
 
-    assert limits.promise(limit, 3).jobs == 3
+    assert seen == [0, 1, 2]
+
+
+def test_names_in_a_paused_queue_hold_up_no_others(start):
+    engine = start(queues="default,hooks")
+    engine.scheduler.pause_queue("hooks")
+    limits = [Limit(f"c{n}", concurrent=3) for n in range(250)]
+    engine.scheduler.schedule_many(job("paused", limit, queue="hooks") for limit in limits)
+    engine.scheduler.schedule_many([job("shares", limits[0]), job("own")])
+    settle(engine, turns=2)
+
+    assert sorted(seen) == ["own", "shares"]
+
+
+@pytest.mark.stores("sqlite", "postgresql", "mysql")
+def test_names_share_a_transaction_and_take_turns(start, monkeypatch):
+    engine, busy = start(), Limit("busy", concurrent=10_000)
+    engine.stay_alive()
+    store, decisions = engine.scheduler.store, []
+    decide = store.decide
+    monkeypatch.setattr(store, "decide", lambda *args: decisions.append(decide(*args)))
+    engine.scheduler.schedule_many([job("busy", busy)] * 100)
+    engine.scheduler.schedule_many(job(n, Limit(f"c{n}", concurrent=1)) for n in range(300))
+    engine.release()
+
+    assert len(store.find(Filter(states=(State.READY,)), None).jobs) == 400
+    assert len(decisions) < 10
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_job_that_a_caller_has_locked_holds_up_no_other(url, start, clock):
+    engine = start()
+    first, *rest = engine.scheduler.schedule_many(job(n) for n in range(4))
+    engine.stay_alive()
+    with engine_for(url) as host, host.connect() as connection:
+        assert all(engine.scheduler.cancel(each.id, session=connection) for each in rest[:2])
+        settle(engine)
+        assert (seen, engine.scheduler.get(first.id)) == ([0, 3], None)
+        connection.rollback()
+    clock.sleep(1)
+    settle(engine)
+
+    assert seen == [0, 3, 1, 2]
+
+
+def test_a_strict_job_holds_up_those_behind_it_until_it_is_cancelled(start):
+    engine, strict, loose = start(), Limit("api", rate=1, per=3600), Limit("api", rate=9, per=3600)
+    jobs = [job("first", strict), job("strict", strict), job("loose", loose)]
+    stored = engine.scheduler.schedule_many(jobs)
+    settle(engine)
+    assert seen == ["first"]
+
+    engine.scheduler.cancel(stored[1].id)
+    settle(engine, turns=1)
+    assert seen == ["first", "loose"]
 
 
 @on_sqlite
@@ -320,21 +413,21 @@ def test_engines_do_not_wake_each_other_for_a_limit_with_no_room(start, monkeypa
     engines[0].scheduler.schedule_many(job(0, limit, queue=queue) for queue in "aab")
     settle(*engines)
     for engine in engines:
-        monkeypatch.setattr(engine.scheduler.store, "announce", hints.append)
+        monkeypatch.setattr(engine.scheduler.store.notifier, "send", hints.append)
     settle(*engines)
 
     assert (seen, hints) == ([0], [])
 
 
 @on_sqlite
-def test_a_stopping_engine_leaves_wake_ups_to_its_peers(url, start, clock):
-    engine = start()
-    engine.engine.close()
+def test_a_stopping_engine_leaves_limited_jobs_to_its_peers(url, start, clock):
+    stopping, peer = start(), start()
+    stopping.engine.close()
     manual_client(url, clock).schedule(job("for a peer"))
-    before = engine.scheduler.store.admission.notes("", 1e17, 10)
-    engine.stay_alive()
+    stopping.stay_alive()
+    peer.turn()
 
-    assert engine.scheduler.store.admission.notes("", 1e17, 10) == before != []
+    assert seen == ["for a peer"]
 
 
 @on_sqlite
@@ -350,23 +443,18 @@ def test_limited_jobs_start_as_soon_as_their_queue_is_resumed(start):
 
 
 @on_sqlite
-def test_a_start_that_a_slow_write_delays_keeps_its_place(start, clock, monkeypatch):
-    slow, quick = start(), start()
-    limit, admission = Quota("api", None, 1, 1), slow.scheduler.store.admission
-    swap, answers = admission.swap, []
+def test_a_start_that_comes_long_after_the_release_keeps_its_place(start, clock):
+    slow, quick, limit = start(), start(), Limit("api", rate=1, per=1)
+    slow.scheduler.schedule(job("slow", limit))
+    slow.stay_alive()
+    slow.find_work()
+    clock.sleep(1.5)
+    quick.scheduler.schedule(job("quick", limit))
+    settle(quick, turns=2)
+    slow.turn()
+    settle(quick, turns=2)
+    assert seen == ["slow"]
 
-    def admit(engine, job_id):
-        capture = Capture(job_id, "me", 1, 0, 0, None)
-        answers.append((job_id, bool(engine.engine.limits.admit(capture, limit))))
-
-    def slow_swap(old, new):
-        swapped = swap(old, new)
-        if not answers:
-            clock.sleep(1.5)
-            admit(quick, "quick")
-        return swapped
-
-    monkeypatch.setattr(admission, "swap", slow_swap)
-    admit(slow, "slow")
-
-    assert answers == [("quick", False), ("slow", True)]
+    clock.sleep(1)
+    settle(slow, quick, turns=2)
+    assert seen == ["slow", "quick"]
