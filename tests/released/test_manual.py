@@ -8,7 +8,12 @@ import pytest
 from tests.released.release import COMMIT_0002, ROOT, git
 from tests.test_docs import environment, examples, run_examples  # noqa: F401 - a fixture
 
-BROKEN_ON_PURPOSE = {}
+OWN_CODE_ONLY = "By default, whoever can write a row can no longer call any function on an engine."
+BROKEN_ON_PURPOSE = {
+    ("docs/how-to/monitor.md", 'func_name="time.time"'): OWN_CODE_ONLY,
+    ("docs/how-to/scale-out.md", "submit time.time"): OWN_CODE_ONLY,
+    ("docs/how-to/switch-schedulers.md", 'func_name="time.time"'): OWN_CODE_ONLY,
+}
 """For a page and some text of one of its examples, what users gain. The changelog has the step."""
 
 
