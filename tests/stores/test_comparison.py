@@ -11,16 +11,10 @@ import math
 import threading
 from typing import get_args
 
+import pytest
 import sqlalchemy as sa
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    rule,
-    run_state_machine_as_test,
-)
 from sqlalchemy.orm import Session
 
 from mistral_sched.config.settings import load_settings
@@ -94,22 +88,40 @@ FILTER_FIELDS = {
     "text": st.sampled_from(("LONG", "é", "0%", "_", "make().app", "A/B", "no such")),
 }
 filters = st.lists(st.sampled_from(list(FILTER_FIELDS)), max_size=3, unique=True).flatmap(
-    lambda given: st.fixed_dictionaries({name: FILTER_FIELDS[name] for name in given})
+    lambda chosen: st.fixed_dictionaries({name: FILTER_FIELDS[name] for name in chosen})
 )
 new_jobs = st.randoms(use_true_random=True)
 """A job has too many fields for Hypothesis to vary them all within its budget."""
 
 
-class Comparison(RuleBasedStateMachine):
+RULES = {}
+
+
+def rule(**arguments):
+    """Unlike Hypothesis's own rules, each of these runs in every example."""
+
+    def register(method):
+        RULES[method.__name__] = st.fixed_dictionaries(arguments)
+        return method
+
+    return register
+
+
+class Comparison:
     def __init__(self, hosts, stores, clock, counter, answered):
-        super().__init__()
         self.hosts, self.stores, self.clock, self.counter = hosts, stores, clock, counter
         self.reference = stores["sqlite"]
         self.answered = answered
         """What has had an answer that was not empty."""
         self.ids, self.known_nodes, self.seen = [], [], []
 
-    def teardown(self):
+    def run(self, data):
+        self.fill(data.draw(new_jobs))
+        for name in data.draw(st.permutations([*RULES] * 2)):
+            self.clock.sleep(0.25)
+            getattr(self, name)(**data.draw(RULES[name], name))
+
+    def empty_the_stores(self):
         self.clock.sleep(1000)
         for store in self.stores.values():
             store.change([Edit(job, None) for job in store.find(EVERYTHING, None).jobs])
@@ -239,9 +251,6 @@ class Comparison(RuleBasedStateMachine):
             ]
         )
 
-    # The rules.
-
-    @initialize(random=new_jobs)
     def fill(self, random):
         for served in (QUEUES, QUEUES[:1], QUEUES[1:]):
             self.register(served, "engine")
@@ -251,12 +260,10 @@ class Comparison(RuleBasedStateMachine):
         changes = Changes(inserts=jobs, put=[*rows.values(), *records])
         self.same(lambda store: store.decide(["fill"], lambda _: changes))
 
-    @invariant()
-    def time_passes(self):
-        self.clock.sleep(0.25)
-
     def same_jobs(self):
         self.same(lambda store: store.find(EVERYTHING, None, order="id", whole=True).jobs)
+
+    # The rules.
 
     @rule(random=new_jobs, count=st.integers(1, 3))
     def insert(self, random, count):
@@ -369,18 +376,13 @@ class Comparison(RuleBasedStateMachine):
         for kind in (LimitUsage, LostNode):
             self.read(kind, None)
 
-    @rule(
-        owner=numbers,
-        queue=queues,
-        after=maybe(numbers),
-        until=seconds | st.just(math.inf),
-        limit=limits,
-    )
-    def timers(self, owner, queue, after, until, limit):
+    @rule(queue=queues, after=maybe(numbers), until=seconds | st.just(math.inf), limit=limits)
+    def timers(self, queue, after, until, limit):
         jobs = [] if after is None else self.reference.get(self.job_ids([after]))
         start = jobs[0].timer if jobs else Timer(-math.inf, "")
-        arguments = (self.node(owner).id, queue, start, self.at(until), limit)
-        self.same(lambda store: store.timers(*arguments), "timers")
+        for node in self.known_nodes:
+            arguments = (node.id, queue, start, self.at(until), limit)
+            self.same(lambda store, arguments=arguments: store.timers(*arguments), "timers")
 
     @rule(picks=several)
     def get(self, picks):
@@ -565,13 +567,13 @@ class Comparison(RuleBasedStateMachine):
         self.same_view(lambda view: by_key(view.read(kind, keys)), "view_read")
 
     @rule(
-        given=some(names, 5),
+        wanted=some(names, 5),
         fields=filters,
         states=FILTER_FIELDS["states"],
         served=some(queues),
         count=st.sampled_from((1, 2, 20)),
     )
-    def view_first(self, given, fields, states, served, count):
+    def view_first(self, wanted, fields, states, served, count):
         where = self.filter(fields)
         for by, each in (
             ("key", where._replace(states=states)),
@@ -579,16 +581,16 @@ class Comparison(RuleBasedStateMachine):
             ("limit_name", where._replace(states=states, queues=served)),
         ):
             self.same_view(
-                lambda view, by=by, each=each: brief(by_id(view.first(by, given, each, count))),
+                lambda view, by=by, each=each: brief(by_id(view.first(by, wanted, each, count))),
                 "view_first",
             )
         self.same_view(
-            lambda view: sorted(j.key for j in view.first("key", given, Filter(), count))
+            lambda view: sorted(j.key for j in view.first("key", wanted, Filter(), count))
         )
 
-    @rule(given=some(names, 5))
-    def view_slots(self, given):
-        self.same_view(lambda view: view.slots(given), "view_slots")
+    @rule(wanted=some(names, 5))
+    def view_slots(self, wanted):
+        self.same_view(lambda view: view.slots(wanted), "view_slots")
 
 
 def by_id(jobs):
@@ -617,10 +619,12 @@ METHODS = {*Store.__abstractmethods__, *(f"view_{name}" for name in View.__abstr
 
 
 def test_no_method_or_field_is_left_out():
-    assert {name for name in METHODS if not hasattr(Comparison, name)} == set()
+    assert METHODS - RULES.keys() == set()
     assert [*FILTER_FIELDS] == [*Filter._fields]
 
 
+@pytest.mark.slow
+@pytest.mark.smoke
 def test_the_stores_agree(new_lasting_url, shared_server):
     clock, counter, answered = ManualClock(1_800_000_000.0), itertools.count(), set()
     with contextlib.ExitStack() as stack:
@@ -633,14 +637,20 @@ def test_the_stores_agree(new_lasting_url, shared_server):
             if store.joins_transactions:
                 hosts[store] = sa.create_engine(urls[name])
                 stack.callback(hosts[store].dispose)
-        run_state_machine_as_test(
-            lambda: Comparison(hosts, stores, clock, counter, answered),
-            settings=settings(
-                max_examples=settings.default.max_examples // 4,
-                stateful_step_count=40,
-                phases=[Phase.generate],  # shrinking would take many minutes on four servers
-                suppress_health_check=list(HealthCheck),
-            ),
+
+        @settings(
+            max_examples=settings.default.max_examples // 10,
+            phases=[Phase.generate],  # shrinking would take many minutes on four servers
+            suppress_health_check=list(HealthCheck),
         )
+        @given(st.data())
+        def compare(data):
+            comparison = Comparison(hosts, stores, clock, counter, answered)
+            try:
+                comparison.run(data)
+            finally:
+                comparison.empty_the_stores()
+
+        compare()
     wanted = {*METHODS, *Filter._fields, *get_args(Order), Unowned, Urgent, Overdue}
     assert wanted - answered == set()
