@@ -1,6 +1,7 @@
 """What is particular to etcd: its limits, its history, its members and its accounts."""
 
 import contextlib
+import json
 import logging
 import shutil
 import tempfile
@@ -14,16 +15,19 @@ import trustme
 from mistral_sched import (
     ConfigError,
     InvalidJob,
+    Limit,
     SchedulerJob,
     SchemaError,
     StoreUnavailable,
     create_scheduler,
 )
-from mistral_sched.records import Claimant
+from mistral_sched.records import Call, Edit, Job, PausedQueue, State
+from mistral_sched.stores.base import Changes, Unowned
 from mistral_sched.stores.etcd import address, ops
 from mistral_sched.stores.etcd.client import Client
 from mistral_sched.stores.etcd.snapshot import Snapshot
-from mistral_sched.stores.lines import Hint
+from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.sessions import Hint
 from tests.support.engines import NEVER, NO_RESCUE, Cluster
 from tests.support.etcd import Etcd, EtcdCluster, EtcdProxy
 from tests.support.manual import ManualClock, ManualEngine, manual_client
@@ -46,7 +50,37 @@ def job(run_after=NEVER, size=0, **controls):
 def keys_of(url):
     where = address.parse(url)
     reply = Client(where, 30).read([ops.scan(ops.Span.under(f"{where.prefix}/:"))])
-    return {item.key.partition(":")[2]: item for item in ops.items(reply.parts[0])}
+    return {name_of(item): item for item in ops.items(reply.parts[0])}
+
+
+def name_of(item):
+    return item.key.partition(":")[2].removeprefix("0003/")
+
+
+def row(job_id, run_at=0, **fields):
+    return Job(job_id, run_at, Call("app.run", None, None, None, None), **fields)
+
+
+@pytest.fixture
+def store(url):
+    store = manual_client(url, ManualClock()).store
+    store.check()
+    return store
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """For each request from now on, the names of the keys that it read."""
+    replies, transact = [], Client.transact
+
+    def spy(*args, **kwargs):
+        reply = transact(*args, **kwargs)
+        pages = [ops.items(part) for part in reply.parts if "response_range" in part]
+        replies.append([name_of(item) for page in pages for item in page])
+        return reply
+
+    monkeypatch.setattr(Client, "transact", spy)
+    return replies
 
 
 @pytest.mark.parametrize(
@@ -93,16 +127,16 @@ def test_what_needs_sql_is_refused(url):
 
 def test_a_batch_is_whole_up_to_the_limit_and_refused_beyond_it(url):
     client = create_scheduler(url)
-    with pytest.raises(InvalidJob, match="at most 2048 such jobs"):
-        client.schedule_many([job()] * 2049)
+    with pytest.raises(InvalidJob, match="at most 12288 such jobs"):
+        create_scheduler(f"{url}?max_request_bytes=9000000").schedule_many([job()] * 12289)
     with pytest.raises(InvalidJob, match="schedule fewer at once"):
         client.schedule_many([job(size=800_000)] * 2)
     with pytest.raises(InvalidJob, match=r"max_request_bytes.*pass a reference"):
         client.schedule(job(size=1_600_000))
     assert not client.has_scheduled_jobs()
 
-    client.schedule_many([job()] * 2048)
-    assert [tally.jobs for tally in client.store.census(1).tallies] == [2048]
+    client.schedule_many([job()] * 3000)
+    assert [tally.jobs for tally in client.store.count(Filter(), 1).tallies] == [3000]
 
 
 def test_limits_above_the_servers_are_explained(url):
@@ -116,14 +150,14 @@ def test_a_long_call_is_written_once_and_nothing_is_left_behind(url):
     clock = ManualClock()
     engine = ManualEngine(url, clock)
     stored = engine.scheduler.schedule(job(1, size=1_560_000, key="k", serial=True, priority=1))
-    written = keys_of(url)[f"call/{stored.id}"]
+    written = keys_of(url)[f"long/{stored.id}/arguments"]
     clock.sleep(6)
     engine.find_work()
     engine.find_work()
     clock.sleep(6)
     engine.stay_alive()
     assert engine.scheduler.get(stored.id).state == "running"
-    assert keys_of(url)[f"call/{stored.id}"] == written
+    assert keys_of(url)[f"long/{stored.id}/arguments"] == written
 
     assert engine.turn()
     engine.stop()
@@ -149,7 +183,8 @@ def test_engines_that_race_to_adopt_each_get_their_fill(url):
     engines = [ManualEngine(url, clock) for _ in range(4)]
 
     def adopt(engine):
-        return engine.scheduler.store.adopt(Claimant(engine.engine.node_id), 0, clock.now, 30)
+        store, node_id = engine.scheduler.store, engine.engine.node_id
+        return store.take(node_id, "default", Unowned(0, clock.now), 30)
 
     with ThreadPoolExecutor(4) as threads:
         shares = list(threads.map(adopt, engines))
@@ -157,29 +192,144 @@ def test_engines_that_race_to_adopt_each_get_their_fill(url):
     assert len({timer.id for share in shares for timer in share}) == 120
 
 
-def test_an_engine_reads_no_job_that_is_far_off(url, monkeypatch):
+def test_an_engine_reads_no_job_that_is_far_off(url, replies):
     engine = ManualEngine(url, ManualClock())
     engine.scheduler.schedule_many([job()] * 300)
     manual_client(url, engine.clock).schedule_many([job(key="k")] * 300)
-    read, items = [], ops.items
-    monkeypatch.setattr(ops, "items", lambda reply: read.extend(items(reply)) or items(reply))
+    replies.clear()
 
     engine.turn()
     assert engine.scheduler.has_scheduled_jobs(key=None)
 
-    assert {item.key.partition(":")[2].partition("/")[0] for item in read} == {"node"}
+    assert {name.partition("/")[0] for names in replies for name in names} == {"node"}
+
+
+def test_no_read_grows_with_the_jobs_behind(url, store, replies):
+    engine = ManualEngine(url, store.clock.local)
+    kinds = [
+        {"key": "k"},
+        {"key": "k", "serial": True, "state": State.HELD_KEY},
+        {"limit_name": "l", "state": State.HELD_LIMIT},
+        {"limit_name": "l", "state": State.HELD_UNTIL_DUE, "run_at": 1e10},
+        {"state": State.UNLOADABLE, "tried_by": "me you", "failed_at": 1},
+    ]
+    store.insert([row("turn", 1, key="k", serial=True)])
+
+    def plan(view):
+        assert view.first("key", ["k"], Filter((State.READY,), serial=True), 1)
+        assert view.first("key", ["k"], Filter((State.HELD_KEY,)), 2)
+        assert view.first("limit_name", ["l"], Filter((State.HELD_LIMIT,), ("default",)), 2)
+        return Changes()
+
+    def cost_after_adding(first):
+        numbers = range(first, first + 100)
+        store.insert([row(f"{n}-{i}", **kind) for n in numbers for i, kind in enumerate(kinds)])
+        replies.clear()
+        store.decide((), plan)
+        store.heartbeat(*store.nodes(), 5)
+        assert not store.find(Filter((State.UNLOADABLE,), untried_by=("you",)), 10).jobs
+        assert store.exists(Filter(key="k", running=False, cancelled=False))
+        for where in (Filter(), Filter(key="k"), Filter(limit_name="l")):
+            assert store.find(where, 5).next
+        for where in (Filter(), Filter(limit_name="l")):
+            assert store.count(where).tallies
+        return [len(names) for names in replies]
+
+    store.heartbeat(*store.nodes(), 5)
+    assert cost_after_adding(100) == cost_after_adding(200)
+    engine.stop()
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({}, 1),
+        ({"key": "new", "serial": True}, 2),
+        ({"key": "used", "serial": True}, 3),
+        ({"key": "used", "if_waiting": "skip"}, 3),
+        ({"key": "used", "if_waiting": "replace"}, 3),
+        ({"limit": Limit("acme", concurrent=1)}, 1),
+    ],
+)
+def test_the_requests_that_it_takes_to_schedule_a_job(url, replies, options, most):
+    client = manual_client(url, ManualClock())
+    client.schedule(job(key="used", serial=True))
+    replies.clear()
+    client.schedule(job(**options))
+    assert len(replies) <= most
+
+
+def test_a_job_that_was_just_read_is_changed_in_one_request(store, replies):
+    store.insert([row(f"job-{n}") for n in range(100)])
+    edits = [Edit(found, {"run_at": 1}) for found in store.find(Filter(), None).jobs]
+    replies.clear()
+    assert (len(store.change(edits)), len(replies)) == (100, 1)
+
+
+def test_a_job_is_an_object_with_names_and_no_defaults(url, store):
+    store.insert([row("a", 1.5, key="k", state=State.HELD_KEY)])
+    value = json.loads(keys_of(url)["job/a"].value)
+    assert value == {"func_name": "app.run", "run_at": 1.5, "key": "k", "state": "held_key"}
+
+
+def test_a_decision_holds_its_most_edits_beside_rows_and_many_new_jobs(store):
+    locks = [f"key {n}" for n in range(store.max_edits // 4)]
+    ids = [f"old-{n}" for n in range(store.max_edits - len(locks))]
+    store.insert([row(job_id, key=job_id, priority=1) for job_id in ids])
+    new = [row(f"new-{n}", key="k") for n in range(2048)]
+    pauses = [PausedQueue(f"queue-{n}", "id") for n in range(200)]
+
+    def plan(view):
+        return Changes([Edit(old, {"run_at": 1}) for old in view.get(ids)], new, pauses)
+
+    store.decide(locks, plan)
+    assert len(store.find(Filter(due_after=0), None).jobs) == len(ids)
+    assert sum(tally.jobs for tally in store.count(Filter()).tallies) == len(ids) + len(new)
+    assert sorted(store.read(PausedQueue)) == sorted(pauses)
+
+
+@pytest.mark.parametrize(("rival", "runs"), [("lock", 2), ("job", 2), ("other lock", 1)])
+def test_a_plan_runs_again_if_its_lock_or_its_job_has_been_written(store, rival, runs):
+    store.insert([row("a")])
+    seen = []
+
+    def plan(view):
+        seen.extend(view.get(["a"]))
+        if len(seen) == 1 and rival == "job":
+            store.change([Edit(seen[0], {"progress": "1"})])
+        elif len(seen) == 1:
+            store.decide([rival], lambda _: Changes())
+        return Changes([Edit(seen[-1], None)], [row(f"by-run-{len(seen)}")])
+
+    store.decide(["lock"], plan)
+    assert [found.id for found in store.find(Filter(), None).jobs] == [f"by-run-{runs}"]
+
+
+def test_a_schedule_is_refused_unless_its_runs_fit(url):
+    engine = ManualEngine(url, ManualClock())
+    with pytest.raises(InvalidJob, match="pass a reference"):
+        engine.scheduler.add_recurring("large", job(0, size=1_560_000), every=10)
+    quotes = SchedulerJob(0, None, nothing, {"text": '"' * 760_000}, key="\xe9" * 250)
+    engine.scheduler.add_recurring("large", quotes, every=10)
+    for _ in range(4):
+        engine.clock.sleep(4)
+        engine.turn()
+    assert engine.scheduler.list_recurring()[0].last_run.outcome == "done"
+
+    engine.scheduler.remove_recurring("large")
+    assert not [name for name in keys_of(url) if name.startswith("schedules/")]
 
 
 def test_a_prefix_within_another_is_a_store_of_its_own(url):
     outer, inner = create_scheduler(url), create_scheduler(f"{url}/job")
     inner.schedule(job())
-    assert (outer.list_jobs(), outer.store.archive.dump("", 10)) == ([], [])
+    assert (outer.list_jobs(), outer.store.find(Filter(), 10, order="id").jobs) == ([], [])
 
 
 def test_a_corrupt_record_is_passed_over_and_an_unknown_layout_refused(url, caplog):
     clock, where = ManualClock(), address.parse(url)
     bad, good = manual_client(url, clock).schedule_many([job(0), job(0)])
-    Client(where, 30).write([ops.put(f"{where.prefix}/:job/{bad.id}", "[")])
+    Client(where, 30).write([ops.put(f"{where.prefix}/:0003/job/{bad.id}", "[")])
     engine = ManualEngine(url, clock, batch_size=1)
     assert engine.turn()
     assert engine.scheduler.get(good.id) is None
@@ -213,16 +363,16 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(url):
 
 def test_a_read_that_a_compaction_overtakes_starts_again(etcd, monkeypatch):
     client = create_scheduler(etcd.url)
-    stored, records, overtaken = client.schedule(job()), Snapshot.records, []
+    stored, read, overtaken = client.schedule(job()), Snapshot.stored, []
 
     def compact_first(snapshot, ids):
         if not overtaken:
-            client.store.announce(Hint.JOBS)
+            client.store.notifier.send(Hint.JOBS)
             etcd.compact()
         overtaken.append(True)
-        return records(snapshot, ids)
+        return read(snapshot, ids)
 
-    monkeypatch.setattr(Snapshot, "records", compact_first)
+    monkeypatch.setattr(Snapshot, "stored", compact_first)
     assert [found.id for found in client.list_jobs()] == [stored.id]
     assert len(overtaken) == 2
 
