@@ -246,7 +246,7 @@ def test_no_read_grows_with_the_jobs_behind(url, store, replies):
         ({}, 1),
         ({"key": "new", "serial": True}, 2),
         ({"key": "used", "serial": True}, 3),
-        ({"key": "used", "if_waiting": "skip"}, 3),
+        ({"key": "used", "if_waiting": "skip"}, 4),  # the last reads the job that waits
         ({"key": "used", "if_waiting": "replace"}, 3),
         ({"limit": Limit("acme", concurrent=1)}, 1),
     ],

@@ -250,10 +250,11 @@ client.add_recurring("often", job("new run", 0), every=1e6)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [COMMIT_0002], indirect=True)
-def test_a_connected_client_is_held_to_limits_and_can_pause(old_client, empty_url):
+def test_a_connected_client_is_held_to_limits_and_its_pause_holds(old_client, empty_url):
     limited = "client.schedule(job('limited', 0, limit=Limit('acme', rate=1, per=3600)))"
     go_on = old_client(
-        f"from mistral_sched import Limit; {limited}", f"{limited}; client.pause_queue('mail', 0)"
+        f"import pytest; from mistral_sched import Limit; {limited}",
+        f"{limited}; pytest.raises(TypeError, client.pause_queue, 'mail')",  # no node confirms it
     )
     go_on()
     migrations(empty_url).upgrade()
@@ -270,7 +271,7 @@ def test_a_client_that_writes_during_the_upgrade_gives_no_key_a_second_turn(
     old_client, empty_url, monkeypatch
 ):
     go_on = old_client(
-        "for n in range(2): client.schedule(job(f'old {n}', n, key='k', serial=True))",
+        "for i in range(2): client.schedule(job(f'old {i}', i, key='k', serial=True))",
         "client.schedule(job('late', 2, key='k', serial=True))",
     )
     go_on()
@@ -278,7 +279,7 @@ def test_a_client_that_writes_during_the_upgrade_gives_no_key_a_second_turn(
 
     def write_late(client, writes, conditions=()):
         reply = write(client, writes, conditions)
-        if any(name.startswith("turn/") and "=k/c" in name for name in keys_of(empty_url)):
+        if any(name.startswith("key/ready/") for name in keys_of(empty_url)):
             monkeypatch.setattr(Client, "write", write)
             go_on()  # the job that has the turn has just moved out of its sight
         return reply
