@@ -119,7 +119,7 @@ class Comparison:
         self.fill(data.draw(new_jobs))
         for name in data.draw(st.permutations([*RULES] * 2)):
             self.clock.sleep(0.25)
-            getattr(self, name)(**data.draw(RULES[name], name))
+            getattr(self, name)(**data.draw(RULES[name], label=name))
 
     def empty_the_stores(self):
         self.clock.sleep(1000)

@@ -70,22 +70,23 @@ class Owners:
 
     def heartbeat(self, node: Node, soon: float) -> Roster:
         key, listed = self._keys.nodes + node.id, self._last_listed
-        reads = [self._everyone(), *map(ops.count, migrating.late_writes(self._keys))]
+        reads = [*map(ops.count, migrating.late_writes(self._keys)), self._everyone()]
         for _ in self._client.attempts():
             if mine := [item for item in listed if item.key == key]:
                 touched = _nodes(mine)[0]._replace(
                     heartbeat_at=self._clock.earliest(), stopping=node.stopping, report=node.report
                 )
-                writes = [*reads, ops.put(key, layout.dump_row(touched))]
+                writes = [ops.put(key, layout.dump_row(touched)), *reads]
                 reply = self._client.write(writes, [ops.unchanged(key, mine[0].revision)])
                 if reply.succeeded:
                     break
             reply = self._client.read(reads)
-            listed = ops.items(reply.parts[0])
+            listed = ops.items(reply.parts[-1])
             if all(item.key != key for item in listed):
                 break
-        self._last_listed = ops.items(reply.parts[0])
-        if any(map(ops.counted, reply.parts[1 : len(reads)])):
+        *late, everyone = reply.parts[-len(reads) :]
+        self._last_listed = ops.items(everyone)
+        if any(map(ops.counted, late)):
             migrating.move_late_writes(self._table)
         return self._table.read(lambda snapshot: self._roster(snapshot, node.queues, soon))
 

@@ -21,7 +21,7 @@ from mistral_sched import (
     StoreUnavailable,
     create_scheduler,
 )
-from mistral_sched.records import Call, Edit, Job, PausedQueue, State
+from mistral_sched.records import Call, Edit, Job, Node, PausedQueue, State
 from mistral_sched.stores.base import Changes, Unowned
 from mistral_sched.stores.etcd import address, ops
 from mistral_sched.stores.etcd.client import Client
@@ -257,6 +257,14 @@ def test_the_requests_that_it_takes_to_schedule_a_job(url, replies, options, mos
     replies.clear()
     client.schedule(job(**options))
     assert len(replies) <= most
+
+
+def test_a_heartbeat_takes_three_requests(store, replies):
+    store.register(node := Node("me", "host"))
+    for _ in range(3):
+        replies.clear()
+        store.heartbeat(node, 5)
+    assert len(replies) == 3
 
 
 def test_a_job_that_was_just_read_is_changed_in_one_request(store, replies):
