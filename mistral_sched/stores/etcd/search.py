@@ -203,6 +203,7 @@ def _spans(
     """What to read, by the prefix after which its keys sort in this order."""
     keys = snapshot.keys
     if order == "run_at":
+        where = _bounded_by_failure(snapshot, where)
         spans = {run: _span(run, where) for _, run in _runs(snapshot, where)}
     elif order == "failed_at":
         until = math.inf if where.failed_by is None else where.failed_by
@@ -221,6 +222,17 @@ def _spans(
             for root, (start, end) in spans.items()
         }
     return {root: span for root, span in spans.items() if span.start < span.end}
+
+
+def _bounded_by_failure(snapshot: Snapshot, where: Filter) -> Filter:
+    """If few jobs failed so early, the search can stop at the last of them."""
+    if where.failed_by is None or where.due_by is not None:
+        return where
+    early = layout.between(snapshot.keys.failed, -math.inf, where.failed_by)
+    if len(ids := snapshot.first_ids([early], _MAX_PAGE)) == _MAX_PAGE:
+        return where
+    times = (stored.job.run_at for stored in snapshot.stored(ids))
+    return where._replace(due_by=max(times, default=-math.inf))
 
 
 def _merged(

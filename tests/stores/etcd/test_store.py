@@ -21,7 +21,7 @@ from mistral_sched import (
     StoreUnavailable,
     create_scheduler,
 )
-from mistral_sched.records import Call, Edit, Job, Node, PausedQueue, State
+from mistral_sched.records import FAILED, Call, Edit, Job, Node, PausedQueue, State
 from mistral_sched.stores.base import Changes, Unowned
 from mistral_sched.stores.etcd import address, ops
 from mistral_sched.stores.etcd.client import Client
@@ -228,6 +228,7 @@ def test_no_read_grows_with_the_jobs_behind(url, store, replies):
         store.decide((), plan)
         store.heartbeat(*store.nodes(), 5)
         assert not store.find(Filter((State.UNLOADABLE,), untried_by=("you",)), 10).jobs
+        assert not store.find(Filter(FAILED, failed_by=0), 10).jobs
         assert store.exists(Filter(key="k", running=False, cancelled=False))
         for where in (Filter(), Filter(key="k"), Filter(limit_name="l")):
             assert store.find(where, 5).next

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from mistral_sched import ConfigError, SchemaError, StoreUnavailable, create_scheduler
+from mistral_sched.cli import main
 from mistral_sched.config.settings import load_settings
 from mistral_sched.records import PausedQueue, State
 from mistral_sched.stores.etcd import address, ops
@@ -301,3 +302,16 @@ def test_a_connected_client_cannot_become_an_engine(old_client, empty_url):
     go_on()
     migrations(empty_url).upgrade()
     go_on()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [COMMIT_0002], indirect=True)
+def test_the_way_back_is_through_sqlite(release, empty_url, tmp_path):
+    waiting = create_scheduler(empty_url).schedule(stored.job("kept", key="k", serial=True))
+    between = f"sqlite:///{tmp_path}/between.db"
+    assert main(["db", "copy", "--connection", empty_url, "--to", between]) == 0
+    assert main(["db", "downgrade", "--connection", between]) == 0
+    with fresh_prefix(empty_url) as url:
+        release.output("-m", "mistral_sched", "db", "copy", "--connection", between, "--to", url)
+        listed = release.output("-m", "mistral_sched", "jobs", "list", "--connection", url)
+    assert waiting.id in listed
