@@ -2,19 +2,44 @@
 
 import contextlib
 import subprocess
+from typing import NamedTuple
 
 import pytest
 
 from tests.released.release import COMMIT_0002, ROOT, git
 from tests.test_docs import environment, examples, run_examples  # noqa: F401 - a fixture
 
+
+class Break(NamedTuple):
+    """An example that breaks on purpose. It is run with the step that the changelog gives."""
+
+    page: str
+    old: str
+    new: str
+    reason: str
+
+
 OWN_CODE_ONLY = "By default, whoever can write a row can no longer call any function on an engine."
-BROKEN_ON_PURPOSE = {
-    ("docs/how-to/monitor.md", 'func_name="time.time"'): OWN_CODE_ONLY,
-    ("docs/how-to/scale-out.md", "submit time.time"): OWN_CODE_ONLY,
-    ("docs/how-to/switch-schedulers.md", 'func_name="time.time"'): OWN_CODE_ONLY,
-}
-"""For a page and some text of one of its examples, what users gain. The changelog has the step."""
+BREAKS = [
+    Break(
+        "docs/how-to/monitor.md",
+        "listeners=listeners)",
+        'listeners=listeners, allowed_modules=".,time")',
+        OWN_CODE_ONLY,
+    ),
+    Break(
+        "docs/how-to/scale-out.md",
+        "mistral-sched engine --queue heavy:4",
+        "OS_SCHEDULER__ALLOWED_MODULES=.,time mistral-sched engine --queue heavy:4",
+        OWN_CODE_ONLY,
+    ),
+    Break(
+        "docs/how-to/switch-schedulers.md",
+        '") as new:',
+        '", allowed_modules=".,time") as new:',
+        OWN_CODE_ONLY,
+    ),
+]
 
 
 def pages():
@@ -26,23 +51,15 @@ def pages():
     return ["README.md"]
 
 
-def released_examples(page):
-    return examples(git("show", f"{COMMIT_0002}:{page}").decode())
-
-
 @pytest.mark.slow
 @pytest.mark.smoke
 @pytest.mark.usefixtures("environment")
 @pytest.mark.parametrize("page", pages())
 def test_the_examples_still_run(page, tmp_path):
-    blocks, today = released_examples(page), ROOT / page
-    if today.exists() and examples(today.read_text()) == blocks:
+    text, today = git("show", f"{COMMIT_0002}:{page}").decode(), ROOT / page
+    if today.exists() and examples(today.read_text()) == examples(text):
         return  # tests/test_docs.py runs them
-    excused = [text for name, text in BROKEN_ON_PURPOSE if name == page]
-    kept = [block for block in blocks if not any(text in block[1] for text in excused)]
-    run_examples(kept, tmp_path)
-
-
-def test_each_excuse_is_for_one_example():
-    for page, text in BROKEN_ON_PURPOSE:
-        assert sum(text in code for _, code in released_examples(page)) == 1
+    for change in (change for change in BREAKS if change.page == page):
+        assert text.count(change.old) == 1
+        text = text.replace(change.old, change.new)
+    run_examples(examples(text), tmp_path)
