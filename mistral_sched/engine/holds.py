@@ -28,6 +28,7 @@ _MAX_NAMES = 200
 """Of one step, unless new jobs bring more. All stay locked until the last is decided."""
 _MAX_RELEASED = 2000
 _MAX_LOCKED = 8
+_ALL = 1_000_000
 _LOCKED_RETRY = 0.25
 
 _ARRIVED = Filter(states=(State.HELD_NEW,))
@@ -171,7 +172,7 @@ class KeyStep:
         in_use = {*self._keys}
         if self._new:
             in_use = {job.key or "" for job in first(in_use, Filter())}
-        arrived = first(in_use, _ARRIVED, self._page)
+        arrived = first(in_use, _ARRIVED, _ALL)  # they come in due order, and are judged by id
         arrivals = [*arrived, *(job for job in self._new if job.state is State.HELD_NEW)]
         held = first(in_use, _HELD_FOR_TURN)
         turns = first((job.key for job in (*held, *arrivals) if job.serial), _HAS_TURN)
@@ -189,7 +190,7 @@ class KeyStep:
         has_all_waiting = len(stored) - len(arrivals) < self._page
         if has_all_arrivals := len(arrivals) < self._page:
             arrivals += [job for job in new if job.state is State.HELD_NEW]
-        verdict = key_rule.settle(arrivals, settled)
+        verdict = key_rule.settle(arrivals if has_all_arrivals else arrivals[: self._page], settled)
         replaced = [job.id for job in settled if verdict.states.get(job.id, job.state) is None]
         if replaced and not has_all_waiting:
             return key_rule.Verdict(dict.fromkeys(replaced), {}), False

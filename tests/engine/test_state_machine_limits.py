@@ -125,7 +125,8 @@ def test_the_checks_catch_a_broken_limit(quick_url, monkeypatch, limit, broken, 
     cluster = LimitedCluster(quick_url)
     cluster.first_engine(limit)
     cluster.advance(1)
-    cluster.long_job(0, 1, frozen=False, eager=True)
+    cluster.schedule_limited(1, [0], "returns", limit, "default")
+    cluster.long_job(0, 0, frozen=False, eager=True)
     with pytest.raises(AssertionError, match=complaint):
         cluster.teardown()
 
