@@ -47,7 +47,7 @@ def parse(language, code, directory):
         (directory / "example.conf").write_text(code)
         assert Target([str(directory / "example.conf")], None).settings
         return None
-    assert language in ("text", "mermaid"), f"no check is known for a {language!r} block"
+    assert language in ("text", "mermaid", "sql"), f"no check is known for a {language!r} block"
     return None
 
 
