@@ -15,8 +15,7 @@ from mistral_sched.inspection.overview import Overview, read_overview
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, State
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.queries import Filter, Lookup, Order, Position, Stage
-from mistral_sched.stores.spellings import contains
+from mistral_sched.stores.queries import Filter, Lookup, Order, Position, Stage, contains
 from mistral_sched.views import IN_STATE
 
 MAX_SEARCHED = 20_000

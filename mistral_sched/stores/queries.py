@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import json
+import re
 from typing import Literal, NamedTuple
 
 from mistral_sched.records import FAILED, Job, State
-from mistral_sched.stores.spellings import contains
+
+_QUOTE = re.compile(r'(?<!\\)(")')
+_NOT_ASCII = re.compile(r"[^\0-~]")
 
 Stage = Literal["scheduled", "due", "blocked", "running", "failed"]
 """What operators see. A blocked job waits for its key or its limit."""
@@ -120,3 +125,32 @@ def _mentions(job: Job, text: str) -> bool:
     func_name, factory_name, arguments, *_ = job.call
     shown = f"{factory_name}().{func_name}" if factory_name else func_name
     return contains(text, (shown, job.key, job.error), (arguments, job.progress))
+
+
+@functools.lru_cache(32)
+def spellings(text: str) -> tuple[str, ...]:
+    """The ways in which JSON, stored without spaces and in ASCII, may spell this in lower case.
+
+    It may be part of a string's value, or of the JSON as it is shown. Then it may begin either
+    outside a string or inside one.
+    """
+    found = []
+    for cased in {text, text.lower(), text.upper(), text.title()}:  # an escape has no case
+        shown = _NOT_ASCII.sub(lambda char: json.dumps(char[0])[1:-1], cased)
+        found += [json.dumps(cased)[1:-1], shown]
+        if any(mark in text for mark in '":,[]{}'):
+            found += [_compact(shown, 0), _compact(shown, 2)]
+    return tuple(sorted({each.lower() for each in found if each}))
+
+
+def contains(text: str, plain: tuple[str | None, ...], encoded: tuple[str | None, ...]) -> bool:
+    """Whether any of the plain texts, or of those in JSON, has `text` in it."""
+    return any(text.lower() in each.lower() for each in plain if each) or any(
+        spelling in each.lower() for each in encoded if each for spelling in spellings(text)
+    )
+
+
+def _compact(text: str, first_outside: int) -> str:
+    parts = _QUOTE.split(text)
+    parts[first_outside::4] = ["".join(part.split()) for part in parts[first_outside::4]]
+    return "".join(parts)

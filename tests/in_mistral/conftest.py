@@ -25,8 +25,7 @@ def conf(empty_url):
     cfg.CONF([], default_config_files=[], default_config_dirs=[])
     cfg.CONF.set_override("connection", url, "database")
     cfg.CONF.set_override("scheduler_type", "mistral_sched")
-    # Before Mistral's tables, which it must leave alone.
-    migrate.upgrade(url, legacy_table="delayed_calls_v2")
+    migrate.upgrade(url, "delayed_calls_v2")  # before Mistral's tables, which it must leave alone
     models.Workbook.metadata.create_all(db.get_engine())
     jobs.seen.clear()
     jobs.gate.clear()

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from mistral_sched import ConfigError, SchedulerJob, SchemaError, create_scheduler
 from mistral_sched.config.settings import load_settings
-from mistral_sched.legacy.mistral import TABLES, HandBack, JobImporter
 from mistral_sched.stores.sql import migrate, schema
+from mistral_sched.stores.sql.mistral import LAYOUTS, MistralTables
 from mistral_sched.testing.conformance.harness import finish, note
 from tests.migrations.common import Pooler, command, engine_of, execute, layout, tables
 from tests.support.servers import connect, started
@@ -93,8 +93,8 @@ def test_mistrals_tables_stay_where_they_are(empty_url):
     # The user's own name, so that the schema comes first on the search path once it exists.
     name = sa.make_url(empty_url).username
     with connect(empty_url) as connection:
-        for each in TABLES.values():
-            each.create(connection)
+        for each in LAYOUTS.values():
+            each.table.create(connection)
     migrate.upgrade(empty_url, legacy_table="delayed_calls_v2", schema=name)
     options = {"schema": name, "legacy_table": "delayed_calls_v2"}
 
@@ -108,12 +108,8 @@ def test_mistrals_tables_stay_where_they_are(empty_url):
     client = create_scheduler(empty_url, **options)
     client.schedule(SchedulerJob(60, None, "a.b"))
     client.stop()
-    with contextlib.closing(HandBack(empty_url, load_settings(**options))) as theirs:
-        assert theirs.move_to("default") == count(empty_url, "public.scheduled_jobs_v2") == 1
-    importer = JobImporter(empty_url, load_settings(**options))
-    importer.run_once()
-    importer.finish()
-    assert count(empty_url, f"{name}.scheduled_jobs") == 1
+    with contextlib.closing(MistralTables(empty_url, load_settings(**options))) as theirs:
+        assert (theirs.hand_back("default"), theirs.has_jobs(), theirs.take_over()) == (1, True, 1)
     assert tables(empty_url, "public") == set(schema.MISTRAL_TABLES)
 
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from mistral_sched.records import State
-from mistral_sched.stores.queries import Filter
-from mistral_sched.stores.spellings import spellings
+from mistral_sched.stores.queries import Filter, spellings
 from mistral_sched.stores.sql.dialects.base import Dialect, Expression, force_index
 from mistral_sched.stores.sql.rows import JOBS, Source
 from mistral_sched.stores.sql.schema import jobs, nodes

@@ -24,9 +24,13 @@ COLUMNS = (*_FIELDS, *Call._fields, *_TEXTS)
 """Those of a whole job. The large ones come last, and a row may stop short of them."""
 BRIEF_COLUMNS = COLUMNS[: _CALL + 1]
 
-_values_of = operator.attrgetter(*(f"call.{n}" if n in Call._fields else n for n in COLUMNS))
-_UNSET = _values_of(Job(None, None, Call(None, None, None, None, None)))  # type: ignore[arg-type]
-_STATE = COLUMNS.index("state")
+_USUAL = ("id", "run_at", "key", "owner", "captured_at", "token", "attempt", *Call._fields)
+_UNUSUAL = tuple(name for name in COLUMNS if name not in _USUAL)
+_BLANK = Job("", 0, Call("", None, None, None, None))
+_unusual_of = operator.attrgetter(*_UNUSUAL)
+# A column that has no default is always in use, since no job has None there.
+_UNSET = (*({"token": 0, "attempt": 0}.get(n) for n in _USUAL), *_unusual_of(_BLANK))
+_STATE = len(_USUAL) + _UNUSUAL.index("state")
 
 
 class Source(NamedTuple):
@@ -45,11 +49,15 @@ JOBS = Source(jobs, dict(jobs.c.items()), jobs.c.run_at, tuple(State))
 
 def rows_of(new: Sequence[Job]) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
     """The columns in which any of the jobs differs from the default, and the values of those."""
-    columns = list(zip(*map(_values_of, new), strict=True))
-    used = list(map(len(new).__ne__, map(tuple.count, columns, _UNSET)))
-    if used[_STATE]:
+    usual = [
+        (j.id, j.run_at, j.key, j.owner, j.captured_at, j.token, j.attempt, *j.call) for j in new
+    ]
+    columns, unusual = list(zip(*usual, strict=True)), list(map(_unusual_of, new))
+    if unusual.count(_UNSET[len(_USUAL) :]) < len(new):  # plain jobs do not pay for these
+        columns += zip(*unusual, strict=True)
         columns[_STATE] = tuple(map(int, columns[_STATE]))  # drivers may send an enum's name
-    return (*compress(COLUMNS, used),), list(zip(*compress(columns, used), strict=True))
+    used = list(map(len(new).__ne__, map(tuple.count, columns, _UNSET)))
+    return (*compress(_USUAL + _UNUSUAL, used),), list(zip(*compress(columns, used), strict=True))
 
 
 def read_jobs(rows: Rows) -> list[Job]:

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects import sqlite, sqlite_wal
+from mistral_sched.stores.sql.dialects import sqlite, sqlite_file
 
 pytestmark = pytest.mark.stores("sqlite")
 ROW = 500_000
@@ -22,7 +22,7 @@ def file(url):
 @pytest.fixture
 def db(url, monkeypatch):
     monkeypatch.setattr(sqlite, "has_reset_bug", lambda _: True)
-    monkeypatch.setattr(sqlite_wal, "_LOOK_EVERY", 0)
+    monkeypatch.setattr(sqlite_file, "_LOOK_EVERY", 0)
     with contextlib.closing(Database(url, 60)) as db:
         db.for_caller(lambda conn: conn.execute("CREATE TABLE blobs (data BLOB)"))
         yield db
@@ -58,13 +58,13 @@ def test_the_log_stays_small_and_nobody_can_commit_during_a_checkpoint(db, file,
         sizes.append(log_size(file))
 
     assert len(checkpoints) == 2 * 3
-    assert max(sizes) < sqlite_wal.MAX_LOG + 2 * ROW
+    assert max(sizes) < sqlite_file.MAX_LOG + 2 * ROW
     assert rival.execute("SELECT count(*) FROM blobs").fetchall() == [(30,)]
 
 
 def test_a_busy_lock_puts_the_checkpoint_off_and_costs_the_write_nothing(db, file, rival):
     def write_and_lose_the_lock(conn):
-        write(conn, 2 * sqlite_wal.MAX_LOG)
+        write(conn, 2 * sqlite_file.MAX_LOG)
         rival.execute("BEGIN IMMEDIATE")
 
     before = file.stat().st_size
@@ -74,7 +74,7 @@ def test_a_busy_lock_puts_the_checkpoint_off_and_costs_the_write_nothing(db, fil
     rival.execute("ROLLBACK")
     db.for_caller(write)
     db.for_caller(write)
-    assert log_size(file) <= sqlite_wal.MAX_LOG
+    assert log_size(file) <= sqlite_file.MAX_LOG
     assert db.for_caller(lambda conn: conn.rows("PRAGMA busy_timeout")) == [(60_000,)]
 
 

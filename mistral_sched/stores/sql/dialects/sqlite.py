@@ -30,8 +30,8 @@ from mistral_sched.stores.sql.dialects.base import (
     OnOwnConnection,
     Statement,
 )
+from mistral_sched.stores.sql.dialects.sqlite_file import Checkpoints, has_reset_bug
 from mistral_sched.stores.sql.dialects.sqlite_pipes import SUPPORTED, PipeFolder
-from mistral_sched.stores.sql.dialects.sqlite_wal import Checkpoints, has_reset_bug
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 
 _FAULTS = {

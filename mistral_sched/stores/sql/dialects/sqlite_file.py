@@ -1,17 +1,26 @@
-"""Keeps other users out of a SQLite file, which holds arguments and request contexts.
-
-SQLite gives its side files the database's permissions, as we do the pipes.
-"""
+"""Care of a SQLite file: who may read it, and when its log is checkpointed."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import stat
+import time
+import weakref
 from pathlib import Path
 
 import sqlalchemy as sa
 
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Server
+
+LOG = logging.getLogger(__name__)
+
+MAX_LOG = 4_000_000
+"""In bytes. It is just under the 1,000 pages at which the host's connections make a checkpoint."""
+_LOOK_EVERY = 0.002
+# The file holds arguments and request contexts. SQLite gives its side files the same permissions,
+# as we do the pipes.
 _OWNER_ONLY = 0o600
 
 
@@ -39,3 +48,63 @@ def make_private(connection: sa.Connection) -> None:
             for suffix in ("", "-wal", "-shm", "-journal"):
                 with contextlib.suppress(FileNotFoundError):
                     Path(path + suffix).chmod(mode)
+
+
+def has_reset_bug(version: tuple[int, int, int]) -> bool:
+    fixed_in = {(3, 44): (3, 44, 6), (3, 50): (3, 50, 7)}
+    return version < fixed_in.get(version[:2], (3, 51, 3))
+
+
+class Checkpoints:
+    """Checkpoints the write-ahead log safely, on a SQLite that has the WAL-reset bug.
+
+    There, a checkpoint that begins as another connection's commit restarts the log can mark pages
+    as copied that never were. See https://sqlite.org/wal.html#walresetbug.
+
+    So our connections make no automatic checkpoint, and ours are made while we hold the write lock.
+    The one that SQLite makes on closing is safe, because it first locks every other connection out.
+    """
+
+    def __init__(self, dialect: Server) -> None:
+        self._dialect = dialect
+        self._log = Path()
+        self._look_at = 0.0
+        self._changes: weakref.WeakKeyDictionary[Connection, int] = weakref.WeakKeyDictionary()
+
+    def set_up(self, conn: Connection) -> None:
+        conn.execute("PRAGMA wal_autocheckpoint = 0").close()
+        # The file shrinks to this when the log restarts, so a larger file means a full log.
+        conn.execute(f"PRAGMA journal_size_limit = {MAX_LOG}").close()
+        self._log = Path(f"{conn.rows('PRAGMA database_list')[0][2]}-wal")
+
+    def make_if_due(self, conn: Connection) -> None:
+        """Never raises, because the connection's work is committed. A later write tries again."""
+        if time.monotonic() < self._look_at:
+            return
+        changes = conn.raw.total_changes
+        if changes == self._changes.get(conn, 0):
+            return
+        self._changes[conn] = changes
+        try:
+            if self._log.stat().st_size > MAX_LOG:
+                self._make(conn)
+        except DRIVER_ERRORS as error:
+            LOG.debug("A checkpoint is put off: %s", error)
+        else:
+            self._look_at = time.monotonic() + _LOOK_EVERY
+
+    def _make(self, conn: Connection) -> None:
+        """It takes two connections, because one that is in a transaction cannot checkpoint.
+
+        A FULL checkpoint would not do: if the write lock is busy, it goes on without it.
+        """
+        conn.execute("PRAGMA busy_timeout = 0").close()
+        try:
+            conn.execute("BEGIN IMMEDIATE")
+        finally:
+            conn.execute(f"PRAGMA busy_timeout = {round(self._dialect.timeout * 1000)}").close()
+        try:
+            with contextlib.closing(Connection(self._dialect)) as second:
+                second.rows("PRAGMA wal_checkpoint(PASSIVE)")
+        finally:
+            conn.execute("ROLLBACK")
