@@ -135,7 +135,8 @@ def edit_jobs(
     has_records, has_inserts = any(records), any(inserts)
     # Records that are sent with the removal are in our character set, which a caller's may not be.
     moves = has_records and names is None and dialect.deletes_into and not conn.schemas
-    sized: list[tuple[object, ...]] = [(r.result, r.error) if r else () for r in records]
+    # A record that is inserted apart is sized whole, so that it is refused before any write.
+    sized: list[tuple[object, ...]] = [(r.result,) if r and moves else r or () for r in records]
     if names:
         sized = [(*texts, *each.values()) for texts, each in zip(sized, changes, strict=True)]
     chunks = _chunks(dialect, sized, dialect.max_by_id if varying else _MAX_ROWS)

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched.config.settings import load_settings
-from mistral_sched.errors import StoreUnavailable
+from mistral_sched.errors import InvalidJob, StoreUnavailable
 from mistral_sched.records import (
     FAILED,
     UNREAD,
@@ -29,6 +29,7 @@ from mistral_sched.stores.base import Changes, Unowned, Urgent
 from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.stores.sql import database, nodes, schema
 from mistral_sched.stores.sql.adapters import Adapter
+from mistral_sched.stores.sql.dialects import mysql
 from tests.support.databases import engine_for, reused_url, url  # noqa: F401
 from tests.support.rows import CALL, NOW, new_jobs, record_of, statements
 from tests.support.servers import connect, fresh_database
@@ -94,7 +95,7 @@ def test_an_insert_sends_only_the_columns_in_use(store):
         stored(store, 1, priority=3)
 
     columns = [sql.partition("(")[2].partition(")")[0] for sql in seen]
-    assert columns == ["id, run_at, func_name", "id, run_at, priority, func_name"]
+    assert columns == ["id, run_at, func_name", "id, run_at, func_name, priority"]
 
 
 @pytest.mark.parametrize("with_records", [0, 500, 1000])
@@ -154,6 +155,17 @@ def test_a_completion_in_a_callers_transaction_is_one_delete(store, tx):
         assert store.change([Edit(second, None)], tx) == {second.id}
 
     assert (seen, ["DELETE FROM" in sql for sql in sent]) == ([], [True])
+
+
+@pytest.mark.stores("mysql")
+def test_a_record_that_is_just_too_large_is_refused_before_its_job_is_removed(store, tx):
+    [job] = captured(store, 1)
+    room = tx.exec_driver_sql("SELECT @@max_allowed_packet").scalar() - mysql._ROW_MARGIN
+
+    with pytest.raises(InvalidJob, match="max_allowed_packet"):
+        store.change([Edit(job, None, record_of(job, result="1" * room))], tx)
+
+    assert store.change([Edit(job, None, record_of(job))], tx) == {job.id}
 
 
 @pytest.mark.stores("postgresql")
