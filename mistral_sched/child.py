@@ -139,6 +139,11 @@ class _Server:
             connection, settings, self._session_provider, self._context, listeners
         )
 
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """For `CurrentJob`, which needs its store and its settings. It never joins or starts."""
+        return Engine(self.scheduler)
+
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="mistral_sched-engine", daemon=True).start()
         pid = os.getpid()
@@ -180,6 +185,7 @@ class _Server:
     def _attempt(self, start: messages.Start) -> messages.Ended:
         state, job, began = self._state, start.job, time.monotonic()
         assert state is not None
+        state.started_at = began
         if job.limit_name:
             state.on_start = lambda: self.channel.send(messages.Started())
         current_job = _ChildJob(state, self)
@@ -231,7 +237,7 @@ class _Server:
 
 
 class _ChildJob(CurrentJob):
-    """It makes a scheduler only if the job needs one."""
+    """A `CurrentJob` that makes a scheduler only if the job needs one."""
 
     used_scheduler = False
 
@@ -240,9 +246,9 @@ class _ChildJob(CurrentJob):
         self._server = server
         self._progress_is_due = False
 
-    @functools.cached_property
+    @property
     def _engine(self) -> Engine:  # type: ignore[override]
-        return Engine(self._server.scheduler)
+        return self._server.engine
 
     @property
     def scheduler(self) -> Scheduler:

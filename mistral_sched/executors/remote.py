@@ -205,7 +205,7 @@ class RemoteExecutor(Executor):
         self._depth = depth = self._outlet.depth()
         self._measure_at = self._now() + min(settings.resend_after, settings.broker_timeout) / 3
         if self._in_flight:
-            self._look()  # or a job that has just been captured would pass for lost
+            self._look()  # so that a job that was just captured does not pass for lost
             if lost := self._in_flight.mark_lost(depth, self._now()):
                 LOG.warning("The messages of %d jobs seem lost, and will be sent again", lost)
             self._send()

@@ -160,11 +160,13 @@ def test_a_child_completes_and_schedules_in_its_transaction(cluster, journal, st
     url = host.url.render_as_string(hide_password=False)
     job = cluster.job("first", child_jobs.ship, url=url, commit=commit)
     token = child_jobs.request.set("request-1")
-    stored = scheduler.schedule(replace(job, limit=Limit("api", concurrent=1)))
+    stored = scheduler.schedule(replace(job, limit=Limit("api", concurrent=1), keep=NEVER))
     child_jobs.request.reset(token)
 
     if commit:
         journal.wait_for("end", "successor")
+        [record] = scheduler.history(key="first")
+        assert record.started_at <= record.finished_at
     else:
         with pytest.raises(JobFailed, match="left open"):
             scheduler.wait(stored.id, PATIENCE)

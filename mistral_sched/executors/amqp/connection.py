@@ -162,7 +162,7 @@ class KombuOutlet(Publisher, Outlet):
 
 
 class Receiver(Connection):
-    """It cannot be used again once it is closed."""
+    """A connection that waits for messages, and cannot be used again once it is closed."""
 
     def __init__(self, broker: Broker, declare: Callable[[Any], object]) -> None:
         super().__init__(broker, declare)

@@ -52,7 +52,7 @@ class BrokerNotifier(Notifier, ForkAware):
             self._wanted.add(hint)
             if not self._busy:
                 thread = threading.Thread(target=self._work, name="mistral_sched-relay")
-                thread.daemon = False  # or it would inherit the setting of this thread
+                thread.daemon = False  # a new thread inherits this from the one that makes it
                 with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                     thread.start()
                     self._busy = True

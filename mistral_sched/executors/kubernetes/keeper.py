@@ -24,7 +24,7 @@ _CHECK_EVERY = 5.0
 _EXIT_WITHIN = 10.0
 """Beyond `kill_grace`, how long a pod that no longer has its job may take to end by itself."""
 _GONE_WITHIN = 60.0
-"""A deleted pod on a lost node stays for ever. It is fenced, so its slot may be used again."""
+"""A deleted pod on a lost node stays for ever. It is fenced, so another may take its place."""
 _GRACE = 30
 """For a pod that is deleted before it has ended. The template's grace is for jobs at work."""
 _ABANDONED_AFTER = 15.0
@@ -34,16 +34,16 @@ _ABANDONED_AFTER = 15.0
 @dataclass
 class _PodState:
     alive_here: bool = False
-    """It has sent a heartbeat to this store."""
+    """The pod has sent a heartbeat to this store."""
     check_at: float = -math.inf
     idle_since: float = math.inf
     abandoned_at: float = math.inf
     settled: bool = False
     """How it ended is recorded in the store."""
     written_off: bool = False
-    """It is recorded as never having started."""
+    """The pod is recorded as never having started."""
     counts_until: float = math.inf
-    """It takes up a slot until then: not at all if it is kept, and not for long once deleted."""
+    """Until when the pod counts against the queue's size: never if kept, briefly once deleted."""
 
 
 class Keeper:
@@ -95,7 +95,7 @@ class Keeper:
         return seen_here or pod.server == self._marks.server
 
     def mine(self) -> list[Pod]:
-        """The pods that take up this engine's slots."""
+        """The pods that count against the size of this engine's queue."""
         now = self._clock.earliest()
         pods = (pod for pod in self._listing.pods.values() if self._is_mine(pod))
         return [pod for pod in pods if now < self._state_of(pod).counts_until]

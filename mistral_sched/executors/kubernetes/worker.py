@@ -101,7 +101,7 @@ class PodWorker:
                 raise _NoSuchJob
             if job.state is not State.READY or job.running or job.attempt != delivery - 1:
                 return None
-            # It does not listen, or each pod that comes or goes would wake all the others.
+            # If pods listened for hints, each one that came or went would wake all the others.
             worker = Engine(
                 self._scheduler, settings=self._settings, listen=False, node_id=self._uid
             )

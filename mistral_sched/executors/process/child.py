@@ -108,7 +108,7 @@ class Child(ForkAware):
         try:
             ended = self._follow(attempt)
         except BaseException:
-            self._kill()  # or its answer would pass for the next job's
+            self._kill()  # a late answer would pass for the next job's
             raise
         if not isinstance(ended, messages.Ended):
             attempt.told_to_stop = attempt.should_stop
@@ -118,10 +118,11 @@ class Child(ForkAware):
         attempt.conflicted, attempt.left_open = ended.conflicted, ended.left_open
         if ended.failure and ended.exception:
             attempt.exception = ended.exception.unpack(ended.failure.error)
-        # It may have ended before it heard of its timeout, and so not have looked.
+        # The job may have ended before it heard of its timeout, and so not have looked.
         if ended.left_running or (attempt.timed_out and ended.left_running is None):
             self._kill(family.KILL_WITH_LAST_ATTEMPT)
-        if ended.used_scheduler and not engine.store.notifier.listen:  # or a successor would wait
+        # Without a notifier, the jobs that it has scheduled would wait for a heartbeat.
+        if ended.used_scheduler and not engine.store.notifier.listen:
             engine.on_hint(Hint.JOBS)
             engine.on_hint(Hint.HELD)
         return ended.failure
@@ -207,7 +208,7 @@ class Child(ForkAware):
             self._process.wait()
 
     def close(self) -> None:
-        """It has `kill_grace` to run its exit handlers."""
+        """The child has `kill_grace` to run its exit handlers."""
         with contextlib.suppress(OSError):
             self._channel.socket.shutdown(socket.SHUT_WR)
         self._wait_for_answer(self._settings.kill_grace)

@@ -133,7 +133,7 @@ def _children_of(*parents: int) -> Iterator[_Process]:
 def _exit_as(wait_status: int) -> NoReturn:
     """The engine reads the child's fate from the guard's."""
     if (code := os.waitstatus_to_exitcode(wait_status)) < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or it would overwrite the child's core
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # keep the child's own core file
         if -code != signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

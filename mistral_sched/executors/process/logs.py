@@ -27,7 +27,7 @@ def describe() -> LogSetUp:
 def forward(engines: LogSetUp, send: Callable[[Logged], None]) -> None:
     """In the child. No handler could do this: it would miss the loggers that do not propagate."""
     prepare = logging.handlers.QueueHandler(queue.SimpleQueue()).prepare
-    placeholder = logging.NullHandler()  # or `logging.info()` would add a handler for stderr
+    placeholder = logging.NullHandler()  # keeps `logging.info()` from adding one for stderr
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         handled = _call_handlers(logger, record, but=engines.handlers)

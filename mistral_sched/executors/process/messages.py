@@ -43,7 +43,7 @@ class Ready(NamedTuple):
 
 
 class Start(NamedTuple):
-    """It is answered by `Ended`."""
+    """Asks the child to run a job, and is answered by `Ended`."""
 
     job: Job
     headers: dict[str, str]
@@ -110,7 +110,7 @@ class ChildTraceback(Exception):
 
 
 class _Unpickler(pickle.Unpickler):
-    """It imports nothing, because a job's modules may be what the engine is kept safe from."""
+    """Imports nothing, because a job's modules may be what the engine is kept safe from."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module not in sys.modules:
