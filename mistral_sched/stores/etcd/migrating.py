@@ -7,6 +7,7 @@ two layouts share no key, and each heartbeat moves over what such a client has w
 
 from __future__ import annotations
 
+import importlib
 import logging
 import time
 from typing import Any
@@ -78,9 +79,7 @@ def move_late_writes(table: Table) -> None:
 
 def _step() -> Any:
     """It builds on this package, and few processes need it."""
-    from mistral_sched.migrations import etcd
-
-    return etcd
+    return importlib.import_module("mistral_sched.migrations.etcd")
 
 
 def _version(client: Client) -> Item:

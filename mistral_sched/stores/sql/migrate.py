@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -119,6 +120,4 @@ def read_revision(connection: sa.Connection, schema: str | None) -> tuple[str | 
 
 def _env() -> Any:
     """Alembic is slow to import, so that waits until a migration runs."""
-    from mistral_sched.migrations import env
-
-    return env
+    return importlib.import_module("mistral_sched.migrations.env")
