@@ -92,9 +92,7 @@ def upgrade_or_refuse(
             f"{dialect.location} {problem}; run `mistral-sched db upgrade` with the same "
             "--config-file or --connection"
         )
-    from mistral_sched.migrations import env
-
-    env.upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
+    _env().upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
 
 
 def usable_revision(connection: sa.Connection, location: str, schema: str | None) -> str | None:
