@@ -17,9 +17,9 @@ from mistral_sched.coordination import open_coordinator
 from mistral_sched.engine.drivers import Driver
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import Drivers
+from mistral_sched.inspection.display import duration
 from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import ClusterView
-from mistral_sched.inspection.words import duration
 from mistral_sched.records import Schedule
 from mistral_sched.recurrence import is_ambiguous
 

@@ -18,9 +18,8 @@ from mistral_sched.cli.output import (
 from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
 from mistral_sched.cli.submit import add_time_flags
 from mistral_sched.cli.target import Target
+from mistral_sched.inspection.display import counted, cursor, to_cursor
 from mistral_sched.inspection.inspector import selecting
-from mistral_sched.inspection.jobs import cursor, to_cursor
-from mistral_sched.inspection.words import counted
 from mistral_sched.job import Limit, State, StoredJob
 from mistral_sched.scheduler import Scheduler
 

@@ -9,7 +9,7 @@ from mistral_sched.cli.jobs import add_limit, print_jobs
 from mistral_sched.cli.output import CommandError, complain, print_json
 from mistral_sched.cli.parsing import Commands, add_json, seconds
 from mistral_sched.cli.target import Target
-from mistral_sched.inspection.jobs import summary
+from mistral_sched.inspection.display import summary
 from mistral_sched.legacy.store import with_legacy_table
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 
-from mistral_sched.inspection.words import to_json
+from mistral_sched.inspection.display import to_json
 
 _PASSWORD = re.compile(r"(://[^\s:/]*:).*@")
 

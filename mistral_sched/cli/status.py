@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from mistral_sched.cli.output import complain, escape, print_fields, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.inspection.display import duration
 from mistral_sched.inspection.members import Lateness, Member, Pod, serving
 from mistral_sched.inspection.overview import STAGES, Overview, Queue
-from mistral_sched.inspection.words import duration
 from mistral_sched.legacy.mistral import count_default_schedulers_jobs
 from mistral_sched.stores.queries import Stage
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from mistral_sched.calls.encoding import storable
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob
-from mistral_sched.inspection.jobs import details, finished, stage, summary
+from mistral_sched.inspection.display import details, finished, stage, summary
 from mistral_sched.inspection.overview import Overview, read_overview
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, State

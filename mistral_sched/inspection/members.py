@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from mistral_sched.inspection.words import counted, duration, label
+from mistral_sched.inspection.display import counted, duration, label
 from mistral_sched.records import LOST_JOBS, LostNode, Node
 from mistral_sched.stores.base import Store
 

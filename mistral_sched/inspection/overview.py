@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, get_args
 
-from mistral_sched.inspection.jobs import summary
+from mistral_sched.inspection.display import duration, summary
 from mistral_sched.inspection.limits import LimitBacklog, read_backlogs
 from mistral_sched.inspection.members import (
     Lateness,
@@ -17,7 +17,6 @@ from mistral_sched.inspection.members import (
     serving,
 )
 from mistral_sched.inspection.reasons import ClusterView
-from mistral_sched.inspection.words import duration
 from mistral_sched.job import RecurringJob
 from mistral_sched.records import State
 from mistral_sched.stores.queries import Filter, JobCounts, Position, Stage, Tally

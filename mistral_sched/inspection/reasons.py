@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from mistral_sched.config.options import IN_ENGINE
 from mistral_sched.config.settings import Settings
+from mistral_sched.inspection.display import duration
 from mistral_sched.inspection.limits import read_uses
 from mistral_sched.inspection.members import Member, Pod, describe_stall, read_members, serving
-from mistral_sched.inspection.words import duration
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.records import FAILED, Job, PausedQueue, State
 from mistral_sched.rules.keys import PAST_KEY

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote
 
 from mistral_sched.errors import InvalidJob, SchedulerError
-from mistral_sched.inspection.words import to_json
+from mistral_sched.inspection.display import to_json
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.web.api import Api
 from mistral_sched.web.guard import Environ, Guard, Refusal

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
 
+from mistral_sched.inspection.display import counted, cursor, to_cursor
 from mistral_sched.inspection.inspector import Inspector, selecting
-from mistral_sched.inspection.jobs import cursor, to_cursor
 from mistral_sched.inspection.overview import STAGES
-from mistral_sched.inspection.words import counted
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores.queries import Position
 from mistral_sched.web.activity import Activity

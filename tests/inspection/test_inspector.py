@@ -9,16 +9,16 @@ from mistral_sched.config.settings import load_settings
 from mistral_sched.inspection import inspector as inspector_module
 from mistral_sched.inspection import limits as limits_module
 from mistral_sched.inspection import overview as overview_module
+from mistral_sched.inspection.display import duration, to_json
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.inspection.members import read_member
-from mistral_sched.inspection.words import duration, to_json
 from mistral_sched.records import Node, Schedule
 from mistral_sched.stores.queries import Filter
 from tests.support import plain_jobs as jobs
 from tests.support.manual import manual_client
 from tests.support.plain_jobs import job
 
-pytestmark = pytest.mark.stores("sqlite")  # test_survey.py covers what differs between stores
+pytestmark = pytest.mark.stores("sqlite")  # tests/stores covers what differs between stores
 during = []
 
 
@@ -130,6 +130,30 @@ def test_only_the_longest_waits_for_limits_are_listed(client, clock, inspector, 
     monkeypatch.setattr(limits_module, "MAX_LISTED", 2)
     overview = inspector.overview()
     assert ([b.limit.name for b in overview.limits], overview.limits_capped) == (["n1", "n2"], True)
+
+
+@pytest.mark.any_store
+def test_each_limit_is_listed_once_however_many_jobs_it_holds(start_engine, inspector, monkeypatch):
+    engine = start_engine()
+    for name in "abc":
+        engine.scheduler.schedule_many([job(limit=Limit(name, rate=1, per=600))] * 5)
+    engine.turn()
+    for most, names, capped in ((4, "abc", False), (2, "ab", True)):
+        monkeypatch.setattr(limits_module, "MAX_READ", most)
+        overview = inspector.overview()
+        assert sorted(b.limit.name for b in overview.limits) == [*names]
+        assert overview.limits_capped == capped
+
+
+@pytest.mark.stores("postgresql")
+def test_limits_are_read_without_writing(url, clock, start_engine):
+    engine = start_engine()
+    engine.scheduler.schedule_many([job(limit=Limit("acme", rate=1, per=600))] * 2)
+    engine.turn()
+    reader = manual_client(f"{url}?options=-cdefault_transaction_read_only%3Don", clock)
+    [backlog] = Inspector(reader.store, reader.settings).overview().limits
+    reader.stop()
+    assert backlog.limit.full
 
 
 def test_jobs_whose_owner_is_busy_and_then_dead(clock, start_engine, why):

@@ -3,27 +3,101 @@
 from __future__ import annotations
 
 import functools
+import os
 import signal
+import subprocess
+import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from mistral_sched.api import create_scheduler
 from mistral_sched.cli.demo import jobs
-from mistral_sched.cli.demo.cluster import ENGINE_TIMEOUT, HEARTBEAT_INTERVAL, Cluster
+from mistral_sched.cli.engine import READY
 from mistral_sched.cli.output import CommandError
 from mistral_sched.cli.parsing import Commands
 from mistral_sched.cli.target import Target
 from mistral_sched.job import SchedulerJob
 from mistral_sched.scheduler import Scheduler
 
+T = TypeVar("T")
+
+HEARTBEAT_INTERVAL = 0.5
+ENGINE_TIMEOUT = 3
+_PATIENCE = 30
+_CONFIG = f"""\
+[database]
+connection = sqlite:///jobs.db
+[scheduler]
+allowed_modules = {jobs.__name__}
+heartbeat_interval = {HEARTBEAT_INTERVAL}
+engine_timeout = {ENGINE_TIMEOUT}
+"""
 _DELAYS = [1 + step / 4 for step in range(8)]
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 say = functools.partial(print, flush=True)
+
+
+class EngineProcess:
+    def __init__(self, name: str, directory: Path) -> None:
+        self.name = name
+        self._log = directory / f"{name}.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "mistral_sched", "engine", "--config-file", "demo.conf"],
+                cwd=directory,
+                # oslo.config's variables would send the engine to the user's real store.
+                env={k: v for k, v in os.environ.items() if not k.startswith("OS_")},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def __str__(self) -> str:
+        return f"engine {self.name} (pid {self.process.pid})"
+
+    def ready(self) -> bool:
+        return READY in self._log.read_text()
+
+    def check(self) -> None:
+        if (status := self.process.poll()) is not None:
+            last_line = self._log.read_text().strip().rpartition("\n")[2]
+            raise CommandError(f"{self} exited with status {status}: {last_line}")
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    """Engines on a SQLite file in `directory`. `cleanup` kills those that are left."""
+
+    def __init__(self, directory: Path, cleanup: ExitStack) -> None:
+        self.directory = directory
+        self.engines: dict[int, EngineProcess] = {}
+        self._cleanup = cleanup
+        (directory / "demo.conf").write_text(_CONFIG)
+
+    def start(self, name: str) -> None:
+        engine = EngineProcess(name, self.directory)
+        self._cleanup.callback(engine.kill)
+        self.engines[engine.process.pid] = engine
+
+    def wait_for(self, what: str, look: Callable[[], T]) -> T:
+        """Return what `look` finds, once it finds something."""
+        deadline = time.monotonic() + _PATIENCE
+        while not (found := look()):
+            for engine in self.engines.values():
+                engine.check()
+            if time.monotonic() > deadline:
+                raise CommandError(f"the demo waited {_PATIENCE} s in vain for {what}")
+            time.sleep(0.02)
+        return found
 
 
 def register(commands: Commands) -> None:
@@ -86,10 +160,10 @@ def _survive_a_kill(cluster: Cluster, client: Scheduler) -> None:
     say("\n3. An engine dies in the middle of a long job.")
     job = client.schedule(SchedulerJob(func_name=jobs.long_job))
     first = _await_report(cluster, "started", job.id)
-    victim = cluster.engines[first.pid]
+    victim = cluster.engines.pop(first.pid)
     say(f"   {victim} started the job, attempt {first.attempt}")
 
-    cluster.kill(first.pid)
+    victim.kill()
     killed_at = time.time()
     say(f"   {victim} was killed with SIGKILL")
 

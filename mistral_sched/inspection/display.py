@@ -1,19 +1,50 @@
-"""Jobs as the command line and the dashboard show them. A context never gets this far."""
+"""Values and jobs as the command and the dashboard show them. A context never gets this far."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
+from datetime import datetime
 from typing import Any
 
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.tracebacks import headline
-from mistral_sched.inspection.words import label
 from mistral_sched.records import Finished, Job
 from mistral_sched.stores.queries import Position, Stage, stage_of
 from mistral_sched.views import finished_job, stored_job
 
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+_ID_DIGITS = 6
 _HEADLINE = 300
+
+
+def duration(seconds: float) -> str:
+    for size, unit in _UNITS:
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1000, "ms")
+    return f"{value:.{int(value < 10)}f} {unit}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def label(name: str, node_id: str | None) -> str:
+    """A name that no other node has."""
+    return f"{name}#{node_id[-_ID_DIGITS:]}" if node_id else name
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """All ASCII, so that no job's text can drive a terminal."""
+    return json.dumps(value, default=_plain, indent=indent)
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="milliseconds")
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def stage(job: Job, now: float) -> Stage:
