@@ -262,8 +262,10 @@ class Attempt(CallState):
             self.exception = raised if is_why else None
         if self.result is not None:  # encode it now, before the job's objects can change
             settings = self.engine.settings
-            result = self.result if outcomes.keep_for(self.options, settings) else None
-            self.result = encode_value(result, settings.max_job_size, self.typed_function)
+            if outcomes.keep_for(self.options, settings):
+                self.result = encode_value(self.result, settings.max_job_size, self.typed_function)
+            else:
+                self.result = None
         if self._tell_listeners:
             self._tell_listeners(outcome)
         return outcome

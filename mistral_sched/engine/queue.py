@@ -185,8 +185,9 @@ class Queue(Loop):
         in_order = len(jobs) == 1 or not any(j.priority or j.state is State.HELD_NEW for j in jobs)
         if self.executor or behind or not in_order:
             return []
+        due = [job for job in jobs if job.run_at <= now][: self._batch_size]
         # Those past the first large call are captured later, and read only when they start.
-        due = list(itertools.takewhile(_is_small, [job for job in jobs if job.run_at <= now]))
+        due = list(itertools.takewhile(_is_small, due))
         if not due:
             return []
         with self._reserving:
@@ -292,7 +293,7 @@ class Queue(Loop):
     def give_back(self, jobs: Sequence[Job]) -> list[Job]:
         """Undo captures now, and not through the recorder. Return the jobs that wait again."""
         disowned = {} if self.name in self.engine.served else {"owner": None}
-        edits = [Edit(job, outcomes.changes_for(job, UNSTARTED, 0) | disowned) for job in jobs]
+        edits = [Edit(job, outcomes.unstarted(job) | disowned) for job in jobs]
         made = self._store.change(edits)
         return [job.changed(changes or {}) for job, changes, *_ in edits if job.id in made]
 

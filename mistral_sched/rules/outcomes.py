@@ -75,7 +75,7 @@ def changes_for(
     ending, failure = outcome
     waiting = states.waiting_again(job)
     if failure is None:
-        return waiting | {"attempt": job.attempt - 1} if ending == "unstarted" else waiting
+        return unstarted(job) if ending == "unstarted" else waiting
     if ending == "crashed":
         return waiting | _STARTED | {"error": failure.error, "crashes": job.crashes + 1}
     if ending == "postponed":
@@ -94,6 +94,11 @@ def changes_for(
         changes["failed_at"] = job.failed_at or now
         changes["tried_by"] = _with_node(job.tried_by, loader or job.owner or "")
     return changes
+
+
+def unstarted(job: Job) -> dict[str, Any]:
+    """The changes that undo a capture. Only its token shows that there was one."""
+    return states.waiting_again(job) | {"attempt": job.attempt - 1}
 
 
 def _with_node(tried_by: str | None, node_id: str) -> str:
