@@ -315,3 +315,16 @@ def test_the_way_back_is_through_sqlite(release, empty_url, tmp_path):
         release.output("-m", "mistral_sched", "db", "copy", "--connection", between, "--to", url)
         listed = release.output("-m", "mistral_sched", "jobs", "list", "--connection", url)
     assert waiting.id in listed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [COMMIT_0002], indirect=True)
+def test_a_connected_client_no_longer_sees_its_job(old_client, empty_url):
+    go_on = old_client(
+        "mine = client.schedule(job('mine', 1000)).id",
+        "assert (client.get(mine), client.cancel(mine)) == (None, False); client.wait(mine, 30)",
+    )
+    go_on()
+    migrations(empty_url).upgrade()
+    go_on()
+    assert len(create_scheduler(empty_url).list_jobs()) == 1
