@@ -14,10 +14,12 @@ from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.engine.queue import Queue
+from mistral_sched.engine.recorder import Recorder
 from mistral_sched.executors import Drivers
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.loop import Loop
-from mistral_sched.records import Job
+from mistral_sched.records import Failure, Job
+from mistral_sched.rules.outcomes import Outcome
 from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 LOG = logging.getLogger(__name__)
 
+_NO_POSTPONING = "it raised RetryAfter, which the legacy scheduler cannot honour"
 _NO_PROGRESS = "the legacy scheduler has no progress; use scheduler_type = default"
 
 
@@ -71,6 +74,13 @@ class LegacyImporter(Loop):
         return 0 if count == self._settings.batch_size else period
 
 
+class LegacyRecorder(Recorder):
+    def add(self, attempt: Attempt) -> None:
+        if attempt.outcome.ending == "postponed":
+            attempt.outcome = Outcome.of(Failure(_NO_POSTPONING))
+        super().add(attempt)
+
+
 class LegacyEngine(Engine):
     """It polls in place of timers, and is not listed in the store."""
 
@@ -79,6 +89,8 @@ class LegacyEngine(Engine):
 
     def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
         store = self.store
+        self.recorder = LegacyRecorder(self)
+        self.lasting_loops = [self.timeouts, self.recorder, self.captures]
         pool = ThreadPool(self.settings.workers_by_queue[DEFAULT_QUEUE], Attempt.run)
         self.queues[DEFAULT_QUEUE] = queue = Queue(self, DEFAULT_QUEUE, pool)
         self.importer = LegacyImporter(store, self.settings)

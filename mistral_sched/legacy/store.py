@@ -32,7 +32,6 @@ LOG = logging.getLogger(__name__)
 
 _CLOCK_SYNC_AGE = 60.0
 _MAX_REPORTED = 10
-_NO_POSTPONING = "it raised RetryAfter, which the legacy scheduler cannot honour"
 
 
 class TwoTableStore(SqlStore):
@@ -98,10 +97,9 @@ class TwoTableStore(SqlStore):
         self, conn: AnyConnection, edits: Sequence[Edit], tx: Transaction, *, wait: bool
     ) -> set[str]:
         """Make edits of one shape. `processing` is all that this table has for a version."""
-        running, changes = edits[0].job.running, edits[0].changes
-        if changes is not None:
+        if edits[0].changes is not None:
             return {edit.job.id for edit in edits if self._update_call(conn, edit, wait=wait)}
-        remove = self._dialect.cached(self._removal, running, wait, False)
+        remove = self._dialect.cached(self._removal, edits[0].job.running, wait, False)
         params = {"ids": [edit.job.id for edit in edits]}
         if not any(edit.record for edit in edits):
             return {row[0] for row in remove(conn, params)}
@@ -113,10 +111,7 @@ class TwoTableStore(SqlStore):
         return removed
 
     def _update_call(self, conn: AnyConnection, edit: Edit, *, wait: bool) -> bool:
-        job, changes, params = edit.job, dict(edit.changes or {}), {"ids": [edit.job.id]}
-        if changes.pop("postponed", 0):
-            changes |= {"state": State.FAILED, "run_at": job.run_at, "error": _NO_POSTPONING}
-            changes |= {"failures": 1, "failed_at": self.clock.earliest()}
+        job, changes, params = edit.job, edit.changes or {}, {"ids": [edit.job.id]}
         if changes.get("state") in FAILED:  # only `scheduled_jobs` has a place for a failure
             with conn.transaction():
                 removed = self._dialect.cached(self._removal, job.running, wait, True)(conn, params)

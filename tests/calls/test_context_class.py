@@ -10,6 +10,7 @@ from contextvars import ContextVar
 import pytest
 
 from mistral_sched import ConfigError, JobFailed, Listener, SchedulerJob, create_scheduler
+from mistral_sched.stores.queries import Filter
 from mistral_sched.testing import ManualScheduler
 from tests.executors.test_celery import Site
 from tests.support.engines import PATIENCE
@@ -123,7 +124,7 @@ def test_a_worker_keeps_restores_and_erases_contexts(cluster, broker, kind):
         bobs = schedule_as(client, "bob", refuse)
         with pytest.raises(JobFailed, match="ValueError"):
             client.wait(bobs, PATIENCE)
-        [record] = client.store.archive.dump("", 100)
+        [record] = client.store.find(Filter(), 100, whole=True).jobs
         assert "bob" not in record.call.context
 
 

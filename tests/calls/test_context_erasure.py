@@ -45,7 +45,7 @@ def failed_call(scheduler, job_id):
     """The call as it is stored, once the job has failed."""
     with pytest.raises(JobFailed):
         scheduler.wait(job_id, PATIENCE)
-    [record] = [r for r in scheduler.store.archive.dump("", 100) if r.id == job_id]
+    [record] = scheduler.store.get([job_id], whole=True)
     return record.call
 
 
