@@ -122,7 +122,7 @@ def test_a_stored_schedule_of_six_fields_goes_on(monkeypatch):
     six = "30 6 * * * *"
     with ManualScheduler(now=datetime(2030, 1, 1, tzinfo=timezone.utc)) as scheduler:
         with monkeypatch.context() as released:
-            released.setattr("mistral_sched.scheduler.is_ambiguous", lambda _: False)
+            released.setattr("mistral_sched.rules.schedules.is_ambiguous", lambda _: False)
             scheduler.add_recurring("n", JOB, cron=six)
         for change in ({}, {"name": "other"}, {"cron": "31 6 * * * *"}, {"timezone": "Asia/Tokyo"}):
             with pytest.raises(InvalidJob, match="ambiguous"):

@@ -45,7 +45,8 @@ TABLES = {
     "default": sa.Table(
         "scheduled_jobs_v2",
         sa.MetaData(),
-        *(sa.Column(name, sa.Text) for name in ("id", *_DefaultTable.NAMES)),
+        sa.Column("id", sa.String(36), primary_key=True),
+        *(sa.Column(name, sa.Text) for name in _DefaultTable.NAMES),
         *(sa.Column(name, sa.DateTime) for name in ("execute_at", "captured_at", "created_at")),
         sa.Column("run_after", sa.Integer),
     ),

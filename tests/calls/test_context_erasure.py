@@ -69,7 +69,7 @@ def test_the_context_goes_and_the_headers_and_arguments_stay(cluster, size):
 @pytest.mark.stores("etcd")
 def test_even_from_a_job_that_fills_a_request_to_etcd(cluster):
     with cluster.scheduler(context=Tenants()) as scheduler:
-        size = scheduler.store._table._max_bytes - 3000
+        size = scheduler.store._table.max_bytes - 3000
         call = failed_call(scheduler, scheduler.schedule(job("at length", "x" * size)).id)
     assert TOKEN not in call.context
     assert call.arguments.count("x") == size
