@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -82,6 +83,14 @@ def execute(url, *statements):
         for statement in statements:
             result = connection.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
+
+
+def apply(url, script):
+    """As a client of the database would, which gives % no meaning."""
+    with connect(url) as connection:
+        cursor = connection.connection.cursor()
+        for statement in re.split(r";\n(?:\n|$)", script.partition("\n")[2])[:-1]:
+            cursor.execute(statement)
 
 
 def engine_of(url, **options):

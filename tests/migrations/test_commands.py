@@ -1,7 +1,6 @@
 """`db downgrade` and `db upgrade --sql`."""
 
 import json
-import re
 from datetime import date, timedelta
 
 import pytest
@@ -12,6 +11,7 @@ from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
 from mistral_sched.stores.sql.schema import VERSION_TABLE
 from tests.migrations.common import (
+    apply,
     assert_runs_a_job,
     command,
     contents,
@@ -24,7 +24,6 @@ from tests.migrations.common import (
     tables,
 )
 from tests.support.manual import ManualClock, ManualEngine
-from tests.support.servers import connect
 
 INSERT = "INSERT INTO scheduled_jobs (id, run_at, func_name, {}) VALUES ('{}', 4e9, 'a.b', {})"
 
@@ -36,14 +35,6 @@ def db(capsys, empty_url):
 
 def next_day(day: date) -> date:
     return day + timedelta(1)
-
-
-def apply(url, script):
-    """As a client of the database would, which gives % no meaning."""
-    with connect(url) as connection:
-        cursor = connection.connection.cursor()
-        for statement in re.split(r";\n(?:\n|$)", script.partition("\n")[2])[:-1]:
-            cursor.execute(statement)
 
 
 @pytest.mark.parametrize("to", ["0001", "0002"])

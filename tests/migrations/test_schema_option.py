@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from mistral_sched import ConfigError, SchedulerJob, SchemaError, create_scheduler
 from mistral_sched.config.settings import load_settings
+from mistral_sched.legacy.mistral import TABLES, HandBack, JobImporter
 from mistral_sched.stores.sql import migrate, schema
-from mistral_sched.stores.sql.mistral import LAYOUTS, MistralTables
 from mistral_sched.testing.conformance.harness import finish, note
-from tests.migrations.common import Pooler, command, engine_of, execute, layout, tables
+from tests.migrations.common import Pooler, apply, command, engine_of, execute, layout, tables
 from tests.support.servers import connect, started
 
 NAME = "Our-jobs"  # it needs quoting
@@ -51,7 +51,7 @@ def test_jobs_stay_in_the_schema_behind_a_pooler_and_in_sessions(empty_url, sche
 def test_every_command_heeds_it(empty_url, run, tmp_path):
     assert f"no scheduler tables in the schema {NAME}" in run("jobs", "list")[2]
     script = run("db", "upgrade", "--sql")[1]
-    execute(empty_url, script)
+    apply(empty_url, script)
     printed = layout(empty_url, NAME)
     for words in (
         "db downgrade",
@@ -93,8 +93,8 @@ def test_mistrals_tables_stay_where_they_are(empty_url):
     # The user's own name, so that the schema comes first on the search path once it exists.
     name = sa.make_url(empty_url).username
     with connect(empty_url) as connection:
-        for each in LAYOUTS.values():
-            each.table.create(connection)
+        for table in TABLES.values():
+            table.create(connection)
     migrate.upgrade(empty_url, legacy_table="delayed_calls_v2", schema=name)
     options = {"schema": name, "legacy_table": "delayed_calls_v2"}
 
@@ -108,8 +108,14 @@ def test_mistrals_tables_stay_where_they_are(empty_url):
     client = create_scheduler(empty_url, **options)
     client.schedule(SchedulerJob(60, None, "a.b"))
     client.stop()
-    with contextlib.closing(MistralTables(empty_url, load_settings(**options))) as theirs:
-        assert (theirs.hand_back("default"), theirs.has_jobs(), theirs.take_over()) == (1, True, 1)
+    settings = load_settings(**options)
+    with contextlib.closing(HandBack(empty_url, settings)) as hand_back:
+        assert hand_back.move_to("default") == count(empty_url, "public.scheduled_jobs_v2") == 1
+    importer = JobImporter(empty_url, settings)
+    importer.run_once()
+    importer.finish()
+    assert count(empty_url, "public.scheduled_jobs_v2") == 0
+    assert count(empty_url, f"{name}.scheduled_jobs") == 1
     assert tables(empty_url, "public") == set(schema.MISTRAL_TABLES)
 
 
