@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from mistral_sched import awaiting
 from mistral_sched.api import create_scheduler
+from mistral_sched.calls.contexts import refuse_thread_local
 from mistral_sched.config.settings import is_set, load_settings
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
@@ -63,7 +64,7 @@ def create_async_scheduler(
         listeners=listeners,
         **options,
     )
-    awaiting.refuse_thread_local(scheduler.context, "use create_scheduler, from threads")
+    refuse_thread_local(scheduler.context, "use create_scheduler, from threads")
     return AsyncScheduler(scheduler)
 
 

@@ -120,14 +120,6 @@ def refuse_async(session: object, otherwise: str) -> None:
         raise ConfigError(f"this call cannot use an {type(session).__name__}; use {otherwise}")
 
 
-def refuse_thread_local(context: object, remedy: str) -> None:
-    if getattr(context, "thread_local", False):
-        raise ConfigError(
-            f"{type(context).__name__} keeps one request context for each thread, so the tasks of "
-            f"an event loop would get each other's; {remedy}"
-        )
-
-
 class _LoopEnded(Exception):
     """A task that a thread waited for was cancelled from outside, or its loop closed."""
 

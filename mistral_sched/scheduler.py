@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args
 from mistral_sched import awaiting, pauses, views
 from mistral_sched import job as public
 from mistral_sched.batches import batched
-from mistral_sched.calls.contexts import make_context
+from mistral_sched.calls.contexts import make_context, refuse_thread_local
 from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
@@ -78,7 +78,7 @@ class Scheduler(ForkAware):
         elif settings.context_class:
             context = make_context(settings.context_class)
         if _runs_tasks(settings):
-            awaiting.refuse_thread_local(context, "use an executor other than asyncio")
+            refuse_thread_local(context)
         loader = Loader(settings.allowed_modules)
         self.store = store
         self.settings = settings

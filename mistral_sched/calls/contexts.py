@@ -21,6 +21,7 @@ NOTHING: tuple[object, ...] = (None, {})
 """What a hook saves when its caller has no context."""
 ERASED = {"mistral_sched.erased": True}
 """Stands for a context of which nothing could be kept."""
+_NOT_ASYNCIO = "use an executor other than asyncio"
 
 
 class SharedByTasks(Exception):
@@ -48,11 +49,21 @@ class InTasks:
             if will_tell:
                 self._is_shared = self.save() == saved
             if self._is_shared:
-                raise SharedByTasks(
-                    f"{type(self._hook).__name__} keeps one request context for all the tasks of "
-                    "an event loop; keep it in a ContextVar, or use an executor other than asyncio"
-                )
+                raise SharedByTasks(_why_not_in_tasks(self._hook, _NOT_ASYNCIO))
             yield
+
+
+def refuse_thread_local(hook: object, remedy: str = _NOT_ASYNCIO) -> None:
+    """A hook that says so is refused at once. `InTasks` catches one that does not say."""
+    if getattr(hook, "thread_local", False):
+        raise ConfigError(_why_not_in_tasks(hook, remedy))
+
+
+def _why_not_in_tasks(hook: object, remedy: str) -> str:
+    return (
+        f"{type(hook).__name__} keeps one request context for each thread, so the tasks of an "
+        f"event loop would get each other's; keep it in a ContextVar, or {remedy}"
+    )
 
 
 def make_context(path: str) -> JobContext:

@@ -7,7 +7,7 @@ import pytest
 from oslo_config import cfg
 
 from mistral_sched import ConfigError, create_scheduler
-from mistral_sched.stores.sql.mistral import LAYOUTS
+from mistral_sched.legacy.mistral import TABLES
 from tests.support.plain_jobs import job
 from tests.support.servers import connect
 
@@ -20,8 +20,8 @@ each_type = pytest.mark.parametrize("kind", ["", "legacy", "default", "mistral_s
 def configure(cli, url, tmp_path):
     """Gives the database Mistral's tables. The function writes and parses its file."""
     with connect(url) as database:
-        for layout in LAYOUTS.values():
-            layout.table.create(database)
+        for table in TABLES.values():
+            table.create(database)
 
     def configure(kind, more=""):
         text = f"[DEFAULT]\nscheduler_type = {kind}\n[database]\nconnection = {url}\n{more}"
@@ -57,7 +57,7 @@ def test_mistrals_own_jobs_are_counted(cli, url, configure):
     mistral.schedule_many([job(3600)] * 3)
     mistral.stop()
     with connect(url) as database:
-        database.execute(LAYOUTS["default"].table.insert().values(id="one"))
+        database.execute(TABLES["default"].insert().values(id="one"))
     for kind in ("", "legacy"):
         configure(kind)
         _, output, note = cli("status", "--json", *FILE)

@@ -25,7 +25,8 @@ def conf(empty_url):
     cfg.CONF([], default_config_files=[], default_config_dirs=[])
     cfg.CONF.set_override("connection", url, "database")
     cfg.CONF.set_override("scheduler_type", "mistral_sched")
-    migrate.upgrade(url, "delayed_calls_v2")  # before Mistral's tables, which it must leave alone
+    # Before Mistral's tables, which it must leave alone.
+    migrate.upgrade(url, legacy_table="delayed_calls_v2")
     models.Workbook.metadata.create_all(db.get_engine())
     jobs.seen.clear()
     jobs.gate.clear()
