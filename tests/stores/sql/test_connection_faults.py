@@ -152,7 +152,7 @@ def test_lost_reply_to_an_adoption_capture_or_completion_runs_the_job_once(
     cluster.drain()
     assert adoption.is_set()
 
-    capture = lose_reply("SET attempt")
+    capture = lose_reply("SET token")
     stored = cluster.hold(a, "captured", run_after=0.1)
     assert capture.is_set()
 
