@@ -396,12 +396,15 @@ class Comparison:
     @rule(
         fields=filters,
         limit=limits,
-        order=st.sampled_from(get_args(Order)),
         reverse=flags,
         max_rows=maybe(st.sampled_from((3, 20))),
         whole=flags,
     )
-    def find(self, fields, limit, order, reverse, max_rows, whole):
+    def find(self, **arguments):
+        for order in get_args(Order):
+            self.find_in_order(order, **arguments)
+
+    def find_in_order(self, order, fields, limit, reverse, max_rows, whole):
         where, by_name = self.filter(fields), order in ("key", "limit_name")
         if order == "failed_at":
             where = where._replace(states=FAILED)
