@@ -19,6 +19,7 @@ from mistral_sched.records import (
     FAILED,
     Call,
     Finished,
+    Identity,
     Job,
     LimitUsage,
     LostNode,
@@ -201,7 +202,9 @@ class _Mover:
         """Notes of other kinds served only the engines that wrote them."""
         txn = Txn(self._keys)
         name, version, due_at, value = json.loads(item.value)
-        if name.startswith("pause/queue/"):
+        if name == "identity":
+            txn.put(Identity("deployment", version))
+        elif name.startswith("pause/queue/"):
             txn.put(PausedQueue(last_part(name), version))
         elif name.startswith("limit/") and (usage := json.loads(value))["per"]:
             starts = _to_json(usage["starts"])

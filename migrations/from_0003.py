@@ -37,6 +37,8 @@ def convert(connection: sa.Connection) -> None:
     for name, due_at, value in _notes(connection, list(schedules.values())):
         text = "" if value is None else _to_json(value)
         connection.execute(notes.insert().values((name, str(uuid.uuid4()), due_at, text)))
+    for identity in _all(connection, "scheduler_identity"):
+        connection.execute(notes.insert().values(("identity", identity["id"], _NEVER, "")))
 
 
 def pages(connection: sa.Connection, name: str, columns: Sequence[str]) -> Iterator[list[Row]]:

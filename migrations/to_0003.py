@@ -206,6 +206,7 @@ def _convert_jobs(op: Operations, sql: Sql) -> None:
 
 def _convert_notes(op: Operations, sql: Sql) -> None:
     notes = "scheduler_old_notes WHERE name LIKE"
+    _insert(op, "scheduler_identity", f"{notes} 'identity'", name="'deployment'", id="version")
     _insert(
         op,
         "scheduler_queues",

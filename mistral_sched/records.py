@@ -300,7 +300,15 @@ class CopyReceipt(NamedTuple):
     last_job_id: str
 
 
-Row = Schedule | PausedQueue | LimitUsage | LostNode | CopyReceipt
+class Identity(NamedTuple):
+    """A row of `scheduler_identity`: a random id, made when it is first needed."""
+
+    name: str
+    """Of what it stands for. Only `deployment` has one, from which pods' labels are made."""
+    id: str
+
+
+Row = Schedule | PausedQueue | LimitUsage | LostNode | CopyReceipt | Identity
 
 
 # Not os.urandom(), which lets go of the GIL and so costs each schedule() two thread switches.

@@ -154,6 +154,10 @@ def tables() -> dict[str, list[sa.Column[Any]]]:
             sa.Column("source", in_byte_order(255), primary_key=True),
             sa.Column("last_job_id", ID, nullable=False),
         ],
+        "scheduler_identity": [
+            sa.Column("name", in_byte_order(64), primary_key=True),
+            sa.Column("id", ID, nullable=False),
+        ],
     }
 
 

@@ -7,8 +7,9 @@ import pytest
 
 from mistral_sched import Limit, SchedulerJob
 from mistral_sched.executors.kubernetes.pods import read_pod
-from mistral_sched.records import Node
+from mistral_sched.records import Identity, Node
 from mistral_sched.rules.states import has_slot
+from mistral_sched.stores.base import Changes
 from tests.support import plain_jobs as jobs
 from tests.support.kubernetes import MockApi, container
 from tests.support.manual import ManualEngine
@@ -34,7 +35,8 @@ class Site:
         engine = ManualEngine(url or self.url, self.clock, **options)
         [engine.pods] = (each for each in engine.engine.feeding_loops if hasattr(each, "_keeper"))
         if server:
-            marks = engine.pods._marks._replace(server=server)
+            marks = engine.pods._marks
+            marks = marks._replace(store=f"{marks.store.partition('/')[0]}/{server}")
             engine.pods._marks = engine.pods._keeper._marks = marks
         self.engines.append(engine)
         return engine
@@ -318,10 +320,32 @@ def test_after_a_failover_a_pod_is_adopted_from_an_engine_that_was_seen_alive(ap
     site.run_until(lambda: not api.pods)
 
 
-def test_a_pod_from_another_server_is_deleted_only_once_it_is_abandoned(api, site):
+def test_unrelated_deployments_whose_databases_share_a_name_have_other_labels(site):
+    first = site.start()
+    labels, store = first.pods._marks.labels, first.scheduler.store
+    assert site.start().pods._marks.labels == labels
+
+    store.decide([], lambda view: Changes(delete=[*view.read(Identity, ["deployment"])]))
+
+    assert site.start().pods._marks.labels != labels
+
+
+def as_made_by_0_2_0(api, name):
+    metadata = api.pods.pop(name)["metadata"]
+    del metadata["annotations"]["mistral-sched/store"]
+    deployment = metadata["labels"]["mistral-sched/deployment"]
+    metadata["name"] = f"job-{deployment[:8]}-{metadata['annotations']['mistral-sched/job']}-1"
+    api.add({"metadata": metadata})
+    return metadata["name"]
+
+
+@pytest.mark.parametrize("origin", ["0.2.0", "another server"])
+def test_a_pod_of_doubtful_origin_is_deleted_only_once_it_is_abandoned(api, site, origin):
     old = site.start(server="old")
     launched = [site.launch(old) for _ in range(2)]
     site.kill(old)
+    if origin == "0.2.0":
+        launched = [(job, as_made_by_0_2_0(api, name)) for job, name in launched]
     (job, running), (_, pending) = launched
     engine = site.start(engine_timeout=3600, captured_job_timeout=3600)
     site.capture(engine, job, running)

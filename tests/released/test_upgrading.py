@@ -7,7 +7,8 @@ import pytest
 
 from mistral_sched import create_scheduler
 from mistral_sched.cli import main
-from mistral_sched.records import LostNode, PausedQueue
+from mistral_sched.executors.kubernetes.pods import deployment_mark
+from mistral_sched.records import Identity, LostNode, PausedQueue
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.sql import migrate
 from tests.migrations.common import before_each_write, command, describe, empty, layout
@@ -65,6 +66,16 @@ for name in ("first", "second"):
     scheduler.schedule(job(name, key="serial", serial=True, limit=limit))
 scheduler.add_recurring({NAME!a}, job("run", 0, limit=limit, keep=600), every=1e6)
 scheduler.run_recurring({NAME!a})
+"""
+DEPLOYMENT_LABEL = """
+import sys
+from types import SimpleNamespace
+from mistral_sched import create_scheduler
+from mistral_sched.executors.kubernetes.driver import KubernetesDriver
+
+settings = SimpleNamespace(broker_prefix="prefix")
+driver = SimpleNamespace(store=create_scheduler(sys.argv[1])._store, settings=settings)
+print(KubernetesDriver._deployment(driver), end="")
 """
 CLIENT = """
 import itertools, sys, time
@@ -169,6 +180,21 @@ def test_limited_jobs_in_every_state_go_on(release, released_url):
     assert [job.key for job in scheduler.list_jobs()] == ["failed"]
     assert scheduler.list_recurring()[0].last_run.id == scheduler.history(recurring=NAME)[0].id
     engine.stop()
+
+
+@pytest.mark.any_store
+@pytest.mark.parametrize("revision", ["0002"])
+def test_pods_keep_their_labels_both_ways(release, released_url):
+    label = release.output("-c", DEPLOYMENT_LABEL, released_url)
+
+    upgrade(released_url)
+    with contextlib.closing(create_scheduler(released_url).store) as store:
+        [identity] = store.read(Identity, ["deployment"])
+    assert deployment_mark(identity.id, "prefix") == label
+
+    if not released_url.startswith("etcd"):
+        assert main(["db", "downgrade", "--connection", released_url]) == 0
+        assert release.output("-c", DEPLOYMENT_LABEL, released_url) == label
 
 
 @pytest.mark.any_store

@@ -19,27 +19,42 @@ from mistral_sched.executors.in_flight import InFlight, no_longer_waiting
 from mistral_sched.executors.kubernetes.api import Api, ApiError, Retries
 from mistral_sched.executors.kubernetes.keeper import Keeper
 from mistral_sched.executors.kubernetes.listing import Listing
-from mistral_sched.executors.kubernetes.pods import Marks, Pod
+from mistral_sched.executors.kubernetes.pods import Marks, Pod, deployment_mark, store_mark
 from mistral_sched.executors.kubernetes.template import Template
-from mistral_sched.records import Failure, Roster, Timer, new_ids
+from mistral_sched.records import Failure, Identity, Roster, Timer, new_ids
+from mistral_sched.stores.base import Changes, View
 
 LOG = logging.getLogger(__name__)
 
 _TICK = 0.5
 _MAX_REPORTED = 100
+_DEPLOYMENT = "deployment"
 _VERBS = ("create", "delete", "list", "watch")
 
 
 class KubernetesDriver(Driver):
     def executor(self, queue: Queue) -> Executor:
         template = Template(self.settings)
-        marks = Marks.of(self.store.check(), self.settings.broker_prefix, queue.name)
+        deployment = deployment_mark(self._deployment_id(), self.settings.broker_prefix)
+        found = self.store.check()
+        marks = Marks(deployment, queue.name, store_mark(found.database, found.server))
         api = Api(self.settings, self.store.clock.local.monotonic)
         return PodExecutor(queue, api, template, marks)
 
+    def _deployment_id(self) -> str:
+        """It is random, because unrelated deployments may have databases of the same name."""
+
+        def make_one(view: View) -> Changes:
+            made = view.read(Identity, [_DEPLOYMENT])
+            return Changes(put=[] if made else [Identity(_DEPLOYMENT, new_ids(1)[0])])
+
+        while not (rows := self.store.read(Identity, [_DEPLOYMENT])):
+            self.store.decide([f"identity/{_DEPLOYMENT}"], make_one)
+        return rows[0].id
+
     def check(self, queues: Sequence[str]) -> str:
         """The API server judges a pod, and does not create it."""
-        template, marks = Template(self.settings), Marks("check", "check", "check")
+        template, marks = Template(self.settings), Marks("check", "check")
         with contextlib.closing(Api(self.settings)) as api:
             if missing := [verb for verb in _VERBS if not api.may(verb)]:
                 raise ConfigError(

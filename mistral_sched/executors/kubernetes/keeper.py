@@ -50,8 +50,8 @@ class Keeper:
     """All that it remembers can be learnt again from the pods and the store, as a peer does.
 
     A copy of the store has every row of the original, so no row can say whose a pod is. A pod is
-    this store's if it bears the mark of the store's server, or if it or its engine has been
-    seen to send a heartbeat here, as after a failover.
+    this store's if it bears the store's mark, which a copy does not share, or if it or its engine
+    has been seen to send a heartbeat here, as after a failover.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Keeper:
         state = self._state_of(pod)
         state.alive_here |= pod.uid in self._alive_workers
         seen_here = state.alive_here or pod.engine in self._alive_engines
-        return seen_here or pod.server == self._marks.server
+        return seen_here or pod.store == self._marks.store
 
     def mine(self) -> list[Pod]:
         """The pods that count against the size of this engine's queue."""
@@ -238,15 +238,16 @@ class Keeper:
                     self._api.delete(pod.name, pod.uid, None if pod.ended else _GRACE)
                 state.counts_until = self._clock.earliest() + _GONE_WITHIN
 
-    def delete_abandoned(self) -> None:
-        """A pod that is not known to be ours may be from before a failover, or may be a copy's.
+    def _doubtful(self) -> list[Pod]:
+        """The pods that may be this store's, from before a failover or from 0.2.0, or a twin's."""
+        database = self._marks.store.partition("/")[0]
+        pods = (p for p in self._listing.pods.values() if not self.is_of_this_store(p))
+        return [p for p in pods if p.store.partition("/")[0] in (database, "") and not p.deleting]
 
-        Delete it only when it runs no job, and its own engine is overdue to.
-        """
+    def delete_abandoned(self) -> None:
+        """Delete a doubtful pod only when it runs no job, and its own engine is overdue to."""
         now = self._clock.earliest()
-        for pod in self._listing.pods.values():
-            if pod.deleting or self.is_of_this_store(pod):
-                continue
+        for pod in self._doubtful():
             state = self._state_of(pod)
             late = pod.phase == "Pending" and now >= pod.created_at + self._settings.start_timeout
             if not (late or (pod.ended and not self._is_to_be_kept(pod))):

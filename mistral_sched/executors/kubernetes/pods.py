@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mistral_sched.executors.kubernetes.api import Json
-from mistral_sched.stores.base import Diagnosis
 
 CONTAINER = "job"
 _DEPLOYMENT, _QUEUE = "mistral-sched/deployment", "mistral-sched/queue"
 _JOB, _DELIVERY = "mistral-sched/job", "mistral-sched/delivery"
 _ENGINE, _CREATED_AT = "mistral-sched/engine", "mistral-sched/created-at"
-_SERVER, _KEEP = "mistral-sched/server", "mistral-sched/keep-if-failed"
+_STORE, _KEEP = "mistral-sched/store", "mistral-sched/keep-if-failed"
 _MAX_REASON = 500
 _NOT_STARTED = ("StartError", "ContainerCannotRun", "ContainerStatusUnknown")
 
@@ -23,14 +22,10 @@ class Marks(NamedTuple):
     """What tells the pods of one queue of one deployment from all others."""
 
     deployment: str
-    """Stands for the database and `broker_prefix`. A snapshot of the database may have the same."""
+    """A copy of the store has the same."""
     queue: str
-    server: str
-    """Stands for the database's server, as it was when the engine started."""
-
-    @classmethod
-    def of(cls, store: Diagnosis, prefix: str, queue: str) -> Marks:
-        return cls(_hash(f"{store.database} {prefix}")[:20], queue, _hash(store.server)[:12])
+    store: str = ""
+    """The `store_mark` that this engine read when it started. The pods of 0.2.0 have none."""
 
     @property
     def labels(self) -> Json:
@@ -42,12 +37,20 @@ class Marks(NamedTuple):
 
     def pod_name(self, job_id: str, delivery: int) -> str:
         """A copy of the store has the same jobs, and must not take the names of their pods."""
-        prefix = _hash(self.deployment + self.server)
+        prefix = _hash(self.deployment + self.store) if self.store else self.deployment
         return f"job-{prefix[:8]}-{_valid(job_id, 36)}-{delivery}"
 
     def annotations(self, job_id: str, delivery: int, engine: str, now: float, keep: bool) -> Json:
-        made = {_ENGINE: engine, _CREATED_AT: repr(now), _SERVER: self.server}
+        made = {_ENGINE: engine, _CREATED_AT: repr(now), _STORE: self.store}
         return {_JOB: job_id, _DELIVERY: str(delivery), **made} | ({_KEEP: "true"} if keep else {})
+
+
+def deployment_mark(identity: str, prefix: str) -> str:
+    return _hash(f"{identity} {prefix}")[:20]
+
+
+def store_mark(database: str, server: str) -> str:
+    return f"{_hash(database)[:12]}/{_hash(server)[:12]}"
 
 
 def _hash(text: str) -> str:
@@ -70,8 +73,8 @@ class Pod(NamedTuple):
     engine: str
     """The one that created it."""
     created_at: float
-    server: str
-    """Its engine's `Marks.server`."""
+    store: str
+    """Its engine's `Marks.store`."""
     keep_if_failed: bool
     phase: str
     deleting: bool
@@ -107,10 +110,10 @@ def read_pod(pod: Json, marks: Marks) -> Pod | None:
     try:
         job_id, delivery = annotations[_JOB], int(annotations[_DELIVERY])
         engine, created_at = annotations[_ENGINE], float(annotations[_CREATED_AT])
-        server = annotations[_SERVER]
     except (KeyError, ValueError):
         return None
-    if metadata["name"] != marks._replace(server=server).pod_name(job_id, delivery):
+    store = annotations.get(_STORE, "")
+    if metadata["name"] != marks._replace(store=store).pod_name(job_id, delivery):
         return None
     states = {each["name"]: each.get("state", {}) for each in status.get("containerStatuses", ())}
     end = states.get(CONTAINER, {}).get("terminated", {})
@@ -123,7 +126,7 @@ def read_pod(pod: Json, marks: Marks) -> Pod | None:
         delivery=delivery,
         engine=engine,
         created_at=created_at,
-        server=server,
+        store=store,
         keep_if_failed=_KEEP in annotations,
         phase=status.get("phase", "Pending"),
         deleting="deletionTimestamp" in metadata,

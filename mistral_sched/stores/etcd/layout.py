@@ -52,6 +52,7 @@ TABLES: dict[type[Any], str] = {
     records.LimitUsage: "limits",
     records.LostNode: "lost-nodes",
     records.CopyReceipt: "copies",
+    records.Identity: "identity",
 }
 MAY_BE_LONG = ("arguments", "serializers", "context", "error", "progress")
 LONG = 512

@@ -15,6 +15,7 @@ from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
 from mistral_sched.records import (
     FAILED,
     CopyReceipt,
+    Identity,
     LimitUsage,
     LostNode,
     PausedQueue,
@@ -265,12 +266,21 @@ copies = sa.Table(
     **TABLE_OPTIONS,
 )
 
+identity = sa.Table(
+    "scheduler_identity",
+    metadata,
+    sa.Column("name", _in_byte_order(64), primary_key=True),
+    sa.Column("id", ID, nullable=False),
+    **TABLE_OPTIONS,
+)
+
 SMALL_TABLES: dict[type[Any], sa.Table] = {
     Schedule: schedules,
     PausedQueue: queues,
     LimitUsage: limits,
     LostNode: lost_nodes,
     CopyReceipt: copies,
+    Identity: identity,
 }
 
 EXPIRING = {history: "scheduler_history_expires", limits: None, lost_nodes: None}

@@ -12,6 +12,7 @@ from mistral_sched.records import (
     CopyReceipt,
     Edit,
     Finished,
+    Identity,
     Job,
     LimitUsage,
     LostNode,
@@ -180,6 +181,7 @@ def test_rows_are_put_replaced_deleted_and_purged(bare_store):
         Schedule("é /", "id", *times, *CALL, "k", None, "mail", 5, True, "l", True, "{}"),
         PausedQueue("mail", "p"),
         CopyReceipt("source", "a"),
+        Identity("deployment", "id"),
     ]
     brief = [
         LimitUsage("ID", "acme", 1.5, "[]", "{}", NOW + 5),
