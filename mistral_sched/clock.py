@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
-class Clock:
-    """The machine's clocks. Tests inject one that they move by hand."""
+class Clock(Protocol):
+    """The machine's clocks: the module `time` itself. Tests inject one that they move by hand."""
 
-    def time(self) -> float:
-        return time.time()
-
-    def monotonic(self) -> float:
-        return time.monotonic()
-
-    def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+    def time(self) -> float: ...
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
 
 
 class StoreClock:

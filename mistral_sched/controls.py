@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import math
@@ -82,10 +81,10 @@ _UNSET = (None, "add", False, 0, None, DEFAULT_QUEUE, None, None)
 
 
 def columns_of(job: SchedulerJob) -> Columns:
-    """Check a user's job. One with no options gives `PLAIN_COLUMNS` itself."""
+    """Check a user's job."""
     given = (job.retry, job.if_waiting, job.serial, job.priority, job.timeout, job.queue)
-    if (*given, job.limit, job.keep) == _UNSET and job.typed is False:
-        return PLAIN_COLUMNS
+    if (*given, job.limit, job.keep) == _UNSET and type(job.typed) is bool:
+        return _TYPED_COLUMNS if job.typed else PLAIN_COLUMNS
     options = _checked(job.retry, job.if_waiting, job.timeout, job.limit, job.keep, job.typed)
     if type(job.serial) is not bool:
         raise _refuse("serial", job.serial, "True or False")
@@ -110,6 +109,9 @@ def to_json(options: Options) -> str | None:
     return json.dumps(used, separators=(",", ":")) if used else None
 
 
+_TYPED_COLUMNS = Columns(to_json(Options(typed=True)))
+
+
 @functools.lru_cache(1024)
 def from_json(text: str | None) -> Options:
     """Raises InvalidJob if the text is corrupt, or from a version that knows more options."""
@@ -127,9 +129,10 @@ def from_json(text: str | None) -> Options:
 
 def readable(text: str | None) -> Options:
     """As `from_json`, but corrupt options count as none. The job's attempt will report them."""
-    with contextlib.suppress(InvalidJob):
+    try:
         return from_json(text)
-    return PLAIN
+    except InvalidJob:
+        return PLAIN
 
 
 def seconds(field: str, value: object, least: float = 0) -> float:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.records import Job
 
+Insert = Callable[[Sequence[Job]], object]
+
 
 class _Batch:
     def __init__(self) -> None:
@@ -24,19 +26,26 @@ class GroupCommit:
     Nobody waits for company: a lone caller writes at once.
     """
 
-    def __init__(self, write: Callable[[Sequence[Job]], object]) -> None:
-        self._write = write
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._gathering: _Batch | None = None
 
-    def write(self, job: Job) -> None:
+    def write(self, job: Job, insert: Insert) -> None:
+        """Return once `insert` has stored the job, in this thread or in another caller's."""
+        if self._writing.locked() or self._gathering:
+            self._write_with_others(job, insert)
+        else:
+            with self._writing:
+                insert([job])
+
+    def _write_with_others(self, job: Job, insert: Insert) -> None:
         with self._lock:
             leads = self._gathering is None
             batch = self._gathering = self._gathering or _Batch()
             batch.jobs.append(job)
         if leads:
-            self._lead(batch)
+            self._lead(batch, insert)
         else:
             with batch.unfinished:
                 pass
@@ -44,7 +53,7 @@ class GroupCommit:
         if batch.error is None:
             return
         if isinstance(batch.error, InvalidJob) and len(batch.jobs) > 1:
-            self._write([job])  # nothing was stored, and the fault may be another caller's
+            insert([job])  # nothing was stored, and the fault may be another caller's
         elif leads:
             raise batch.error
         elif isinstance(batch.error, SchedulerError):
@@ -52,11 +61,11 @@ class GroupCommit:
         else:
             raise StoreUnavailable("the write was interrupted in another thread") from batch.error
 
-    def _lead(self, batch: _Batch) -> None:
+    def _lead(self, batch: _Batch, insert: Insert) -> None:
         try:
             with self._writing:
                 self._close(batch)
-                self._write(batch.jobs)
+                insert(batch.jobs)
         except BaseException as error:
             batch.error = error
             if not isinstance(error, SchedulerError):

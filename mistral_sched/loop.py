@@ -100,10 +100,10 @@ class Loop(abc.ABC):
         backoff = Backoff(0.05, 0.5)
         while True:
             self._woken.clear()
-            if self.stopping:
+            if self._stopping.is_set():
                 self.finish()
                 return
-            self.note_progress()
+            self._working_since = time.monotonic()
             try:
                 delay = self.run_once()
             except Exception as error:

@@ -20,7 +20,7 @@ from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import PLAIN_COLUMNS, QUEUE_NAME, QUEUE_RULE, columns_of, seconds
+from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, columns_of, seconds
 from mistral_sched.engine import holds
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.hints import announce_jobs
@@ -97,7 +97,7 @@ class Scheduler(ForkAware):
         self._lifecycle = threading.RLock()
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
-        self._group_commit = GroupCommit(self._insert)
+        self._group_commit = GroupCommit()
 
     # Starting and stopping.
 
@@ -212,7 +212,9 @@ class Scheduler(ForkAware):
         """Check the jobs, and time them by the store's clock."""
         clock, encode = self.store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
-        context = self._encoder.save_context(self.listeners.headers())
+        context = None
+        if self.context is not None or self.listeners.listeners:
+            context = self._encoder.save_context(self.listeners.headers())
         calls, new = [], []
         try:
             for job in jobs:
@@ -226,18 +228,14 @@ class Scheduler(ForkAware):
             for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True):
                 key, columns = check_key(job.key), columns_of(job)
                 row = Job(job_id, due_time(job, earliest, latest), call, key, *columns)
-                if columns is not PLAIN_COLUMNS:
+                if key is not None or row.limit_name is not None:  # nothing else holds a job
                     row.state = states.on_arrival(row)
-                    self._accept(row)
                 new.append(row)
         except InvalidJob as error:
             all_encoded = len(calls) == len(jobs)
             error.index = len(new) if all_encoded else len(calls)
             raise
         return new
-
-    def _accept(self, job: Job) -> None:
-        """A subclass sees here each new job that has options. It may raise InvalidJob."""
 
     def _transaction(self, session: Transaction) -> Transaction:
         if session is not None and not self.store.joins_transactions:
@@ -258,7 +256,7 @@ class Scheduler(ForkAware):
             self.store.insert(jobs, tx)
             self.store.after_commit(tx, lambda: self._notify_stored(jobs))
         elif len(jobs) == 1 and jobs[0].state is not State.HELD_NEW:
-            self._group_commit.write(jobs[0])
+            self._group_commit.write(jobs[0], self._insert)
         elif skipped := self._insert(jobs):
             return [self._in_place_of(j, skipped[j.id]) if j.id in skipped else j for j in stored]
         return stored

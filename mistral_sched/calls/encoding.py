@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import reprlib
 import sys
@@ -132,8 +131,10 @@ class Encoder:
 
     def _arguments_json(self, arguments: dict[str, Any], notes: str | None) -> str:
         if type(arguments) is typed.Arguments and notes:
-            with contextlib.suppress(_NotJson):  # the walk below finds which argument is at fault
+            try:
                 return _typed_json(arguments, notes, self._max_size)
+            except _NotJson:
+                pass  # the walk below finds which argument is at fault
         budget = self._max_size
         for name, value in arguments.items():
             if type(name) is not str:

@@ -94,11 +94,6 @@ class Invoker:
     def with_fatal(self, *errors: type[BaseException]) -> Invoker:
         return Invoker(self._loader, self.context, errors)
 
-    def preload(self, call: Call) -> None:
-        """Import what the call needs. `invoke` reports any failure."""
-        with contextlib.suppress(Unloadable):
-            self._load(call.factory_name or call.func_name, call)
-
     def convert_result(self, func_name: str, result: object) -> object:
         """What a typed call returned. Raises InvalidJob if that cannot be made again here."""
         try:

@@ -78,6 +78,8 @@ class Attempt(CallState):
         self.confirmed_at = asked_at
         """When the capture was last known to be fresh."""
         self._clock = queue.engine.store.clock
+        may_linger = self.options.timeout is not None and job.attempt > 1
+        self._must_read = job.tick or may_linger or job.call.arguments == UNREAD
 
     @property
     def blocks_others(self) -> bool:
@@ -110,7 +112,7 @@ class Attempt(CallState):
             clock.local.sleep(early)
         if refusal := self._refuse(early):
             return refusal
-        if self._must_read() and (outcome := self._read() or self._refuse(early)):
+        if self._must_read and (outcome := self._read() or self._refuse(early)):
             return outcome
         failure = self._begin(-early)
         if failure is None and self._caller:
@@ -141,7 +143,7 @@ class Attempt(CallState):
             await asyncio.sleep(early)
         if refusal := self._refuse(early):
             return refusal
-        if self._must_read() and (
+        if self._must_read and (
             outcome := await awaiting.in_thread(self._read) or self._refuse(early)
         ):
             return outcome
@@ -166,11 +168,6 @@ class Attempt(CallState):
         if early > 0 or not (states.has_slot(job) and self.engine.captures.may_start(self)):
             return UNSTARTED
         return None
-
-    def _must_read(self) -> bool:
-        job = self.job
-        may_linger = self.options.timeout is not None and job.attempt > 1
-        return job.tick or may_linger or job.call.arguments == UNREAD
 
     def _read(self) -> Outcome | None:
         """Read what the capture did not bring. Return an outcome if there is to be no call."""

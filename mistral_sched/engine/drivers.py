@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mistral_sched.config.settings import Settings
-from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.pool import Pool, ThreadPool
 from mistral_sched.errors import ConfigError
 from mistral_sched.loop import Loop
@@ -32,7 +31,7 @@ class Driver:
 
     def pool(self, engine: Engine, size: int) -> Pool:
         """Where the jobs that this process captures for a queue run."""
-        return ThreadPool(size, Attempt.run)
+        return ThreadPool(size)
 
     def executor(self, queue: Queue) -> Executor | None:
         """What takes an engine's due jobs, if they are for other processes to capture."""

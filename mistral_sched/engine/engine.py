@@ -137,7 +137,7 @@ class Engine:
     def insert(self, jobs: Sequence[Job]) -> dict[str, str]:
         """Store jobs, and see them started. For each that is skipped, return the id that waits."""
         ours = self.assign(jobs, keyed_too=True)
-        reserved = {queue: queue.reserve(own) for queue, own in ours.items()}
+        reserved = {queue: taken for queue, own in ours.items() if (taken := queue.reserve(own))}
         available: list[Job] = []
         skipped: dict[str, str] = {}
         try:
@@ -147,7 +147,7 @@ class Engine:
                 self.store.insert(jobs)
         except BaseException:
             for queue, own in ours.items():
-                queue.drop(reserved[queue])
+                queue.drop(reserved.get(queue, []))
                 queue.arm([job.timer for job in own])  # they may have been stored all the same
             raise
         for queue, attempts in reserved.items():
@@ -231,7 +231,9 @@ class Engine:
         """The attempts' outcomes are in the store, and have left these jobs waiting."""
         self.captures.remove(attempts)
         new = [job for job in waiting if job.state is State.HELD_NEW]
-        self.releaser.note_changed([attempt.job for attempt in attempts] + new)
+        jobs = [attempt.job for attempt in attempts] + new
+        if any(job.key is not None or job.limit_name is not None for job in jobs):
+            self.releaser.note_changed(jobs)
         if waiting:
             self.notify_jobs_available(waiting)
         for queue in {attempt.queue for attempt in attempts}:

@@ -24,6 +24,9 @@ class Pool(abc.ABC):
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self._queue: deque[Attempt] = deque()
+        """Any thread may take from it without the lock."""
+        self._lock = threading.Lock()
 
     def capacity(self) -> int:
         """How many jobs it should hold for now."""
@@ -50,43 +53,22 @@ class Pool(abc.ABC):
     def set_spares(self, count: int) -> None:
         """Run so many more at once, in place of calls that timed out and go on."""
 
-    @abc.abstractmethod
     def oldest(self) -> Attempt | None:
         """The attempt that has waited longest."""
-
-    @abc.abstractmethod
-    def take(self) -> Attempt | None:
-        """Remove an attempt that waits."""
-
-    @abc.abstractmethod
-    def remove(self, attempt: Attempt) -> bool:
-        """Remove this attempt. Return False if it no longer waits."""
-
-
-class AttemptQueue:
-    """Attempts that wait, in order. Any thread may use it, and taking needs no lock."""
-
-    def __init__(self) -> None:
-        self._queue: deque[Attempt] = deque()
-        self._lock = threading.Lock()
-
-    def append(self, attempt: Attempt) -> None:
-        with self._lock:
-            self._queue.append(attempt)
-
-    def oldest(self) -> Attempt | None:
         try:
             return self._queue[0]
         except IndexError:
             return None
 
     def take(self) -> Attempt | None:
+        """Remove an attempt that waits."""
         try:
             return self._queue.popleft()
         except IndexError:
             return None
 
     def remove(self, attempt: Attempt) -> bool:
+        """Remove this attempt. Return False if it no longer waits."""
         with self._lock:
             # Not deque.remove(), which another thread's pop could upset halfway.
             waiting = list(iter(self.take, None))
@@ -94,8 +76,8 @@ class AttemptQueue:
         return attempt in waiting
 
 
-class ThreadPool(AttemptQueue, Pool):
-    """A queue, and up to `size` threads that start as they are needed.
+class ThreadPool(Pool):
+    """Up to `size` threads, which start as they are needed.
 
     One thread is woken at a time, and wakes the next if jobs are left. So quick jobs share a
     thread, and slow ones spread out.
@@ -103,9 +85,8 @@ class ThreadPool(AttemptQueue, Pool):
     The threads are daemons: a job that never returns must not keep its process from exiting.
     """
 
-    def __init__(self, size: int, work: Callable[[Attempt], None]) -> None:
-        AttemptQueue.__init__(self)
-        Pool.__init__(self, size)
+    def __init__(self, size: int, work: Callable[[Attempt], None] = Attempt.run) -> None:
+        super().__init__(size)
         self._work = work
         self._size = size
         self._changed = threading.Condition(self._lock)
@@ -185,7 +166,10 @@ class ThreadPool(AttemptQueue, Pool):
             return attempt
 
     def _sleep(self) -> None:
-        if not self._one_is_coming and self._should_pause():
+        pause = False
+        if not self._one_is_coming:
+            pause, self._submissions = self._pacer.should_pause(self._submissions), 0
+        if pause:
             self._one_is_coming = True
             self._changed.wait(_PAUSE)
         else:
@@ -200,7 +184,3 @@ class ThreadPool(AttemptQueue, Pool):
             seen = first
             self._changed.wait(_PAUSE)
         self._one_is_coming = False
-
-    def _should_pause(self) -> bool:
-        submissions, self._submissions = self._submissions, 0
-        return self._pacer.should_pause(submissions)

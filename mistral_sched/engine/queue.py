@@ -103,7 +103,7 @@ class Queue(Loop):
             self._rearm_missed()
         now, room, timers = self._store.clock.earliest(), self.room(), self.timers
         due = timers.pop_due(now + 2 * LEAD, room) if timers.next_at <= now + LEAD else []
-        if due or (room and self._suspects):
+        if (room and self._suspects) or any(timer.crashes for timer in due):
             due = self._isolate_suspects(due)
         if due:
             self.dispatch(due)

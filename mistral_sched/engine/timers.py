@@ -27,6 +27,8 @@ class TimerQueue:
     """
 
     def __init__(self, capacity: int) -> None:
+        self.next_at = math.inf
+        """When the first timer is due."""
         self._capacity = capacity
         self._lock = threading.Lock()
         # Each is sorted, and none is empty. Unlike a heap, a list gives up a batch in one step.
@@ -37,16 +39,6 @@ class TimerQueue:
 
     def __len__(self) -> int:
         return self._count
-
-    @property
-    def next_at(self) -> float:
-        if not self._count:
-            return math.inf
-        with self._lock:
-            return self._first().run_at
-
-    def _first(self) -> Timer:
-        return min([timers[0] for timers in self._by_priority.values()], default=_EVERYTHING)
 
     def is_past(self, mark: Timer) -> bool:
         """Whether every timer of its priority up to `mark` has fired."""
@@ -63,12 +55,12 @@ class TimerQueue:
         return self._count - len(self._kept)
 
     def add(self, timers: Iterable[Timer], *, keep: bool = False) -> bool:
-        """Return whether the next timer to fire has changed, or a timer was left in the store.
+        """Return whether `next_at` has changed, or a timer was left in the store.
 
         `keep` is for jobs that `refill` would not find.
         """
         with self._lock:
-            first, dropped = self._first(), False
+            before, dropped = self.next_at, False
             for timer in timers:
                 if keep or (timer.priority and len(self._kept) < self._capacity):
                     self._kept.add(timer)
@@ -76,7 +68,8 @@ class TimerQueue:
                     dropped = True
                     continue
                 self._insert(timer)
-            return dropped or self._first() is not first
+            self._find_next()
+            return dropped or self.next_at != before
 
     def _insert(self, timer: Timer) -> None:
         timers = self._by_priority.setdefault(timer.priority, [])
@@ -100,6 +93,7 @@ class TimerQueue:
             self._count -= len(due)
             if self._kept:
                 self._kept.difference_update(due)
+            self._find_next()
         return due
 
     def pop_surplus(self, until: float, keep: int, tolerate: int) -> list[Timer]:
@@ -143,6 +137,10 @@ class TimerQueue:
         for priority in {timer.priority for timer in gone}:
             if left := [timer for timer in self._by_priority.pop(priority) if timer not in gone]:
                 self._by_priority[priority] = left
+        self._find_next()
+
+    def _find_next(self) -> None:
+        self.next_at = min([ts[0].run_at for ts in self._by_priority.values()], default=math.inf)
 
 
 def _due_by(timers: list[Timer], until: float) -> int:

@@ -12,7 +12,7 @@ from mistral_sched.awaiting import Canary
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.drivers import Driver
 from mistral_sched.engine.engine import Engine
-from mistral_sched.engine.pool import AttemptQueue, Pool, ThreadPool
+from mistral_sched.engine.pool import Pool, ThreadPool
 
 _CANCEL_WITHIN = 1.0
 _STARTS_PER_TURN = 25
@@ -25,7 +25,10 @@ class AsyncioDriver(Driver):
 
 
 class TaskPool(Pool):
-    """One thread imports each job's function, and passes the job to the loop or to the threads."""
+    """One thread imports each job's function, and passes the job to the loop or to the threads.
+
+    The pool's own queue has the coroutines that wait for the loop.
+    """
 
     def __init__(self, engine: Engine, size: int) -> None:
         super().__init__(size)
@@ -34,8 +37,6 @@ class TaskPool(Pool):
         self._host_loop = engine.host_loop
         self._sorter = ThreadPool(1, self._sort)
         self._threads = ThreadPool(min(size, engine.settings.in_memory_workers), self._run_plain)
-        self._for_loop = AttemptQueue()
-        self._queues = (self._threads, self._for_loop, self._sorter)
         self._tasks: dict[asyncio.Task[None], Attempt] = {}
         self._on_threads: set[Attempt] = set()
         self._canary: Canary | None = None
@@ -101,13 +102,15 @@ class TaskPool(Pool):
 
     def oldest(self) -> Attempt | None:
         self._end_tasks_of_closed_loop()
-        return next(filter(None, (queue.oldest() for queue in self._queues)), None)
+        return self._threads.oldest() or super().oldest() or self._sorter.oldest()
 
     def take(self) -> Attempt | None:
-        return next(filter(None, (queue.take() for queue in self._queues)), None)
+        return self._threads.take() or super().take() or self._sorter.take()
 
     def remove(self, attempt: Attempt) -> bool:
-        removed = any(queue.remove(attempt) for queue in self._queues)
+        removed = (
+            self._threads.remove(attempt) or super().remove(attempt) or self._sorter.remove(attempt)
+        )
         self._wake_loop()  # it may have found its queue empty meanwhile
         return removed
 
@@ -122,7 +125,8 @@ class TaskPool(Pool):
             with contextlib.suppress(BaseException):  # the attempt will meet it again
                 coroutine = self._invoker.is_coroutine(attempt.job.call)
         if coroutine:
-            self._for_loop.append(attempt)
+            with self._lock:
+                self._queue.append(attempt)
             self._wake_loop()
         else:
             self._threads.submit([attempt])
@@ -137,7 +141,7 @@ class TaskPool(Pool):
             self._wake_loop()
 
     def _wake_loop(self) -> None:
-        if self._for_loop.oldest() and not self._loop_is_woken:
+        if self._queue and not self._loop_is_woken:
             self._loop_is_woken = True
             with contextlib.suppress(RuntimeError):  # it is closed, and the attempts are given back
                 self._loop.call_soon_threadsafe(self._start_tasks, context=contextvars.Context())
@@ -148,7 +152,7 @@ class TaskPool(Pool):
         self._loop_is_woken = False
         for _ in range(_STARTS_PER_TURN):
             full = len(self._tasks) + len(self._on_threads) >= self.size + self._spares
-            if full or not (attempt := self._for_loop.take()):
+            if full or not (attempt := super().take()):
                 return
             if self._canary is None or self._canary.cancelled:
                 self._canary = Canary(self._loop)

@@ -23,7 +23,7 @@ from mistral_sched.rules.outcomes import Outcome
 from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
-    from mistral_sched.legacy.store import TwoTableStore
+    from mistral_sched.legacy.store import LegacyStore
 
 LOG = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _NO_PROGRESS = "the legacy scheduler has no progress; use scheduler_type = defau
 class LegacyPoller(Loop):
     """A poll goes on, as workers come free, until nothing is due."""
 
-    def __init__(self, store: TwoTableStore, queue: Queue) -> None:
+    def __init__(self, store: LegacyStore, queue: Queue) -> None:
         super().__init__()
         self._queue = queue
         self._store = store
@@ -61,7 +61,7 @@ class LegacyPoller(Loop):
 class LegacyImporter(Loop):
     """Brings over, a little before they are due, the jobs that the default scheduler left."""
 
-    def __init__(self, store: TwoTableStore, settings: Settings) -> None:
+    def __init__(self, store: LegacyStore, settings: Settings) -> None:
         super().__init__()
         self._store = store
         self._settings = settings
@@ -84,14 +84,14 @@ class LegacyRecorder(Recorder):
 class LegacyEngine(Engine):
     """It polls in place of timers, and is not listed in the store."""
 
-    store: TwoTableStore
+    store: LegacyStore
     keeps_clock = False
 
     def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
         store = self.store
         self.recorder = LegacyRecorder(self)
         self.lasting_loops = [self.timeouts, self.recorder, self.captures]
-        pool = ThreadPool(self.settings.workers_by_queue[DEFAULT_QUEUE], Attempt.run)
+        pool = ThreadPool(self.settings.workers_by_queue[DEFAULT_QUEUE])
         self.queues[DEFAULT_QUEUE] = queue = Queue(self, DEFAULT_QUEUE, pool)
         self.importer = LegacyImporter(store, self.settings)
         self.poller = queue.feeder = LegacyPoller(store, queue)

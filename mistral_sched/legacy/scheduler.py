@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from mistral_sched.controls import PLAIN, PLAIN_COLUMNS, from_json
 from mistral_sched.errors import InvalidJob
+from mistral_sched.job import SchedulerJob
 from mistral_sched.legacy.engine import LegacyEngine
 from mistral_sched.records import Job
 from mistral_sched.scheduler import Scheduler
@@ -49,13 +50,22 @@ class LegacyScheduler(Scheduler):
     def _notify_stored(self, jobs: Sequence[Job]) -> None:
         """Nobody is told of a new job. The next poll finds it."""
 
-    def _accept(self, job: Job) -> None:
-        options = from_json(job.options)
-        used = [name for name in PLAIN._fields if getattr(options, name) != getattr(PLAIN, name)]
-        used += [
-            name
-            for name in ("serial", "priority", "queue")
-            if getattr(job, name) != getattr(PLAIN_COLUMNS, name)
-        ]
-        if used:
-            raise _lacking(" or ".join(used))
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        new = super()._encode(jobs)
+        for index, job in enumerate(new):
+            if used := _options_of(job):
+                error = _lacking(" or ".join(used))
+                error.index = index
+                raise error
+        return new
+
+
+def _options_of(job: Job) -> list[str]:
+    """The names of those that are set."""
+    options = from_json(job.options)
+    stored = zip(PLAIN._fields, options, PLAIN, strict=True)
+    return [name for name, value, default in stored if value != default] + [
+        name
+        for name in ("serial", "priority", "queue")
+        if getattr(job, name) != getattr(PLAIN_COLUMNS, name)
+    ]

@@ -14,7 +14,9 @@ from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
+from mistral_sched.clock import Clock
 from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
+from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError, InvalidJob, SchemaError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.legacy.table import HAS_NO_OPTIONS, InSeconds, LegacyTable, Move, legacy_table
@@ -40,6 +42,11 @@ class TwoTableStore(SqlStore):
     _is_handing_over = False
     """Whether the last look ran out of time."""
 
+    def __new__(
+        cls, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
+    ) -> TwoTableStore:
+        return super().__new__(LegacyStore if settings.scheduler_type == "legacy" else cls)
+
     def _sources(self) -> list[Source]:
         self._legacy = LegacyTable(self._db, legacy_table(self._settings.legacy_table))
         self._calls = self._legacy.table
@@ -61,26 +68,12 @@ class TwoTableStore(SqlStore):
         self._legacy.inspect(conn)
         self._transactions.inspect(conn)
 
-    # Users' writes, and the outcomes of a legacy engine.
+    # Edits of the legacy table's rows.
 
-    def _insert(self, conn: AnyConnection, jobs: Sequence[Job]) -> None:
-        if self._settings.scheduler_type == "legacy":
-            self._legacy.insert(conn, jobs)
-        else:
-            super()._insert(conn, jobs)
-
-    def change(
-        self, edits: Sequence[Edit], tx: Transaction = None, *, wait: bool = False
-    ) -> set[str]:
+    def _change_elsewhere(self, edits: Sequence[Edit], tx: Transaction, *, wait: bool) -> set[str]:
         """A waiting job does not show which table it is in, so the legacy one is tried second."""
-        ours = [edit for edit in edits if edit.job.captured_at is None or edit.job.owner]
-        changed = super().change(ours, tx, wait=wait) if ours else set()
-        if len(changed) == len(edits):
-            return changed
-        rest = [edit for edit in edits if edit.job.id not in changed and _may_be_legacy(edit.job)]
-        for group in writes.by_shape(rest):
-            changed |= self._change_calls(group, tx, wait=wait)
-        return changed
+        groups = writes.by_shape(edit for edit in edits if _may_be_legacy(edit.job))
+        return {job_id for group in groups for job_id in self._change_calls(group, tx, wait=wait)}
 
     def _change_calls(self, edits: list[Edit], tx: Transaction, *, wait: bool) -> set[str]:
         if tx is not None:
@@ -174,60 +167,6 @@ class TwoTableStore(SqlStore):
         insert = functools.partial(writes.insert_jobs, self._dialect)
         return Move(self._db, self._legacy, ~self._calls.c.processing, insert)
 
-    # For the legacy engine.
-
-    def capture_due(self, limit: int) -> list[Job]:
-        self.clock.sync(_CLOCK_SYNC_AGE)
-        capture = self._dialect.cached(self._capture)
-        captured = read_jobs(self._db.for_engine(lambda conn: capture(conn, {"limit": limit})))
-        for job in captured:  # MySQL returns the rows as they were
-            job.captured_at, job.token, job.attempt = self.clock.earliest(), 1, 1
-        return sorted(captured, key=lambda job: (job.run_at, job.id))
-
-    def _capture(self, dialect: Dialect) -> Statement:
-        legacy, columns = self._legacy, self._source.columns
-        # Our estimate of the time finds the rows; the store's own clock decides.
-        is_due = (legacy.due <= self._utc_now) & (legacy.run_at <= self._db.now)
-        call = unless_large([columns[name] for name in Call._fields], dialect.length)
-        fields = [*(columns[name] for name in BRIEF_COLUMNS[1:-1]), *call]
-        values = {"processing": True, "updated_at": self._utc_now}
-        where = ~self._calls.c.processing & is_due
-        return dialect.changer(Change(self._calls, where, values, fields, [legacy.due]))
-
-    def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
-        if self._settings.scheduler_type != "legacy":
-            return super().renew(jobs)
-        # Galera's row locks hold on one node only. From another, we would abort the removal.
-        ids = [job.id for job in jobs if not self._transactions.is_ending(job.id)]
-        touch = self._dialect.cached(self._touch)
-        rows = self._db.for_engine(lambda conn: touch(conn, {"ids": ids})) if ids else []
-        return {row[0]: False for row in rows}
-
-    def _touch(self, dialect: Dialect) -> Statement:
-        """Nobody steals by this time. It only tells a hung job from a slow one."""
-        calls = self._calls
-        return dialect.changer(Change(calls, calls.c.processing, {"updated_at": self._utc_now}))
-
-    def take_over(self, within: float, limit: int) -> int:
-        """Move here the jobs that are due soon, and that no live default engine is seeing to."""
-        self.clock.sync(_CLOCK_SYNC_AGE)
-        return self._to_legacy.batch({"within": within, "limit": limit})
-
-    @functools.cached_property
-    def _to_legacy(self) -> Move:
-        now, settings = self._db.now, self._settings
-        self._db.for_engine(lambda _: None)  # the first use learns what the table can hold
-        # No default engine may be left to evict the dead, so go by their heartbeats.
-        alive = nodes.c.heartbeat_at >= now - settings.engine_timeout
-        where = sa.and_(
-            self._legacy.can_hold(),
-            jobs.c.run_at <= now + when.seconds("within"),
-            when.abandoned(alive)
-            | when.expired(now, settings.captured_job_timeout)
-            | when.overdue(now, settings.pickup_job_after),
-        )
-        return Move(self._db, None, where, self._legacy.insert)
-
     # Jobs that nobody will run.
 
     def purge(self, limit: int) -> int:
@@ -273,6 +212,71 @@ class TwoTableStore(SqlStore):
             self._legacy.due <= self.clock.latest() + when.CAPTURE_MARGIN,
             self._source.columns["captured_at"] <= self._db.now - older_than,
         )
+
+
+class LegacyStore(TwoTableStore):
+    """With `scheduler_type = legacy`, jobs are inserted in the legacy table, and run from there."""
+
+    def _insert(self, conn: AnyConnection, jobs: Sequence[Job]) -> None:
+        self._legacy.insert(conn, jobs)
+
+    def change(
+        self, edits: Sequence[Edit], tx: Transaction = None, *, wait: bool = False
+    ) -> set[str]:
+        """Only the legacy table has jobs that run with no owner, so theirs go straight there."""
+        if all(edit.job.running and edit.job.owner is None for edit in edits):
+            return self._change_elsewhere(edits, tx, wait=wait)
+        return super().change(edits, tx, wait=wait)
+
+    def capture_due(self, limit: int) -> list[Job]:
+        self.clock.sync(_CLOCK_SYNC_AGE)
+        capture = self._dialect.cached(self._capture)
+        captured = read_jobs(self._db.for_engine(lambda conn: capture(conn, {"limit": limit})))
+        for job in captured:  # MySQL returns the rows as they were
+            job.captured_at, job.token, job.attempt = self.clock.earliest(), 1, 1
+        return sorted(captured, key=lambda job: (job.run_at, job.id))
+
+    def _capture(self, dialect: Dialect) -> Statement:
+        legacy, columns = self._legacy, self._source.columns
+        # Our estimate of the time finds the rows; the store's own clock decides.
+        is_due = (legacy.due <= self._utc_now) & (legacy.run_at <= self._db.now)
+        call = unless_large([columns[name] for name in Call._fields], dialect.length)
+        fields = [*(columns[name] for name in BRIEF_COLUMNS[1:-1]), *call]
+        values = {"processing": True, "updated_at": self._utc_now}
+        where = ~self._calls.c.processing & is_due
+        return dialect.changer(Change(self._calls, where, values, fields, [legacy.due]))
+
+    def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
+        # Galera's row locks hold on one node only. From another, we would abort the removal.
+        ids = [job.id for job in jobs if not self._transactions.is_ending(job.id)]
+        touch = self._dialect.cached(self._touch)
+        rows = self._db.for_engine(lambda conn: touch(conn, {"ids": ids})) if ids else []
+        return {row[0]: False for row in rows}
+
+    def _touch(self, dialect: Dialect) -> Statement:
+        """Nobody steals by this time. It only tells a hung job from a slow one."""
+        calls = self._calls
+        return dialect.changer(Change(calls, calls.c.processing, {"updated_at": self._utc_now}))
+
+    def take_over(self, within: float, limit: int) -> int:
+        """Move here the jobs that are due soon, and that no live default engine is seeing to."""
+        self.clock.sync(_CLOCK_SYNC_AGE)
+        return self._to_legacy.batch({"within": within, "limit": limit})
+
+    @functools.cached_property
+    def _to_legacy(self) -> Move:
+        now, settings = self._db.now, self._settings
+        self._db.for_engine(lambda _: None)  # the first use learns what the table can hold
+        # No default engine may be left to evict the dead, so go by their heartbeats.
+        alive = nodes.c.heartbeat_at >= now - settings.engine_timeout
+        where = sa.and_(
+            self._legacy.can_hold(),
+            jobs.c.run_at <= now + when.seconds("within"),
+            when.abandoned(alive)
+            | when.expired(now, settings.captured_job_timeout)
+            | when.overdue(now, settings.pickup_job_after),
+        )
+        return Move(self._db, None, where, self._legacy.insert)
 
 
 def with_legacy_table(store: Store) -> TwoTableStore:

@@ -7,7 +7,6 @@ import time
 
 import pytest
 
-from mistral_sched.clock import Clock
 from mistral_sched.inspection import overview
 from tests.support.manual import ManualClock
 from tests.support.plain_jobs import job
@@ -166,7 +165,8 @@ def test_check_names_bad_and_doubtful_options(run, monkeypatch):
 @pytest.mark.stores("postgresql")
 @pytest.mark.parametrize(("error", "said"), [(600, "10 min ahead of"), (-600, "10 min behind")])
 def test_check_names_a_wrong_clock(run, monkeypatch, error, said):
-    monkeypatch.setattr(Clock, "time", lambda _: time.time() + error)
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + error)
     assert f"this machine is {said} the store" in run("check")[1]
 
 

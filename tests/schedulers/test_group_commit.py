@@ -19,11 +19,11 @@ def gather(jobs, write):
         else:
             write(sorted(batch))
 
-    group = GroupCommit(held_write)
+    group = GroupCommit()
     with ThreadPoolExecutor(len(jobs) + 1) as pool:
-        pool.submit(group.write, "first")
+        pool.submit(group.write, "first", held_write)
         entered.wait()
-        futures = [pool.submit(group.write, job) for job in jobs]
+        futures = [pool.submit(group.write, job, held_write) for job in jobs]
         wait_until(lambda: group._gathering and len(group._gathering.jobs) == len(jobs))
         go.set()
     return [type(future.exception()) if future.exception() else None for future in futures]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from urllib.parse import unquote
 
@@ -62,7 +63,7 @@ class EtcdStore(Store):
         self._client = Client(where, settings.store_timeout, migrating.require_current)
         self._table = Table(self._client)
         self._keys = self._table.keys
-        self.clock = StoreClock(clock or Clock())  # etcd has none to offer
+        self.clock = StoreClock(clock or time)  # etcd has none to offer
         self._owners = Owners(self._table, self.clock)
         self.max_edits = self._table.max_conditions
         self.notifier = EtcdNotifier(self._client, self._keys.hints)

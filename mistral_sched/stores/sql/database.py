@@ -57,9 +57,9 @@ class Database:
         if clock is None and server_time is not None:
             self.now = server_time
             self._select_now = str(sa.select(server_time).compile(self.dialect.engine))
-            self.clock: StoreClock = RemoteClock(Clock(), lambda: self.for_lookup(self._read_time))
+            self.clock: StoreClock = RemoteClock(time, lambda: self.for_lookup(self._read_time))
         else:
-            self.clock = StoreClock(clock or Clock())
+            self.clock = StoreClock(clock or time)
             self.now = sa.bindparam("now", callable_=self.clock.earliest, type_=sa.Double)
 
     def expect_engine(self) -> None:

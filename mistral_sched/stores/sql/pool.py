@@ -120,7 +120,7 @@ class Connection:
         *,
         blocks_for: float = 0,
     ) -> sa.CursorResult[Any]:
-        connection = self.connect()
+        connection = self._connection or self.connect()
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout + blocks_for
         try:
@@ -132,8 +132,10 @@ class Connection:
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
         """Run the driver's own SQL for each row of values, and return the driver's cursor."""
-        self.connect()
-        cursor = self._cursor = self._cursor or self.raw.cursor()
+        if self._cursor is None:
+            self.connect()
+            self._cursor = self.raw.cursor()
+        cursor = self._cursor
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout
         try:

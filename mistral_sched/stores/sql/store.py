@@ -94,6 +94,10 @@ class SqlStore(Store):
     def _insert(self, conn: AnyConnection, jobs: Sequence[Job]) -> None:
         writes.insert_jobs(self._dialect, conn, jobs)
 
+    def _change_elsewhere(self, edits: Sequence[Edit], tx: Transaction, *, wait: bool) -> set[str]:
+        """Is given the edits that matched no row of `scheduled_jobs`."""
+        return set()
+
     # Writing jobs.
 
     def insert(
@@ -134,9 +138,17 @@ class SqlStore(Store):
     def change(
         self, edits: Sequence[Edit], tx: Transaction = None, *, wait: bool = False
     ) -> set[str]:
-        if tx is not None:
+        if tx is None:
+            changed = self._edit_and_commit(edits, wait=wait)
+        else:
             write = functools.partial(self._edit_all, edits=edits, wait=True)
-            return self._transactions.change(tx, schema.jobs, edits, write)
+            changed = self._transactions.change(tx, schema.jobs, edits, write)
+        if len(changed) < len(edits):
+            missed = [edit for edit in edits if edit.job.id not in changed]
+            changed |= self._change_elsewhere(missed, tx, wait=wait)
+        return changed
+
+    def _edit_and_commit(self, edits: Sequence[Edit], *, wait: bool) -> set[str]:
         run = self._db.for_caller if wait else self._db.for_engine
         write_group = functools.partial(writes.edit_jobs, self._dialect, wait=wait)
         changed: set[str] = set()
