@@ -51,6 +51,14 @@ class _WithHints(SQLiteCompiler):
         return text
 
 
+class _JsonArray(sa.TypeDecorator[Sequence[str]]):
+    impl = sa.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[str] | None, dialect: sa.Dialect) -> str:
+        return json.dumps(list(value or ()))
+
+
 class SQLite(Dialect):
     names = ("sqlite",)
     drivers = {"pysqlite": "sqlite3"}  # noqa: RUF012
@@ -179,6 +187,11 @@ class SQLite(Dialect):
         # The text is "YYYY-MM-DD HH:MM:SS.ffffff", and SQLite's functions stop at milliseconds.
         seconds = sa.func.strftime("%s", sa.func.substr(column, 1, 19))
         return sa.cast(seconds, sa.Double) + sa.cast(sa.func.substr(column, 20), sa.Double)
+
+    def in_ids(self, table: sa.Table) -> Expression:
+        """As one parameter: SQLAlchemy takes longer to expand a list than SQLite to run it."""
+        ids = sa.func.json_each(sa.bindparam("ids", type_=_JsonArray)).table_valued("value")
+        return table.c.id.in_(sa.select(ids.c.value))
 
     def changer(self, change: Change) -> Statement:
         key = change.table.c.id
