@@ -399,18 +399,19 @@ class Scheduler(ForkAware):
                 made += change_jobs(self.store, some, rule, tx)
         finally:
             if made and tx is None:
-                self._notify_changed(made)
+                self._notify_changed(made, certain=True)
             elif made:
-                self.store.after_commit(tx, lambda: self._notify_changed(made))
+                self.store.after_commit(tx, lambda: self._notify_changed(made, certain=False))
         return made
 
-    def _notify_changed(self, edits: Sequence[Edit]) -> None:
+    def _notify_changed(self, edits: Sequence[Edit], *, certain: bool) -> None:
         changed = [edit.job.changed(edit.changes) for edit in edits if edit.changes]
         if any(job.running for job in changed):
             self._tell_to_stop()
         if any(edit.record for edit in edits):
             self.results.note_ended()
-        released = holds.release_after(self.store, [e.job for e in edits if not e.job.running])
+        waited = [edit.job for edit in edits if not edit.job.running]
+        released = holds.release_after(self.store, waited, certain=certain)
         self._notify_jobs_available([*(job for job in changed if not job.running), *released])
 
     def _tell_to_stop(self) -> None:

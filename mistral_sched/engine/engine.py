@@ -90,6 +90,8 @@ class Engine:
             self.notify_jobs_available,
             sweeps=settings.role != "worker",
         )
+        self.releaser.watch_peers = self._watch_peers
+        self._hints: HintReceiver | None = None
         self._released = threading.Event()
         self._stopped = threading.Event()
 
@@ -105,7 +107,8 @@ class Engine:
         store, settings = self.store, self.settings
         self.lasting_loops += [self.releaser, self.membership]
         if listen and store.notifier.listen:
-            self.lasting_loops.append(HintReceiver(store.notifier.listen, self.on_hint))
+            self._hints = HintReceiver(store.notifier.listen, self.on_hint)
+            self.lasting_loops.append(self._hints)
         for name, size in settings.workers_by_queue.items():
             driver = drivers.of(name) if drivers else Driver(store, settings)
             self.queues[name] = queue = Queue(self, name, driver.pool(self, size))
@@ -143,6 +146,9 @@ class Engine:
         try:
             if State.HELD_NEW in [job.state for job in jobs]:
                 available, skipped = holds.insert_keyed(self.store, jobs)
+                self.releaser.note_changed(  # these stay new if a job of their key is locked
+                    [job for job in jobs if job.state is State.HELD_NEW and job.id not in skipped]
+                )
             else:
                 self.store.insert(jobs)
         except BaseException:
@@ -205,6 +211,12 @@ class Engine:
         if queue is None or self.captures.closed or queue.poller.has_backlog:
             return None
         return self.node_id if self.membership.alone_in(name) or queue.jobs_wanted() else None
+
+    def _watch_peers(self) -> None:
+        """Without hints, a job that a peer releases would keep its slot idle until a heartbeat."""
+        if not (self._hints and self._hints.works):
+            for queue in self.served.values():
+                queue.poller.watch()
 
     # News from other threads.
 

@@ -34,15 +34,16 @@ class HintReceiver(SessionLoop[Notifications]):
         self, listen: Callable[[], Notifications], on_hint: Callable[[Hint], None]
     ) -> None:
         super().__init__(listen)
+        self.works = False
+        """Whether hints are known to arrive. Through a pooler they do not."""
         self._on_hint = on_hint
-        self._checked = False
 
     def use(self, session: Notifications) -> float | None:
-        if not self._checked and not session.usable():
+        if not self.works and not session.usable():
             LOG.info("Notifications cannot reach this engine; its heartbeats will find new jobs")
             self.finish()
             return None
-        self._checked = True
+        self.works = True
         for hint in session.receive():
             self._on_hint(hint)
         return 0

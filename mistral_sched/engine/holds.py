@@ -79,24 +79,29 @@ def insert_keyed(store: Store, jobs: Sequence[Job]) -> tuple[list[Job], dict[str
         job.state = State.HELD_NEW
     step = KeyStep(store, new=jobs)
     step.run(keys_to_settle(jobs))
-    return step.released + _visit_limits(store, step.limits), step.skipped
+    return step.released + _visit_limits(store, step.limits, step.unused), step.skipped
 
 
-def release_after(store: Store, jobs: Sequence[Job]) -> list[Job]:
-    """For a client that has changed these jobs, given as they were. Return the jobs let through."""
+def release_after(store: Store, jobs: Sequence[Job], *, certain: bool = False) -> list[Job]:
+    """For a client that has changed these jobs, given as they were. Return the jobs let through.
+
+    Unless the change is `certain`, a savepoint may have undone it, and the jobs may have started.
+    """
     step = KeyStep(store)
     with contextlib.suppress(SchedulerError):  # a sweep will find the keys
         for keys in batched([*keys_to_settle(jobs)], names_per_step(store)):
             step.run(keys)
-    return step.released + _visit_limits(store, step.limits | limits_to_visit(jobs))
+    unused = step.unused + (limits.unused_starts(jobs) if certain else [])
+    return step.released + _visit_limits(store, step.limits | limits_to_visit(jobs), unused)
 
 
-def _visit_limits(store: Store, names: Collection[str]) -> list[Job]:
+def _visit_limits(store: Store, names: Collection[str], unused: Sequence[Start]) -> list[Job]:
     released: list[Job] = []
     with contextlib.suppress(SchedulerError):  # a sweep will find the limits
         queues = read_open_queues(store) if names else ()
         for some in batched([*names], names_per_step(store)):
-            released += LimitStep(store, some, queues).run().released
+            starts = [start for start in unused if start.limit_name in some]
+            released += LimitStep(store, some, queues, starts=starts).run().released
     return released
 
 
@@ -110,6 +115,9 @@ class KeyStep:
         self.skipped: dict[str, str] = {}
         self.limits: set[str] = set()
         """Those that a job has left."""
+        self.unused: list[Start] = []
+        self.locked: set[str] = set()
+        """The keys that were left as they are."""
         self._store = store
         self._owner_for = owner_for
         self._new = new
@@ -117,6 +125,12 @@ class KeyStep:
 
     def run(self, keys: Collection[str]) -> None:
         """All the new jobs go in with the first decision, settled or not."""
+        self._settle(keys)
+        if locked := self.locked:  # an engine that captures or adopts a job locks it only briefly
+            self.locked = set()
+            self._settle(locked)
+
+    def _settle(self, keys: Collection[str]) -> None:
         left, most = list(keys), self._store.max_edits // 4
         while left:
             self._keys = left[:most]
@@ -138,6 +152,7 @@ class KeyStep:
     def _plan(self, view: View) -> Changes:
         self._changes, self._verdict = Changes(), key_rule.Verdict({}, {})
         self._unfinished: list[str] = []
+        self._passed_over: set[str] = set()
         new, stored = _by_key(self._new), self._read(view)
         room = self._store.max_edits - len(self._keys)
         for key in self._keys:
@@ -147,6 +162,7 @@ class KeyStep:
                 self._edit(job, verdict.states[job.id]) for job in jobs if job.id in verdict.states
             ]
             if any(edit.job.id in view.locked for edit in edits):
+                self._passed_over.add(key)
                 continue
             if len(edits) > room or not is_whole:
                 self._unfinished.append(key)
@@ -213,6 +229,8 @@ class KeyStep:
         self.released += [job for job in let_through if job.state in key_rule.PAST_KEY]
         self.skipped |= self._verdict.skipped
         self.limits |= limits_to_visit(edit.job for edit in edits)
+        self.unused += limits.unused_starts(edit.job for edit in edits if edit.changes is None)
+        self.locked |= self._passed_over
         self._new = ()
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 BALANCE_EVERY = 0.2
+WATCH_EVERY = 0.25
 _NEVER = 1e18  # not every database has an infinity
 
 
@@ -49,6 +50,8 @@ class Poller(Loop):
             settings.fixed_delay + settings.random_delay, settings.heartbeat_interval
         )
         self._poll_at = -math.inf
+        self._watch_at = math.inf
+        self._watch_until = -math.inf
         self._complete_at = FIRST.run_at
         """When the last search began that left no unowned job behind."""
         self._has_urgent_backlog = False
@@ -69,6 +72,12 @@ class Poller(Loop):
 
     def want_adoption(self) -> None:
         self._want(self._adopt)
+
+    def watch(self) -> None:
+        """Look for jobs with no owner now, and often until the next heartbeat is past."""
+        now = self._store.clock.local.monotonic()
+        self._watch_at, self._watch_until = now, now + 1.5 * self._settings.heartbeat_interval
+        self.wake()
 
     def want_new_jobs(self) -> None:
         self._want(self._adopt_new)
@@ -94,6 +103,10 @@ class Poller(Loop):
             self._poll_at = clock.monotonic() + settings.fixed_delay + jitter
             self._wanted |= {self._adopt, self._steal, self._recover}
             self._wanted |= {self._drop_missed_runs, self._revive}
+        if (now := clock.monotonic()) >= self._watch_at:
+            self._watch_at = now + WATCH_EVERY if now < self._watch_until else math.inf
+            if self._queue.room():
+                self._wanted.add(self._adopt)
         failures = []
         for step in self._steps:
             if step in self._wanted and not self.stopping:
@@ -106,7 +119,7 @@ class Poller(Loop):
                     self._wanted |= {step, self._reread}
         if failures:
             raise failures[0]
-        return self._poll_at - clock.monotonic()
+        return min(self._poll_at, self._watch_at) - clock.monotonic()
 
     def _want(self, step: Callable[[], None]) -> None:
         self._wanted.add(step)

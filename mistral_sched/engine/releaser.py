@@ -66,6 +66,8 @@ class Releaser(Loop):
         sweeps: bool,
     ) -> None:
         super().__init__()
+        self.watch_peers: Callable[[], None] = lambda: None
+        """Called when another node may release, or has just released, a job for this one."""
         self._store = store
         self._clock = store.clock
         self._settings = settings
@@ -74,6 +76,8 @@ class Releaser(Loop):
         self._sweeps = sweeps
         self._lock = threading.Lock()
         self._keys: set[str] = set()
+        self._locked_keys: set[str] = set()
+        self._retry_keys_at = math.inf
         self._limits: dict[str, float] = {}
         """When to visit each."""
         self._starts: dict[str, list[limits.Start]] = {}
@@ -120,6 +124,8 @@ class Releaser(Loop):
         self._queues, self._nodes = queues, nodes
         if not (self._sweeps and roster.held):
             return
+        if roster.held & {State.HELD_UNTIL_DUE, State.HELD_LIMIT} and len(nodes) > 1:
+            self.watch_peers()
         if State.HELD_UNTIL_DUE in roster.held:
             self.expect(0)
         states = roster.held & _SWEEP_ORDER.keys()
@@ -141,6 +147,9 @@ class Releaser(Loop):
     def run_once(self) -> float:
         if self._sweeps_wanted:
             self._sweep_page()
+        if self._retry_keys_at <= self._clock.earliest():
+            self._want(self._locked_keys, ())
+            self._locked_keys, self._retry_keys_at = set(), math.inf
         if keys := self._take_keys():
             self._split_on_error(self._settle, keys)
         moved = self._next_due_at <= self._clock.earliest() and self._move_due_jobs()
@@ -149,7 +158,7 @@ class Releaser(Loop):
         if keys or moved or names or self._sweeps_wanted:
             return 0
         with self._lock:
-            next_at = min([self._next_due_at, *self._limits.values()])
+            next_at = min([self._next_due_at, self._retry_keys_at, *self._limits.values()])
         return max(next_at - self._clock.earliest(), 0)
 
     def finish(self) -> None:
@@ -197,6 +206,13 @@ class Releaser(Loop):
         try:
             step.run(keys)
         finally:
+            if step.locked:
+                self._locked_keys |= step.locked
+                retry_at = self._clock.earliest() + _LOCKED_RETRY
+                self._retry_keys_at = min(self._retry_keys_at, retry_at)
+            with self._lock:
+                for start in step.unused:
+                    self._starts.setdefault(start.limit_name, []).append(start)
             self._want((), step.limits)
             self._notify_jobs_available(step.released)
 
@@ -237,6 +253,8 @@ class Releaser(Loop):
                 if at < math.inf:
                     self._limits[name] = min(self._limits.get(name, latest), at)
         self._notify_jobs_available(step.released)
+        if not (step.released or reported) and len(self._nodes) > 1:
+            self.watch_peers()
         for name in names:
             if name not in step.rivals:
                 self._contests.pop(name, None)

@@ -39,6 +39,12 @@ class Start(NamedTuple):
     by: float
 
 
+def unused_starts(jobs: Iterable[Job]) -> list[Start]:
+    """For jobs that were removed or moved as they waited. A start so long ago uses up no rate."""
+    ready = (job for job in jobs if job.state is State.READY and not job.running)
+    return [Start(job.limit_name, job.id, job.token + 1, 0) for job in ready if job.limit_name]
+
+
 @functools.lru_cache(1024)
 def usage_id(name: str) -> str:
     return base64.b32encode(hashlib.sha256(name.encode()).digest())[:12].decode()

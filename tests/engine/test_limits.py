@@ -458,3 +458,70 @@ def test_a_start_that_comes_long_after_the_release_keeps_its_place(start, clock)
     clock.sleep(1)
     settle(slow, quick, turns=2)
     assert seen == ["slow", "quick"]
+
+
+@pytest.mark.parametrize("how", ["cancelled", "replaced by a client", "replaced at a heartbeat"])
+def test_a_job_that_is_removed_before_it_starts_uses_up_no_rate(start, clock, url, how):
+    engine, hourly = start(), Limit("api", rate=1, per=3600)
+    first = engine.scheduler.schedule(job("first", hourly, key="k"))
+    engine.release()
+    second, store = job("second", hourly, key="k", if_waiting="replace"), engine.scheduler.store
+    assert store.get([first.id])[0].state is State.READY
+    if how == "cancelled":
+        assert engine.scheduler.cancel(first.id)
+    if how == "replaced at a heartbeat":
+        store.insert(engine.scheduler._encode([second]))
+        clock.sleep(5)
+        engine.stay_alive()
+    else:
+        engine.scheduler.schedule(second)
+    settle(engine)
+
+    assert seen == ["second"]
+
+
+def test_without_hints_an_engine_soon_finds_the_job_that_a_peer_released(start, clock):
+    bystander, engine = start(queues="other"), start()
+    engine.scheduler.schedule(job("limited", run_after=7))
+    clock.sleep(5)
+    settle(engine, bystander, turns=1)
+    clock.sleep(2)
+    bystander.release()
+    engine.release()
+    for _ in range(2):  # with no heartbeat
+        clock.sleep(0.25)
+        engine.find_work()
+    engine.run_job()
+
+    assert seen == ["limited"]
+
+
+def test_without_hints_an_engine_looks_at_once_when_a_peer_was_first_to_a_rate(start, clock):
+    bystander, engine = start(queues="other"), start()
+    engine.scheduler.schedule_many(job(n, Limit("api", rate=1, per=1)) for n in range(2))
+    settle(engine, turns=3)
+    assert seen == [0]
+    clock.sleep(1.1)
+    bystander.engine.releaser.release_due()
+    engine.release()
+    engine.find_work()
+    engine.run_job()
+
+    assert seen == [0, 1]
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_key_that_was_locked_is_settled_soon_after_with_no_heartbeat(start, clock, url):
+    engine = start()
+    old = engine.scheduler.schedule(job("old", None, key="k", run_after=60))
+    with engine_for(url) as host, host.connect() as connection:
+        assert engine.scheduler.reschedule(old.id, 90, session=connection)
+        engine.scheduler.schedule(job("new", None, key="k", if_waiting="replace"))
+        engine.release()
+        connection.rollback()
+    clock.sleep(0.3)
+    engine.release()
+    engine.find_work()
+    engine.run_job()
+
+    assert (seen, engine.scheduler.get(old.id)) == (["new"], None)
