@@ -195,8 +195,11 @@ class SQLite(Dialect):
 
     def changer(self, change: Change) -> Statement:
         key = change.table.c.id
-        picked = change.pick(self).correlate(None)
-        statement = change.write().where(key.in_(picked)).returning(key, *change.returning)
+        if change.order_by is None:
+            where = self.in_ids(change.table) & change.where
+        else:
+            where = key.in_(change.pick(self).correlate(None))
+        statement = change.write().where(where).returning(key, *change.returning)
         return lambda conn, params: conn.tuples(statement, params)
 
     def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
