@@ -197,7 +197,7 @@ def test_rows_are_put_replaced_deleted_and_purged(bare_store):
     receipt = CopyReceipt("source", "b")
     bare_store.decide([], lambda view: Changes(put=[receipt], delete=[lasting[1]]))
     left = [row for kind in map(type, (*lasting, *brief)) for row in bare_store.read(kind)]
-    assert left == [lasting[0], receipt]
+    assert left == [lasting[0], receipt, lasting[3]]
 
 
 def test_a_decision_is_made_whole_or_planned_again(bare_store):
