@@ -196,7 +196,7 @@ class SQLite(Dialect):
     def changer(self, change: Change) -> Statement:
         key = change.table.c.id
         if change.order_by is None:
-            where = self.in_ids(change.table) & change.where
+            where: Expression = self.in_ids(change.table) & change.where
         else:
             where = key.in_(change.pick(self).correlate(None))
         statement = change.write().where(where).returning(key, *change.returning)
