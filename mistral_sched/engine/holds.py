@@ -188,7 +188,10 @@ class KeyStep:
         in_use = {*self._keys}
         if self._new:
             in_use = {job.key or "" for job in first(in_use, Filter())}
-        arrived = first(in_use, _ARRIVED, _ALL)  # they come in due order, and are judged by id
+        arrived = first(in_use, _ARRIVED, self._page)
+        # They come in due order and are judged in the order of ids, so a full page is not enough.
+        crowded = (key for key, jobs in _by_key(arrived).items() if len(jobs) == self._page)
+        arrived += first(crowded, _ARRIVED, _ALL)
         arrivals = [*arrived, *(job for job in self._new if job.state is State.HELD_NEW)]
         held = first(in_use, _HELD_FOR_TURN)
         turns = first((job.key for job in (*held, *arrivals) if job.serial), _HAS_TURN)
