@@ -43,6 +43,7 @@ def upgrade(op: Operations) -> None:
         steps.drop_index(op, JOBS, "queue_urgent")
 
     if steps.has(op, JOBS, "old_controls"):
+        evict_nodes(op)
         to_0003.convert(op)
         steps.alter_table(op, JOBS, "DROP COLUMN old_controls", "DROP COLUMN old_postponed")
     steps.drop_table(op, "scheduler_old_notes")
@@ -67,6 +68,7 @@ def downgrade(op: Operations) -> None:
     steps.drop_index(op, JOBS, "priority")
 
     if steps.has(op, JOBS, "old_controls"):
+        evict_nodes(op)
         from_0003.convert(op.get_bind())
         steps.alter_table(
             op,
@@ -82,6 +84,14 @@ def downgrade(op: Operations) -> None:
     if steps.database(op) != "mysql":
         urgent = ("queue", "priority", "run_at")
         steps.create_index(op, JOBS, "queue_urgent", *urgent, where="priority > 0")
+
+
+def evict_nodes(op: Operations) -> None:
+    """None is live, but a frozen one may wake. With a row, it could send heartbeats for ever.
+
+    It would then keep the jobs that it schedules, though it can no longer run them.
+    """
+    op.execute("DELETE FROM scheduler_nodes")
 
 
 def exact(length: int) -> Any:

@@ -77,6 +77,22 @@ settings = SimpleNamespace(broker_prefix="prefix")
 driver = SimpleNamespace(store=create_scheduler(sys.argv[1])._store, settings=settings)
 print(KubernetesDriver._deployment(driver), end="")
 """
+FROZEN_ENGINE = """
+import contextlib, sys, time
+from mistral_sched import SchedulerError
+from tests.support.journal import Journal
+from tests.support.manual import ManualClock, ManualEngine
+
+engine, journal = ManualEngine(sys.argv[1], ManualClock()), Journal(".")
+engine.turn()
+journal.record("frozen", "engine")
+while not journal.is_open("thaw"):
+    time.sleep(0.02)
+for _ in range(2):
+    engine.clock.sleep(5)
+    with contextlib.suppress(SchedulerError):
+        engine.stay_alive()
+"""
 CLIENT = """
 import itertools, sys, time
 from mistral_sched import Limit, Retry, SchedulerError, create_scheduler
@@ -212,6 +228,19 @@ def test_a_released_engine_must_stop_first(release, released_url, tmp_path, caps
     engine.terminate()
     assert engine.wait(PATIENCE) == 0
     assert command(capsys, "db", "upgrade", *flags)[:2] == (0, f"{REVISION}\n")
+
+
+def test_a_released_engine_that_was_frozen_does_not_come_back(release, released_url, tmp_path):
+    journal = Journal(tmp_path)
+    engine = release.start("-c", FROZEN_ENGINE, released_url)
+    wait_until(lambda: journal.events("frozen"), PATIENCE)
+    upgrade(released_url)
+
+    journal.open_gate("thaw")
+    assert engine.wait(PATIENCE) == 0
+
+    with contextlib.closing(create_scheduler(released_url).store) as store:
+        assert store.nodes() == []
 
 
 @pytest.mark.parametrize("revision", ["0002"])
