@@ -185,12 +185,13 @@ class TwoTableStore(SqlStore):
             )
         if self._settings.scheduler_type != "legacy":
             return
-        search = sa.select(jobs.c.id).where(when.in_states(NOT_FAILED), ~HAS_NO_OPTIONS)
+        search = sa.select(*jobs.c["id", "tick", "schedule"])
+        search = search.where(when.in_states(NOT_FAILED), ~HAS_NO_OPTIONS)
         if kept := self._db.for_engine(lambda conn: conn.rows(search.limit(_MAX_REPORTED))):
             LOG.warning(
                 "The legacy scheduler cannot run jobs that have controls, or recur. They are kept "
                 "for an engine with scheduler_type = default; among them are %s",
-                ", ".join(row[0] for row in kept),
+                ", ".join(f"the schedule {name}" if tick else job for job, tick, name in kept),
             )
 
     def hung(self, older_than: float, limit: int) -> list[Job]:

@@ -107,6 +107,16 @@ def test_pages_give_each_job_of_both_tables_once(client, order):
     assert sorted(found) == sorted(ids)
 
 
+def test_a_legacy_engine_names_the_jobs_and_schedules_that_it_cannot_run(client, caplog):
+    urgent = client().schedule(job(60, priority=1))
+    client().add_recurring("nightly", job(), cron="@daily")
+
+    client("legacy").store.purge(10)
+
+    assert urgent.id in caplog.text
+    assert "the schedule nightly" in caplog.text
+
+
 def test_an_idle_poll_looks_at_the_legacy_table_once_and_a_heartbeat_adds_nothing(clock, engine):
     default, sent = engine(), []
     default.turn()
