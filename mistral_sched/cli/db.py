@@ -10,8 +10,11 @@ from argparse import Namespace
 from mistral_sched.cli.output import CommandError, complain, escape, print_fields, print_json
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
 from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.errors import ConfigError, StoreUnavailable
+from mistral_sched.legacy.mistral import is_mistrals
+from mistral_sched.legacy.table import DEFAULT_LEGACY_TABLE
 from mistral_sched.stores import copying, open_store, store_class
 from mistral_sched.stores.migrations import Migrations
 
@@ -116,4 +119,8 @@ def copy(args: Namespace, target: Target) -> None:
 def _settings_of_copy(args: Namespace, settings: Settings) -> Settings:
     inherited = settings.schema if args.to.startswith("postgres") else None
     schema = load_settings(schema=args.to_schema).schema or inherited
-    return dataclasses.replace(settings, schema=schema)
+    table = settings.legacy_table
+    # Only Mistral creates its table, and a copy writes no legacy jobs.
+    if table == MISTRAL_LEGACY_TABLE and not is_mistrals(args.to, settings.store_timeout):
+        table = DEFAULT_LEGACY_TABLE
+    return dataclasses.replace(settings, schema=schema, legacy_table=table)

@@ -13,6 +13,7 @@ from mistral_sched import (
     current_job,
 )
 from mistral_sched.cli import main
+from mistral_sched.legacy.mistral import TABLES
 from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sql.store import SqlStore
 from mistral_sched.testing import ManualScheduler
@@ -200,6 +201,21 @@ def test_legacy_jobs_and_those_of_a_crashed_engine_come_along(source, url, copy)
         after.advance(5)
         after.run_due()
     assert ran == [("interrupted", 2), ("legacy", 1)]
+
+
+def test_jobs_leave_mistrals_database_for_one_without_its_tables(source, empty_url, tmp_path):
+    with connect(source) as connection:
+        TABLES["legacy"].create(connection)
+    client = create_scheduler(source, scheduler_type="legacy", legacy_table="delayed_calls_v2")
+    stored = client.schedule(job("legacy", 3600))
+    client.stop()
+    config = tmp_path / "mistral.conf"
+    config.write_text("[scheduler]\nlegacy_table = delayed_calls_v2\n")
+
+    flags = ["--connection", source, "--config-file", str(config)]
+    assert main(["db", "copy", *flags, "--to", empty_url]) == 0
+
+    assert [each.id for each in create_scheduler(empty_url).list_jobs()] == [stored.id]
 
 
 @pytest.mark.stores("etcd")
