@@ -35,6 +35,17 @@ EXCEPTION
   WHEN data_exception OR program_limit_exceeded THEN
     RETURN NULL;
 END $$"""
+# Only a name needs to be decoded. So in such a database, drop the copy of a job's key, which has a
+# column, and let the errors and host names in notes keep their escapes as text.
+_SPARE_THE_ENCODING = (
+    r"""UPDATE scheduled_jobs SET
+  old_controls = regexp_replace(old_controls, $$"key":"([^"\\]|\\.)*"}\Z$$, '"key":null}')
+WHERE getdatabaseencoding() != 'UTF8' AND id NOT LIKE 'recurring-%'
+  AND strpos(old_controls, $$\u$$) > 0""",
+    r"""UPDATE scheduler_old_notes SET
+  value = replace(replace(replace(value, $$\\$$, chr(1)), $$\u$$, $$\\u$$), chr(1), $$\\$$)
+WHERE getdatabaseencoding() != 'UTF8'""",
+)
 
 
 class Sql:
@@ -116,7 +127,8 @@ class PostgreSql(Sql):
 def convert(op: Operations) -> None:
     sql = {"sqlite": Sql, "mysql": MySql, "postgresql": PostgreSql}[steps.database(op)]()
     if isinstance(sql, PostgreSql):
-        steps.run(op, _CREATE_PARSER)
+        for statement in (_CREATE_PARSER, *_SPARE_THE_ENCODING):
+            steps.run(op, statement)
     _convert_schedules(op, sql)
     _convert_runs(op, sql)
     _convert_jobs(op, sql)

@@ -1,5 +1,6 @@
 """What the upgrade to 0003 makes of each kind of row, and what a downgrade makes of that."""
 
+import contextlib
 import json
 import stat
 import uuid
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 
 from mistral_sched import InvalidJob, SchedulerError, create_scheduler
 from mistral_sched.controls import PLAIN, Backoff, Options, Quota, from_json
-from mistral_sched.records import State
+from mistral_sched.records import LostNode, Schedule, State
 from mistral_sched.rules.limits import usage_id
 from mistral_sched.stores.sql import migrate, schema
 from tests.migrations.common import contents, current, downgrade, execute, insert, restore
@@ -253,7 +254,7 @@ def test_a_downgrade_gives_back_what_was_upgraded(empty_url):
     limited = job("limited", {"queue": "mail", "limit": [NAME, 1, None, 1.0]}, queue=LIMITED)
     insert(empty_url, "scheduled_jobs", RUN, limited)
     insert(empty_url, "scheduler_notes", LOST_NODE)
-    before = comparable()
+    before = comparable() | {"scheduler_nodes": []}  # they are evicted
 
     migrate.upgrade(empty_url)
     downgrade(empty_url)
@@ -268,19 +269,42 @@ def test_the_tables_keep_their_grants(url):
     assert execute(url, "SELECT has_table_privilege('public', 'scheduled_jobs', 'SELECT')")[0][0]
 
 
-@pytest.mark.stores("postgresql")
-def test_a_name_that_the_encoding_lacks_stops_it(url):
-    name = f"{sa.make_url(url).database}_ascii"
+@pytest.fixture(params=["SQL_ASCII", "LATIN1"])
+def narrow_url(url, request):
+    name = f"{sa.make_url(url).database}_narrow"
     narrow = sa.make_url(url).set(database=name).render_as_string(hide_password=False)
-    execute(url, f"CREATE DATABASE {name} ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0")
+    execute(url, f"CREATE DATABASE {name} ENCODING {request.param} LOCALE 'C' TEMPLATE template0")
     try:
         migrate.upgrade(narrow, to="0002")
-        insert(narrow, "scheduled_jobs", job("a", {"limit": [NAME, 1, None, 1.0]}, queue=LIMITED))
-        with pytest.raises(SchedulerError, match="not in the encoding SQL_ASCII; move to UTF8"):
-            migrate.upgrade(narrow)
-        assert current(narrow) == "0002"
+        yield narrow
     finally:
-        execute(url, f"DROP DATABASE {name}")
+        execute(url, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.mark.stores("postgresql")
+def test_a_name_that_the_encoding_lacks_stops_it(narrow_url):
+    insert(narrow_url, "scheduled_jobs", job("a", {"limit": [NAME, 1, None, 1.0]}, queue=LIMITED))
+    with pytest.raises(SchedulerError, match=r"not in the encoding \w+; move to UTF8"):
+        migrate.upgrade(narrow_url)
+    assert current(narrow_url) == "0002"
+
+
+@pytest.mark.stores("postgresql")
+def test_other_text_that_the_encoding_lacks_does_not(narrow_url):
+    result, error = json.dumps(NAME), "no \N{SNOWMAN}"
+    record = ["run", "failed", 2.0, 3.0, "f", "default", 1, "node", 1.0, "s", False, result, error]
+    schedule = job("recurring-1", {"recurrence": ["s", None, 60.0, "UTC", True]})
+    notes = [note("last-run/recurring-1", json.dumps(record)), LOST_NODE]
+    insert(narrow_url, "scheduled_jobs", job("a", {"timeout": 5.0, "key": NAME}), schedule)
+    insert(narrow_url, "scheduler_notes", *notes)
+
+    migrate.upgrade(narrow_url)
+
+    with contextlib.closing(create_scheduler(narrow_url).store) as store:
+        assert from_json(store.get(["a"])[0].options) == Options(timeout=5)
+        last_run = json.loads(store.read(Schedule)[0].last_run)
+        assert (last_run["result"], last_run["error"]) == (result, r"no \u2603")
+        assert len(store.read(LostNode)) == 1
 
 
 @pytest.mark.stores("sqlite")

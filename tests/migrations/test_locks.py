@@ -92,6 +92,12 @@ def test_a_live_node_stops_a_downgrade_but_no_upgrade_that_has_nothing_to_do(url
         migrations_of(url, engine_timeout=600).downgrade(None)
 
 
+def test_a_downgrade_evicts_a_node_that_may_only_be_frozen(url):
+    register(url, "engine", "alpha", age=3600)
+    downgrade(url)
+    assert contents(url)["scheduler_nodes"] == []
+
+
 def test_upgrades_that_start_together_convert_once(empty_url):
     restore(empty_url, "0002")
     migrate.upgrade(empty_url)
