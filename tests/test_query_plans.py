@@ -5,6 +5,7 @@ import sqlalchemy as sa
 from mistral_sched import Limit, Retry, SchedulerJob
 from mistral_sched.records import Finished
 from mistral_sched.stores.base import Changes, Urgent
+from mistral_sched.stores.sql.pool import Connection
 from tests.support.manual import ManualClock, ManualEngine, manual_client
 from tests.support.servers import connect
 
@@ -89,7 +90,7 @@ def use_the_history(engine):
     assert scheduler.store.purge(100) == 1
 
 
-def exercise(url, clock):
+def exercise(url, clock, monkeypatch):
     """Return the statements that a job's life, a poll, the controls and questions take."""
     statements = {}
 
@@ -100,6 +101,13 @@ def exercise(url, clock):
     engine = ManualEngine(url, clock)
     scheduler = engine.scheduler
     sa.event.listen(scheduler.store._db.dialect.engine, "before_cursor_execute", note)
+    send = Connection.send
+
+    def note_and_send(conn, sql, rows):
+        note(None, None, sql, rows[0])
+        return send(conn, sql, rows)
+
+    monkeypatch.setattr(Connection, "send", note_and_send)
     jobs = [scheduler.schedule(SchedulerJob(1, func_name=name)) for name in ("time.time", "a.b")]
     clock.sleep(2)
     engine.find_work()
@@ -131,10 +139,10 @@ def scans(sql, statement, parameters):
     return any(line == f"SCAN {t}" or f"Seq Scan on {t}" in line for line in lines for t in TABLES)
 
 
-def test_every_statement_uses_an_index(url):
+def test_every_statement_uses_an_index(url, monkeypatch):
     clock = ManualClock()
     fill(url, clock)
-    statements = exercise(url, clock)
+    statements = exercise(url, clock, monkeypatch)
     assert len(statements) > 35
     assert sum("limit_name" in text.partition("WHERE")[2] for text in statements) > 2
     with connect(url) as sql:

@@ -8,6 +8,7 @@ from mistral_sched.records import Edit
 from mistral_sched.stores.queries import Filter
 from tests.support.databases import host_engine  # noqa: F401
 from tests.support.manual import ManualClock, ManualEngine, manual_client
+from tests.support.rows import statements
 from tests.support.servers import connect
 
 
@@ -118,19 +119,13 @@ def test_a_legacy_engine_names_the_jobs_and_schedules_that_it_cannot_run(client,
 
 
 def test_an_idle_poll_looks_at_the_legacy_table_once_and_a_heartbeat_adds_nothing(clock, engine):
-    default, sent = engine(), []
+    default = engine()
     default.turn()
 
-    def note(connection, cursor, statement, *rest):
-        if "delayed_calls" in statement and "scheduled_jobs" not in statement:
-            sent.append(statement)
-
-    sa.event.listen(sa.Engine, "before_cursor_execute", note)
-    try:
+    with statements() as seen:
         for _ in range(6):
             clock.sleep(5)
             default.stay_alive()
             default.queue.poller.run_once()
-    finally:
-        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    sent = [sql for sql in map(str, seen) if "delayed_calls" in sql and "scheduled_jobs" not in sql]
     assert len(sent) <= 1

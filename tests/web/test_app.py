@@ -12,11 +12,11 @@ from wsgiref.util import setup_testing_defaults
 from wsgiref.validate import validator
 
 import pytest
-import sqlalchemy as sa
 
 from mistral_sched import ConfigError, create_scheduler
 from mistral_sched.web import create_app
 from tests.support.plain_jobs import job
+from tests.support.rows import statements
 from tests.support.servers import connect
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -48,14 +48,6 @@ def ask(app, target, method="GET", **given):
     head = []
     with contextlib.closing(validator(app)(environ, lambda *args: head.extend(args))) as body:
         return Answer(int(head[0][:3]), dict(head[1]), b"".join(body).decode())
-
-
-@contextlib.contextmanager
-def statements(client):
-    seen, engine = [], client.store._db.dialect.engine
-    sa.event.listen(engine, "before_cursor_execute", note := lambda *args: seen.append(args[2]))
-    yield seen
-    sa.event.remove(engine, "before_cursor_execute", note)
 
 
 def test_the_page_loads_nothing_from_elsewhere_and_can_be_mounted(client):
@@ -185,7 +177,7 @@ def test_a_corrupt_job_is_still_shown(url, client):
 def test_pages_share_one_reading_and_write_nothing(client, clock):
     stored, app = client.schedule(job()), open_app(client)
     (first,) = ask(app, "/api/activity").json["history"]
-    with statements(client) as seen:
+    with statements() as seen:
         clock.sleep(0.5)
         assert ask(app, "/api/activity").json["now"] == first["at"] + 0.5
         assert seen == []
@@ -194,7 +186,7 @@ def test_pages_share_one_reading_and_write_nothing(client, clock):
         assert len(ask(app, f"/api/activity?since={first['at']}").json["history"]) == 1
         ask(app, f"/api/job?id={stored.id}")
         ask(app, "/api/jobs?text=x")
-    assert {statement.split()[0] for statement in seen} == {"SELECT"}
+    assert {str(statement).split()[0] for statement in seen} == {"SELECT"}
 
 
 def test_an_outage_is_reported_without_the_password():

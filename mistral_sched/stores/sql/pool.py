@@ -14,7 +14,7 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
@@ -44,6 +44,7 @@ class Server(Protocol):
     timeout: float
     connect_timeout: float
     own_addresses: set[Hashable]
+    cached: Callable[..., Any]
 
     def fileno(self, raw: Any) -> int | None: ...
     def set_up(self, conn: Connection) -> None: ...
@@ -162,9 +163,17 @@ class Connection:
         return self.execute(statement, params).all()
 
     def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
-        """The driver's own rows, which are cheaper. A flag in them may be 0 or 1."""
-        with self.execute(statement, params) as result:
-            rows: Rows = result.cursor.fetchall()
+        """The driver's own rows. A flag in them may be 0 or 1.
+
+        SQLAlchemy only compiles the statement, once. Running it too would double the cost.
+        """
+        schemas = self.sqlalchemy.get_execution_options().get("schema_translate_map", {})
+        sql, values = self._dialect.cached(compile_for_driver, statement, *schemas.items())(params)
+        cursor = self.send(sql, [values])
+        try:
+            rows: Rows = cursor.fetchall()
+        except self._driver_error as error:  # SQLite does its work as the rows are read
+            raise sa.exc.DBAPIError.instance(None, None, error, self._driver_error) from None
         return rows
 
     @contextlib.contextmanager
@@ -224,6 +233,34 @@ class Connection:
             if os.path.sameopenfile(self._driver_fd, self._socket.fileno()):
                 os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
         self._socket.close()
+
+
+def compile_for_driver(
+    server: Server, statement: Any, *schemas: tuple[str | None, str]
+) -> Callable[[Params | None], tuple[str, Any]]:
+    """Return what turns parameters into the driver's own SQL and values."""
+    dialect = server.engine.dialect
+    compiled = statement.compile(
+        dialect=dialect, schema_translate_map=dict(schemas), render_schema_translate=bool(schemas)
+    )
+    converters = {
+        name: convert
+        for parameter, name in compiled.bind_names.items()
+        if (convert := parameter.type.dialect_impl(dialect).bind_processor(dialect))
+    }
+
+    def bind(params: Params | None) -> tuple[str, Any]:
+        if compiled.post_compile_params:  # a list takes a placeholder for each of its items
+            expanded = compiled.construct_expanded_state(params)
+            sql, values, order = expanded.statement, expanded.parameters, expanded.positiontup
+        else:
+            sql, order = compiled.string, compiled.positiontup
+            values = compiled.construct_params(params)
+        for name, convert in converters.items():
+            values[name] = convert(values[name])
+        return sql, tuple(map(values.get, order)) if compiled.positional else values
+
+    return bind
 
 
 def _connect_within(engine: sa.Engine, timeout: float) -> sa.Connection:

@@ -30,6 +30,7 @@ from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.stores.sql import database, nodes, schema
 from mistral_sched.stores.sql.adapters import Adapter
 from mistral_sched.stores.sql.dialects import mysql
+from mistral_sched.stores.sql.pool import compile_for_driver
 from tests.support.databases import engine_for, reused_url, url  # noqa: F401
 from tests.support.rows import CALL, NOW, new_jobs, record_of, statements
 from tests.support.servers import connect, fresh_database
@@ -329,21 +330,13 @@ class DriverAdapter(Adapter):
     is_active = True
 
     def __init__(self, engine):
-        self._pooled, self._dialect, self._callbacks = engine.raw_connection(), engine.dialect, []
+        self._pooled, self.engine, self._callbacks = engine.raw_connection(), engine, []
         self.url, self.info = engine.url, {}
         self.session = self.raw = self._pooled.dbapi_connection
 
     def execute(self, statement, params, schemas):
-        compiled = statement.compile(
-            dialect=self._dialect,
-            schema_translate_map=schemas or None,
-            render_schema_translate=bool(schemas),
-        )
-        state = compiled.construct_expanded_state(params)
-        values = {k: state.processors.get(k, lambda v: v)(v) for k, v in state.parameters.items()}
-        row = [values[k] for k in state.positiontup] if compiled.positional else values
         cursor = self.raw.cursor()
-        cursor.execute(state.statement, row)
+        cursor.execute(*compile_for_driver(self, statement, *schemas.items())(params))
         return cursor
 
     def send(self, sql, rows):

@@ -118,7 +118,7 @@ class Dialect(abc.ABC):
         self.own_addresses: set[Hashable] = set()
         self.after_work: Callable[[Connection], None] = lambda _: None
         """Does any upkeep, on a connection whose work is committed."""
-        self.cached: Callable[..., Any] = functools.lru_cache(512)(lambda f, *a: f(self, *a))
+        self.cached: Callable[..., Any] = functools.lru_cache(1024)(lambda f, *a: f(self, *a))
         """Calls `build(self, *shape)` once. Building a statement costs more than running it."""
         self.location = url.set(query={}).render_as_string(hide_password=True)
         if host is not None and host.dialect.is_async:  # it can connect only on its event loop
@@ -307,9 +307,9 @@ class Dialect(abc.ABC):
         """As `same_text`, for a query that is in the order of an index that the column leads."""
         return self.same_text(column, value)
 
+    @abc.abstractmethod
     def in_ids(self, table: sa.Table) -> Expression:
-        """Match the parameter `ids`, a list."""
-        return table.c.id.in_(sa.bindparam("ids", expanding=True))
+        """Match the list `ids`, as one parameter: SQLAlchemy is slow to expand a list."""
 
     def by_id(self, name: str, column: Expression, size: int) -> Expression:
         """A value for the column that differs from row to row. `by_id_params` supplies it."""

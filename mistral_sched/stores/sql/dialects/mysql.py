@@ -158,6 +158,9 @@ class MySQL(Dialect):
             column = sa.cast(column, mysql.CHAR(charset="utf8mb4"))
         return indexed & (sa.cast(column, sa.BINARY) == sa.cast(value, sa.BINARY))
 
+    def in_ids(self, table: sa.Table) -> Expression:
+        return table.c.id.bool_op("IN")(sa.bindparam("ids"))  # the driver writes out the list
+
     def upsert(self, table: sa.Table) -> sa.Insert:
         insert = mysql.insert(table)
         return insert.on_duplicate_key_update({c.name: insert.inserted[c.name] for c in table.c})
@@ -283,7 +286,7 @@ class MySQL(Dialect):
         delete = (
             f"DELETE {name} FROM {name} {_BY_PRIMARY_KEY} WHERE id IN :ids AND {other} <=> {other}"
         )
-        return sa.text(delete).bindparams(sa.bindparam("ids", expanding=True))
+        return sa.text(delete)
 
 
 def _as_expression(value: Any) -> Expression:
