@@ -123,13 +123,14 @@ class Job:
         """A copy with other values in these columns."""
         job = Job(*_job_fields(self))
         for name, value in changes.items():
-            if name in Call._fields:
+            if name in _CALL_FIELDS:
                 job.call = job.call._replace(**{name: value})
             else:
                 setattr(job, name, value)
         return job
 
 
+_CALL_FIELDS = frozenset(Call._fields)
 _job_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Job)))
 
 

@@ -7,6 +7,12 @@ from mistral_sched.records import FAILED, Edit, Job, State
 from mistral_sched.rules import states
 from mistral_sched.rules.outcomes import record_of
 
+_CLEAN_SLATE = {
+    **dict.fromkeys(("crashes", "failures", "postponed"), 0),
+    **dict.fromkeys(("error", "failed_at", "progress", "tried_by")),
+    "cancelled": False,
+}
+
 
 def cancel(job: Job, now: float, settings: Settings) -> Edit | None:
     """A waiting job is removed. A running one is marked, so that it stops for good."""
@@ -32,7 +38,4 @@ def retry(job: Job, now: float) -> Edit | None:
     """A failed job is due now, with a clean slate. Only `attempt` goes on counting."""
     if job.tick or job.state not in FAILED:
         return None
-    changes = {"state": states.past_merge(job), "run_at": now, "cancelled": False}
-    counts = dict.fromkeys(("crashes", "failures", "postponed"), 0)
-    traces = dict.fromkeys(("error", "failed_at", "progress", "tried_by"))
-    return Edit(job, {**changes, **counts, **traces})
+    return Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), "run_at": now})

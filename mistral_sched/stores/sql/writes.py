@@ -122,23 +122,26 @@ def edit_jobs(
     dialect: Dialect, conn: AnyConnection, edits: Sequence[Edit], *, wait: bool
 ) -> list[str]:
     """Make edits of one shape, as one transaction. Return the ids of the jobs changed."""
-    olds, changes, records, inserts = zip(*edits, strict=True)
-    job, names = olds[0], None if changes[0] is None else tuple(changes[0])
-    ids, values = [old.id for old in olds], {"old_token": [old.token for old in olds]}
+    job, names = edits[0].job, None if edits[0].changes is None else tuple(edits[0].changes)
+    ids, records = [edit.job.id for edit in edits], [edit.record for edit in edits]
+    values = {"old_token": [edit.job.token for edit in edits]}
+    changes = [edit.changes for edit in edits if edit.changes]
     for name in names or ():
         column = [each[name] for each in changes]
         values[f"new_{name}"] = list(map(int, column)) if name == "state" else column
     varying = tuple(name for name, column in values.items() if not all_alike(column))
-    params = {name: column[0] for name, column in values.items() if name not in varying}
+    params: dict[str, Any] = {n: column[0] for n, column in values.items() if n not in varying}
     params |= {"old_state": int(job.state), "me": job.owner or "", "old_cancelled": job.cancelled}
 
-    has_records, has_inserts = any(records), any(inserts)
+    has_records, has_inserts = any(records), any(edit.inserts for edit in edits)
     # Records that are sent with the removal are in our character set, which a caller's may not be.
     moves = has_records and names is None and dialect.deletes_into and not conn.schemas
-    # A record that is inserted apart is sized whole, so that it is refused before any write.
-    sized: list[tuple[object, ...]] = [(r.result,) if r and moves else r or () for r in records]
-    if names:
-        sized = [(*texts, *each.values()) for texts, each in zip(sized, changes, strict=True)]
+    texts: list[list[Any]] = [v for n, v in values.items() if n in varying or isinstance(v[0], str)]
+    if moves:
+        texts.append([record and record.result for record in records])
+    sized = list(zip(*texts, strict=True)) or [()] * len(ids)
+    if has_records and not moves:  # sized whole, so that one is refused before any write
+        sized = [row + (record or ()) for row, record in zip(sized, records, strict=True)]
     chunks = _chunks(dialect, sized, dialect.max_by_id if varying else _MAX_ROWS)
 
     changed: list[str] = []
