@@ -14,7 +14,7 @@ from typing import Any
 from mistral_sched.batches import batched
 from mistral_sched.controls import readable
 from mistral_sched.errors import SchedulerError
-from mistral_sched.records import Edit, Job, LimitUsage, Node, PausedQueue, State
+from mistral_sched.records import FAILED, Edit, Job, LimitUsage, Node, PausedQueue, State
 from mistral_sched.rules import keys as key_rule
 from mistral_sched.rules import limits, states
 from mistral_sched.rules.limits import Start, Usage
@@ -28,6 +28,7 @@ _MAX_NAMES = 200
 """Of one step, unless new jobs bring more. All stay locked until the last is decided."""
 _MAX_RELEASED = 2000
 _MAX_LOCKED = 8
+_FEW_JOBS = 6
 _ALL = 1_000_000
 _LOCKED_RETRY = 0.25
 
@@ -187,7 +188,11 @@ class KeyStep:
 
         in_use = {*self._keys}
         if self._new:
-            in_use = {job.key or "" for job in first(in_use, Filter())}
+            is_alone = len(in_use) == 1
+            found = first(in_use, Filter(), _FEW_JOBS if is_alone else 1)
+            if is_alone and len(found) < _FEW_JOBS:  # the key has no more
+                return _by_key(job for job in found if job.state not in FAILED)
+            in_use = {job.key or "" for job in found}
         arrived = first(in_use, _ARRIVED, self._page)
         # They come in due order and are judged in the order of ids, so a full page is not enough.
         crowded = (key for key, jobs in _by_key(arrived).items() if len(jobs) == self._page)
@@ -226,8 +231,7 @@ class KeyStep:
         let_through = [edit.job.changed(edit.changes) for edit in edits if edit.changes]
         for job in (job for job in self._new if job.state is State.HELD_NEW):
             state = states.get(job.id, job.state)
-            for name, value in _entering(State.HELD_NEW if state is None else state).items():
-                setattr(job, name, value)
+            job.update(_entering(State.HELD_NEW if state is None else state))
             let_through += [] if job.owner else [job]
         self.released += [job for job in let_through if job.state in key_rule.PAST_KEY]
         self.skipped |= self._verdict.skipped
