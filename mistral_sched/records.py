@@ -112,7 +112,7 @@ class Job:
 
     @property
     def timer(self) -> Timer:
-        return Timer(self.run_at, self.id, self.crashes, self.priority, self.tick)
+        return tuple.__new__(Timer, (self.run_at, self.id, self.crashes, self.priority, self.tick))
 
     @property
     def version(self) -> tuple[State, int, bool, str | None]:
@@ -121,13 +121,16 @@ class Job:
 
     def changed(self, changes: Mapping[str, Any]) -> Job:
         """A copy with other values in these columns."""
-        job = Job(*_job_fields(self))
+        return Job(*_job_fields(self)).update(changes)
+
+    def update(self, changes: Mapping[str, Any]) -> Job:
+        """As `changed`, but in place."""
         for name, value in changes.items():
             if name in _CALL_FIELDS:
-                job.call = job.call._replace(**{name: value})
+                self.call = self.call._replace(**{name: value})
             else:
-                setattr(job, name, value)
-        return job
+                setattr(self, name, value)
+        return self
 
 
 _CALL_FIELDS = frozenset(Call._fields)

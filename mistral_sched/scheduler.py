@@ -405,14 +405,14 @@ class Scheduler(ForkAware):
         return made
 
     def _notify_changed(self, edits: Sequence[Edit], *, certain: bool) -> None:
-        changed = [edit.job.changed(edit.changes) for edit in edits if edit.changes]
-        if any(job.running for job in changed):
+        waited = [edit.job for edit in edits if not edit.job.running]
+        if len(waited) < len(edits):
             self._tell_to_stop()
         if any(edit.record for edit in edits):
             self.results.note_ended()
-        waited = [edit.job for edit in edits if not edit.job.running]
         released = holds.release_after(self.store, waited, certain=certain)
-        self._notify_jobs_available([*(job for job in changed if not job.running), *released])
+        waiting = [e.job.update(e.changes) for e in edits if e.changes and not e.job.running]
+        self._notify_jobs_available(waiting + released)
 
     def _tell_to_stop(self) -> None:
         if engine := self._engine:

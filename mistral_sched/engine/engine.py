@@ -184,15 +184,13 @@ class Engine:
             announce_jobs(self.store, self.settings, jobs)
             return
         timers: dict[Queue, list[Timer]] = defaultdict(list)
-        unowned = []
+        me, served, unowned = self.node_id, self.served, []
         for job in jobs:
-            if job.state is State.HELD_UNTIL_DUE:
+            if job.owner == me and job.queue in served:  # only a ready job has an owner
+                timers[served[job.queue]].append(job.timer)
+            elif job.state is State.HELD_UNTIL_DUE:
                 self.releaser.expect(job.run_at)
-            elif job.state is not State.READY:
-                continue
-            elif job.owner == self.node_id and job.queue in self.served:
-                timers[self.served[job.queue]].append(job.timer)
-            else:  # any owner is this engine as it was before an eviction
+            elif job.state is State.READY:  # any owner is this engine as it was before an eviction
                 unowned.append(job)
         for queue, own in timers.items():
             queue.arm(own)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from mistral_sched.batches import transposed
 from mistral_sched.records import LARGE_CALL, UNREAD, Call, Job, Secret, State
 from mistral_sched.stores.sql.dialects.base import Expression
 from mistral_sched.stores.sql.pool import Rows
@@ -49,14 +50,14 @@ JOBS = Source(jobs, dict(jobs.c.items()), jobs.c.run_at, tuple(State))
 
 def rows_of(new: Sequence[Job]) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
     """The columns in which any of the jobs differs from the default, and the values of those."""
-    usual = [
+    usual = (
         (j.id, j.run_at, j.key, j.owner, j.captured_at, j.token, j.attempt, *j.call) for j in new
-    ]
-    columns, unusual = list(zip(*usual, strict=True)), list(map(_unusual_of, new))
-    if unusual.count(_UNSET[len(_USUAL) :]) < len(new):  # plain jobs do not pay for these
-        columns += zip(*unusual, strict=True)
-        columns[_STATE] = tuple(map(int, columns[_STATE]))  # drivers may send an enum's name
-    used = list(map(len(new).__ne__, map(tuple.count, columns, _UNSET)))
+    )
+    columns: list[list[Any]] = transposed(usual, len(_USUAL))
+    if any(map(_UNSET[len(_USUAL) :].__ne__, map(_unusual_of, new))):  # few jobs pay for these
+        columns += transposed(map(_unusual_of, new), len(_UNUSUAL))
+        columns[_STATE] = list(map(int, columns[_STATE]))  # drivers may send an enum's name
+    used = list(map(len(new).__ne__, map(list.count, columns, _UNSET)))
     return (*compress(_USUAL + _UNUSUAL, used),), list(zip(*compress(columns, used), strict=True))
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
+from mistral_sched.batches import transposed
 from mistral_sched.errors import ConfigError
 from mistral_sched.records import Secret
 from mistral_sched.stores.sql.dialects import faults
@@ -305,7 +306,7 @@ class PostgreSQL(Dialect):
             return sa.select(gone).add_cte(kept.cte("kept"))
 
         def run(conn: AnyConnection, params: Params, rows: Sequence[tuple[Any, ...]]) -> Rows:
-            ids, *fields = zip(*rows, strict=True)
+            ids, *fields = transposed(rows, len(table.c))
             named = dict(zip(names, fields, strict=True))
             varying = {name: values for name, values in named.items() if not all_alike(values)}
             by_id = dict(itertools.zip_longest(ids, zip(*varying.values(), strict=True)))
@@ -336,26 +337,22 @@ class PostgreSQL(Dialect):
         return lambda conn, params: conn.tuples(statement, params)
 
     def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        """What rows share is sent once, and the rest as one JSON document: cheap to parse."""
+        """What rows share is sent once, and each other column as a JSON array: cheap to parse."""
         insert_one = f"{into} VALUES ({', '.join(['%s'] * len(columns))})"
         types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
         def insert(conn: AnyConnection, rows: Sequence[tuple[Any, ...]]) -> object:
             if len(rows) == 1:
                 return conn.send(insert_one, rows)
-            fields, shared = [], []
-            varying: list[tuple[Any, ...]] = []
-            for kind, values in zip(types, zip(*rows, strict=True), strict=True):
-                if all_alike(values):
+            fields, given = list[str](), []
+            for kind, values in zip(types, transposed(rows, len(types)), strict=True):
+                if fields and all_alike(values):  # the first column gives the number of rows
                     fields.append(f"%s::{kind}")
-                    shared.append(values[0])
+                    given.append(values[0])
                 else:
-                    fields.append(f"(r ->> {len(varying)})::{kind}")
-                    varying.append(values)
-            sql = f"{into} SELECT {', '.join(fields)} FROM jsonb_array_elements(%s::jsonb) AS r"
-            # With nothing varying, the rows have one id, and must be refused for it.
-            document = _to_json(list(zip(*varying, strict=True)) or [()] * len(rows))
-            return conn.send(sql, [(*shared, Secret(document))])
+                    fields.append(f"json_array_elements_text(%s::json)::{kind}")
+                    given.append(Secret(_to_json(values)))
+            return conn.send(f"{into} SELECT {', '.join(fields)}", [tuple(given)])
 
         return insert
 
