@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
-import mistral_sched.scheduler  # noqa: F401 - first, since the stores import `Session` from it
 from mistral_sched.calls.application import calling_package
 from mistral_sched.calls.loading import Loader, Unloadable
 from mistral_sched.config.options import ANY_MODULE
@@ -88,8 +87,6 @@ def scheduler_from_settings(
 ) -> Scheduler:
     listeners = _listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
-    if settings.scheduler_type == "legacy":
-        store.require_legacy()
     return SCHEDULERS[settings.scheduler_type](
         store, settings, session_provider, context, listeners
     )

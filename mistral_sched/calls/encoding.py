@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import reprlib
 import sys
@@ -14,8 +13,7 @@ from mistral_sched import awaiting, typed
 from mistral_sched.calls import envelope
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
-from mistral_sched.controls import MAX_SECONDS
-from mistral_sched.errors import InvalidJob
+from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
 from mistral_sched.records import Call, Secret
 from mistral_sched.typed import by_pydantic
@@ -133,8 +131,10 @@ class Encoder:
 
     def _arguments_json(self, arguments: dict[str, Any], notes: str | None) -> str:
         if type(arguments) is typed.Arguments and notes:
-            with contextlib.suppress(_NotJson):  # the walk below finds which argument is at fault
+            try:
                 return _typed_json(arguments, notes, self._max_size)
+            except _NotJson:
+                pass  # the walk below finds which argument is at fault
         budget = self._max_size
         for name, value in arguments.items():
             if type(name) is not str:

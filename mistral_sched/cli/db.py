@@ -10,9 +10,13 @@ from argparse import Namespace
 from mistral_sched.cli.output import CommandError, complain, escape, print_fields, print_json
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
+from mistral_sched.config.options import MISTRAL_LEGACY_TABLE
 from mistral_sched.config.settings import Settings, load_settings
 from mistral_sched.errors import ConfigError, StoreUnavailable
+from mistral_sched.legacy.mistral import is_mistrals
+from mistral_sched.legacy.table import DEFAULT_LEGACY_TABLE
 from mistral_sched.stores import copying, open_store, store_class
+from mistral_sched.stores.migrations import Migrations
 
 _NO_TABLES = "none"
 
@@ -42,24 +46,26 @@ def register(commands: Commands) -> None:
 
 def upgrade(args: Namespace, target: Target) -> None:
     """Create or upgrade the tables, and print the schema's revision."""
-    url = target.url(create=True)
-    store = store_class(url, target.settings)
+    migrations = _migrations(target.url(create=True), target.settings)
     if args.sql:
         since = args.since or _stored_revision(target) or _NO_TABLES
-        statements = store.upgrade_sql(url, target.settings, None if since == _NO_TABLES else since)
+        statements = migrations.upgrade_sql(None if since == _NO_TABLES else since)
         print(f"-- Upgrades mistral-sched from revision {since}. Stop at the first error.")
         for statement in statements:
             print(f"\n{statement};")
     elif args.since is not None:
         raise CommandError("--from is only for --sql; leave it out")
     else:
-        print(escape(store.upgrade(url, target.settings)))
+        print(escape(migrations.upgrade()))
+
+
+def _migrations(url: str, settings: Settings) -> Migrations:
+    return store_class(url, settings).migrations(url, settings)
 
 
 def _stored_revision(target: Target) -> str | None:
     try:
-        url = target.url()
-        return store_class(url).revision(url, target.settings)
+        return _migrations(target.url(), target.settings).current()
     except (ConfigError, StoreUnavailable) as error:
         complain(f"warning: assuming that there are no tables, unless --from says more: {error}")
         return None
@@ -67,14 +73,12 @@ def _stored_revision(target: Target) -> str | None:
 
 def downgrade(args: Namespace, target: Target) -> None:
     """Go back to an earlier schema, unless jobs would lose something, and print its revision."""
-    url = target.url()
-    print(escape(store_class(url, target.settings).downgrade(url, target.settings, args.to)))
+    print(escape(_migrations(target.url(), target.settings).downgrade(args.to)))
 
 
 def current(args: Namespace, target: Target) -> None:
     """Print the schema's revision."""
-    url = target.url()
-    revision = store_class(url, target.settings).revision(url, target.settings)
+    revision = _migrations(target.url(), target.settings).current()
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     if args.json:
@@ -85,11 +89,12 @@ def current(args: Namespace, target: Target) -> None:
 
 def copy(args: Namespace, target: Target) -> None:
     """Copy a stopped cluster's jobs and schedules to another store. It is safe to repeat."""
+    target.override(scheduler_type="default")  # either scheduler's jobs go in as ordinary ones
     settings = _settings_of_copy(args, target.settings)
     if (args.to, settings.schema) == (target.url(), target.settings.schema):
         raise CommandError("--to names the store that is being copied; give another")
     source, shown_at = target.store(), 0.0
-    source.registry.nodes()  # if it is unusable, create nothing
+    source.nodes()  # if it is unusable, create nothing
 
     def progress(count: int) -> None:
         nonlocal shown_at
@@ -97,7 +102,7 @@ def copy(args: Namespace, target: Target) -> None:
             shown_at = time.monotonic()
             print(f"Copied {count:,} so far...", file=sys.stderr)
 
-    store_class(args.to, settings).upgrade(args.to, settings)
+    _migrations(args.to, settings).upgrade()
     copied = copying.copy(source, open_store(args.to, settings), target.settings, progress)
     print_fields(
         {
@@ -114,4 +119,8 @@ def copy(args: Namespace, target: Target) -> None:
 def _settings_of_copy(args: Namespace, settings: Settings) -> Settings:
     inherited = settings.schema if args.to.startswith("postgres") else None
     schema = load_settings(schema=args.to_schema).schema or inherited
-    return dataclasses.replace(settings, schema=schema)
+    table = settings.legacy_table
+    # Only Mistral creates its table, and a copy writes no legacy jobs.
+    if table == MISTRAL_LEGACY_TABLE and not is_mistrals(args.to, settings.store_timeout):
+        table = DEFAULT_LEGACY_TABLE
+    return dataclasses.replace(settings, schema=schema, legacy_table=table)

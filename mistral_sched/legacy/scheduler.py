@@ -2,43 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from mistral_sched.controls import Controls
+from mistral_sched.controls import PLAIN, PLAIN_COLUMNS, from_json
 from mistral_sched.errors import InvalidJob
+from mistral_sched.job import SchedulerJob
 from mistral_sched.legacy.engine import LegacyEngine
-from mistral_sched.records import NewJob
+from mistral_sched.records import Job
 from mistral_sched.scheduler import Scheduler
-from mistral_sched.stores.base import Admission, Session
-from mistral_sched.stores.history import Groups, History
+from mistral_sched.stores.base import Store
 
 if TYPE_CHECKING:
     import asyncio
 
 
+def _lacking(feature: str) -> InvalidJob:
+    return InvalidJob(f"the legacy scheduler has no {feature}; use scheduler_type = default")
+
+
+def _refusing(feature: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise _lacking(feature)
+
+    return refuse
+
+
 class LegacyScheduler(Scheduler):
+    add_recurring = run_recurring = _refusing("recurring jobs")
+    pause_queue = resume_queue = pause_recurring = resume_recurring = _refusing("pauses")
+    cancel_all = retry_all = _refusing("cancel_all or retry_all")
+    result = _refusing("result")
+    history = _refusing("history")
+
+    def __init__(self, store: Store, *args: Any, **kwargs: Any) -> None:
+        from mistral_sched.legacy.store import with_legacy_table  # SQLAlchemy is slow to import
+
+        super().__init__(with_legacy_table(store), *args, **kwargs)
+
     def _new_engine(self, loop: asyncio.AbstractEventLoop | None = None) -> LegacyEngine:
         return LegacyEngine(self)
 
-    def _check_controls(self, controls: Controls) -> None:
-        used = "recurring jobs" if controls.recurrence else " or ".join(controls.in_use())
-        raise InvalidJob(f"the legacy scheduler has no {used}; use scheduler_type = default")
-
-    def _admission(self) -> Admission:
-        raise InvalidJob("the legacy scheduler has no pauses; use scheduler_type = default")
-
-    def _history(self, feature: str) -> History:
-        return self.store.require_legacy()._require_history(feature)
-
-    def _groups(self) -> Groups:
-        raise InvalidJob(
-            "the legacy scheduler has no cancel_all or retry_all; use scheduler_type = default"
-        )
-
-    def _insert(self, jobs: Sequence[NewJob]) -> dict[str, str]:
-        self.store.require_legacy().insert(jobs)
+    def _insert(self, jobs: Sequence[Job]) -> dict[str, str]:
+        self.store.insert(jobs)
         return {}
 
-    def _insert_in(self, session: Session, jobs: Sequence[NewJob]) -> None:
-        self.store.require_legacy().insert_in(session, jobs, lambda: None)
+    def _notify_stored(self, jobs: Sequence[Job]) -> None:
+        """Nobody is told of a new job. The next poll finds it."""
+
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        new = super()._encode(jobs)
+        for index, job in enumerate(new):
+            if used := _options_of(job):
+                error = _lacking(" or ".join(used))
+                error.index = index
+                raise error
+        return new
+
+
+def _options_of(job: Job) -> list[str]:
+    """The names of those that are set."""
+    options = from_json(job.options)
+    stored = zip(PLAIN._fields, options, PLAIN, strict=True)
+    return [name for name, value, default in stored if value != default] + [
+        name
+        for name in ("serial", "priority", "queue")
+        if getattr(job, name) != getattr(PLAIN_COLUMNS, name)
+    ]

@@ -7,8 +7,7 @@ import time
 
 import pytest
 
-from mistral_sched.clock import Clock
-from mistral_sched.inspection import inspector
+from mistral_sched.inspection import overview
 from tests.support.manual import ManualClock
 from tests.support.plain_jobs import job
 
@@ -68,7 +67,7 @@ def test_a_lost_engine_is_shown_with_the_jobs_that_moved(run, clock, start_engin
 
 @sqlite_only
 def test_status_marks_a_count_that_it_cut_short(run, client, monkeypatch):
-    monkeypatch.setattr(inspector, "COUNT_EFFORT", 3)
+    monkeypatch.setattr(overview, "MAX_COUNTED", 3)
     client.schedule_many([job(3600)] * 5)
     assert "3+ scheduled, 0 due," in run("status")[1]
 
@@ -166,7 +165,8 @@ def test_check_names_bad_and_doubtful_options(run, monkeypatch):
 @pytest.mark.stores("postgresql")
 @pytest.mark.parametrize(("error", "said"), [(600, "10 min ahead of"), (-600, "10 min behind")])
 def test_check_names_a_wrong_clock(run, monkeypatch, error, said):
-    monkeypatch.setattr(Clock, "time", lambda _: time.time() + error)
+    true_time = time.time
+    monkeypatch.setattr(time, "time", lambda: true_time() + error)
     assert f"this machine is {said} the store" in run("check")[1]
 
 

@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import JobFailed, Retry, SchedulerJob, current_job
+from mistral_sched.records import Schedule
 from tests.support import jobs
 from tests.support.engines import NEVER, PATIENCE
 from tests.support.journal import Journal
@@ -153,7 +154,8 @@ def test_the_legacy_scheduler_keeps_and_reports_what_it_cannot_run(cluster, jour
     plain = cluster.client.schedule(cluster.job("plain"))
     legacy = cluster.start(scheduler_type="legacy")
     cluster.client.wait(plain.id, PATIENCE)
-    for named in (*(job.id for job in kept), "recurring-"):
+    [schedule] = cluster.client.store.read(Schedule)
+    for named in (*(job.id for job in kept), schedule.id):
         legacy.wait_for_log(named)
     assert (journal.counts("start"), journal.counts("tick")) == ({"plain": 1}, {})
 
@@ -168,19 +170,19 @@ def test_the_legacy_scheduler_keeps_and_reports_what_it_cannot_run(cluster, jour
     [
         "{",
         '{"from_the_future": 1}',
-        '{"serial": true, "key": ["k"]}',
-        '{"recurrence": ["n", null, -1, "UTC", true]}',
+        '{"retry": {"attempts": -1}}',
+        '{"limit": ["k"]}',
     ],
 )
-def test_corrupt_controls_fail_their_job_and_free_its_key(url, sql, text):
+def test_corrupt_options_fail_their_job_and_free_its_key(url, sql, text):
     engine = ManualEngine(url, ManualClock())
     job = SchedulerJob(func_name="time.time", key="k", serial=True)
     bad, _ = engine.scheduler.schedule_many([job] * 2)
-    update = sa.text("UPDATE scheduled_jobs SET controls = :text WHERE id = :id")
+    update = sa.text("UPDATE scheduled_jobs SET options = :text WHERE id = :id")
     sql.execute(update, {"text": text, "id": bad.id})
     for _ in range(3):
         engine.turn()
     (kept,) = engine.scheduler.list_jobs()
     engine.stop()
     assert (kept.id, kept.attempt) == (bad.id, 0)
-    assert "controls are corrupt" in kept.error
+    assert "options are corrupt" in kept.error

@@ -1,5 +1,8 @@
 """What the tests of migrations share."""
 
+import contextlib
+import json
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -7,10 +10,72 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from mistral_sched.cli import main
+from mistral_sched.config.settings import load_settings
+from mistral_sched.stores import store_class
+from mistral_sched.stores.sql import migrate
+from mistral_sched.stores.sql.schema import VERSION_TABLE
 from mistral_sched.testing.conformance.harness import finish, note
+from tests.released import stored
 from tests.support.servers import Server, _find, connect
 
-INDEX = "scheduled_jobs_queue"
+WRITES = ("ALTER", "CREATE", "DELETE", "DROP", "INSERT", "UPDATE")
+
+
+def migrations_of(url, **options):
+    return store_class(url).migrations(url, load_settings(**options))
+
+
+def current(url):
+    return migrations_of(url).current()
+
+
+def downgrade(url, to=None):
+    return migrations_of(url).downgrade(to)
+
+
+def restore(url, revision):
+    """Fill an empty database with what a release recorded."""
+    migrate.upgrade(url, to=revision)
+    record = Path(stored.__file__).with_name(f"format-{revision}.json")
+    stored.restore(url, json.loads(record.read_text()))
+
+
+@contextlib.contextmanager
+def before_each_write(action):
+    """Of any engine in this process."""
+
+    def listener(connection, cursor, statement, *_):
+        if statement.lstrip().startswith(WRITES):
+            action(statement)
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", listener)
+    try:
+        yield
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", listener)
+
+
+def empty(url):
+    drops = [f"DROP TABLE {table}" for table in tables(url)]
+    execute(url, "DROP VIEW IF EXISTS scheduled_jobs_view", *drops)
+
+
+def contents(url):
+    """The rows of each table, in an order of their own."""
+    with connect(url) as connection:
+        return {
+            table: sorted(
+                (row._asdict() for row in connection.exec_driver_sql(f"SELECT * FROM {table}")),
+                key=lambda row: str(row.get("id", row.get("name"))),
+            )
+            for table in tables(url)
+        }
+
+
+def insert(url, table, *rows):
+    with connect(url) as connection:
+        for row in rows:
+            connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
 
 
 def execute(url, *statements):
@@ -18,6 +83,14 @@ def execute(url, *statements):
         for statement in statements:
             result = connection.exec_driver_sql(statement)
         return result.all() if result.returns_rows else None
+
+
+def apply(url, script):
+    """As a client of the database would, which gives % no meaning."""
+    with connect(url) as connection:
+        cursor = connection.connection.cursor()
+        for statement in re.split(r";\n(?:\n|$)", script.partition("\n")[2])[:-1]:
+            cursor.execute(statement)
 
 
 def engine_of(url, **options):
@@ -32,16 +105,45 @@ def tables(url, schema=None):
 
 
 def layout(url, schema=None):
-    """The columns and the indexes of each table."""
+    """The columns and the indexes of each table and view."""
     with connect(url) as connection:
         found = sa.inspect(connection)
         return {
             table: (
-                [(c["name"], str(c["type"])) for c in found.get_columns(table, schema)],
+                sorted((c["name"], str(c["type"])) for c in found.get_columns(table, schema)),
                 sorted(index["name"] for index in found.get_indexes(table, schema)),
             )
-            for table in found.get_table_names(schema)
+            for table in found.get_table_names(schema) + found.get_view_names(schema)
         }
+
+
+def describe_index(index):
+    options = {name: str(value) for name, value in index.get("dialect_options", {}).items()}
+    return (
+        index["name"],
+        index["column_names"],
+        index.get("column_sorting"),
+        index["unique"],
+        options,
+    )
+
+
+def describe(connection):
+    """The tables as the database reports them, with the collations that Alembic overlooks."""
+    inspector = sa.inspect(connection)
+    return {
+        table: (
+            {
+                column["name"]: {**column, "type": column["type"].compile(connection.dialect)}
+                for column in inspector.get_columns(table)
+            },
+            inspector.get_pk_constraint(table),
+            sorted(map(describe_index, inspector.get_indexes(table))),
+            inspector.get_table_options(table) if connection.dialect.name == "mysql" else None,
+        )
+        for table in inspector.get_table_names()
+        if table != VERSION_TABLE
+    }
 
 
 def command(capsys, *words):

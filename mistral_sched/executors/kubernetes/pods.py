@@ -45,6 +45,10 @@ class Marks(NamedTuple):
         return {_JOB: job_id, _DELIVERY: str(delivery), **made} | ({_KEEP: "true"} if keep else {})
 
 
+def deployment_mark(identity: str, prefix: str) -> str:
+    return _hash(f"{identity} {prefix}")[:20]
+
+
 def store_mark(database: str, server: str) -> str:
     return f"{_hash(database)[:12]}/{_hash(server)[:12]}"
 
@@ -95,7 +99,7 @@ class Pod(NamedTuple):
 
     @property
     def hindered(self) -> bool:
-        """If it has not claimed its job, then Kubernetes gave it no chance to."""
+        """If it has not captured its job, then Kubernetes gave it no chance to."""
         return not self.started or self.disrupted or self.deleting
 
 

@@ -14,8 +14,9 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Protocol
 
 import sqlalchemy as sa
@@ -43,18 +44,37 @@ class Server(Protocol):
     timeout: float
     connect_timeout: float
     own_addresses: set[Hashable]
+    cached: Callable[..., Any]
 
     def fileno(self, raw: Any) -> int | None: ...
-    def set_up(self, link: Link) -> None: ...
-    def address(self, connection: sa.Connection) -> Hashable | None: ...
-    def begin(self, link: Link) -> None: ...
-    def translate(self, error: Exception, link: Link | None) -> SchedulerError: ...
+    def set_up(self, conn: Connection) -> None: ...
+    def address(self, raw: Any, url: sa.URL) -> Hashable | None: ...
+    def begin(self, conn: Connection) -> None: ...
+    def translate(self, error: Exception, conn: Connection | None) -> SchedulerError: ...
 
 
-class Link:
+class AnyConnection(Protocol):
+    """What statements are run on: a `Connection` of ours, or a caller's transaction."""
+
+    @property
+    def schemas(self) -> Mapping[str, str]:
+        """Where each table is, if the connection's settings are not ours to choose."""
+
+    def execute(self, statement: sa.Executable, params: Params | None = None) -> Any: ...
+    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows: ...
+    def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any: ...
+    def transaction(self) -> AbstractContextManager[None]: ...
+
+
+class Rollback(Exception):
+    """Undoes a `Connection.transaction()`, and leaves the connection usable."""
+
+
+class Connection:
     """One connection, in autocommit mode. It is opened on first use, by one thread at a time."""
 
     def __init__(self, dialect: Server) -> None:
+        self.schemas: Mapping[str, str] = {}
         self.timeout = dialect.timeout
         self.deadline = math.inf
         self.timed_out = False
@@ -63,6 +83,8 @@ class Link:
         """When the last statement was begun."""
         self.needs_transaction = False
         """Whether its settings hold only within a transaction, as behind a pooler."""
+        self.raw: Any = None
+        """The driver's own connection, once there is one."""
         self._dialect = dialect
         self._driver_error: type[Exception] = dialect.engine.dialect.loaded_dbapi.Error
         self._connection: sa.Connection | None = None
@@ -73,7 +95,7 @@ class Link:
         self._in_transaction = False
 
     @property
-    def connection(self) -> sa.Connection:
+    def sqlalchemy(self) -> sa.Connection:
         return self._connection or self.connect()
 
     def connect(self) -> sa.Connection:
@@ -81,20 +103,16 @@ class Link:
             engine, patience = self._dialect.engine, self._dialect.connect_timeout
             local = self._dialect.embedded
             self._connection = engine.connect() if local else _connect_within(engine, patience)
+            self.raw = self._connection.connection.dbapi_connection
             fd = self._dialect.fileno(self.raw)
             if fd is not None:
                 # A duplicate, because the driver may close its own and the number be reused.
                 self._driver_fd, self._socket = fd, _duplicate(fd)
                 self._selector.register(self._socket, selectors.EVENT_READ)
             self._dialect.set_up(self)
-            if (address := self._dialect.address(self._connection)) is not None:
+            if (address := self._dialect.address(self.raw, engine.url)) is not None:
                 self._dialect.own_addresses.add(address)
         return self._connection
-
-    @property
-    def raw(self) -> Any:
-        """The driver's own connection."""
-        return self.connection.connection.dbapi_connection
 
     def execute(
         self,
@@ -103,7 +121,7 @@ class Link:
         *,
         blocks_for: float = 0,
     ) -> sa.CursorResult[Any]:
-        connection = self.connection
+        connection = self._connection or self.connect()
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout + blocks_for
         try:
@@ -115,7 +133,10 @@ class Link:
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any:
         """Run the driver's own SQL for each row of values, and return the driver's cursor."""
-        cursor = self._cursor = self._cursor or self.raw.cursor()
+        if self._cursor is None:
+            self.connect()
+            self._cursor = self.raw.cursor()
+        cursor = self._cursor
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + self.timeout
         try:
@@ -131,7 +152,7 @@ class Link:
 
     @contextlib.contextmanager
     def bounded(self) -> Iterator[None]:
-        """Apply the timeout to work that goes to `connection` directly."""
+        """Apply the timeout to work that goes to `sqlalchemy` directly."""
         self.deadline = time.monotonic() + self.timeout
         try:
             yield
@@ -141,19 +162,36 @@ class Link:
     def rows(self, statement: sa.Executable | str, params: Params | None = None) -> Rows:
         return self.execute(statement, params).all()
 
+    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+        """The driver's own rows. A flag in them may be 0 or 1.
+
+        SQLAlchemy only compiles the statement, once. Running it too would double the cost.
+        """
+        schemas = self.sqlalchemy.get_execution_options().get("schema_translate_map", {})
+        sql, values = self._dialect.cached(compile_for_driver, statement, *schemas.items())(params)
+        cursor = self.send(sql, [values])
+        try:
+            rows: Rows = cursor.fetchall()
+        except self._driver_error as error:  # SQLite does its work as the rows are read
+            raise sa.exc.DBAPIError.instance(None, None, error, self._driver_error) from None
+        return rows
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """Joins an open transaction. There is no rollback: a link that raised is closed."""
+        """Joins an open transaction. Any error but `Rollback` ends it by closing the connection."""
         if self._in_transaction:
             yield
             return
         self._dialect.begin(self)
-        self._in_transaction = True
-        yield
+        self._in_transaction, end = True, "COMMIT"
+        try:
+            yield
+        except Rollback:
+            end = "ROLLBACK"
         self._in_transaction = False
-        self.execute("COMMIT")
+        self.execute(end)
 
-    def readable(self, timeout: float = 0) -> bool:
+    def readable(self, timeout: float) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))
 
     def keep_alive(self) -> None:
@@ -168,7 +206,8 @@ class Link:
 
     def was_closed(self) -> bool:
         """One that answered a moment ago is not looked at, which would cost a thread switch."""
-        return time.monotonic() - self.used_at > _FRESH and self.readable()
+        is_fresh = time.monotonic() - self.used_at <= _FRESH
+        return not (is_fresh or self._socket is None) and bool(self._selector.select(0))
 
     def interrupt(self) -> None:
         """Make the call in progress fail. Any thread may do this."""
@@ -194,6 +233,34 @@ class Link:
             if os.path.sameopenfile(self._driver_fd, self._socket.fileno()):
                 os.dup2(nothing.fileno(), self._driver_fd, inheritable=False)
         self._socket.close()
+
+
+def compile_for_driver(
+    server: Server, statement: Any, *schemas: tuple[str | None, str]
+) -> Callable[[Params | None], tuple[str, Any]]:
+    """Return what turns parameters into the driver's own SQL and values."""
+    dialect = server.engine.dialect
+    compiled = statement.compile(
+        dialect=dialect, schema_translate_map=dict(schemas), render_schema_translate=bool(schemas)
+    )
+    converters = {
+        name: convert
+        for parameter, name in compiled.bind_names.items()
+        if (convert := parameter.type.dialect_impl(dialect).bind_processor(dialect))
+    }
+
+    def bind(params: Params | None) -> tuple[str, Any]:
+        if compiled.post_compile_params:  # a list takes a placeholder for each of its items
+            expanded = compiled.construct_expanded_state(params)
+            sql, values, order = expanded.statement, expanded.parameters, expanded.positiontup
+        else:
+            sql, order = compiled.string, compiled.positiontup
+            values = compiled.construct_params(params)
+        for name, convert in converters.items():
+            values[name] = convert(values[name])
+        return sql, tuple(map(values.get, order)) if compiled.positional else values
+
+    return bind
 
 
 def _connect_within(engine: sa.Engine, timeout: float) -> sa.Connection:
@@ -225,13 +292,13 @@ def _duplicate(fd: int) -> socket.socket:
 
 
 class Pool(ForkAware):
-    """At most `size` links, with a watchdog thread for as long as any is open."""
+    """At most `size` connections, with a watchdog thread for as long as any is open."""
 
     def __init__(self, dialect: Server, size: int) -> None:
         self._dialect = dialect
         self._size = size
         self._timeout = dialect.timeout
-        self._inherited: list[Link] = []
+        self._inherited: list[Connection] = []
         self._reset()
         self._watch_forks()
 
@@ -239,35 +306,36 @@ class Pool(ForkAware):
         self._lock = threading.Lock()
         self._freed = threading.Condition(self._lock)
         self._emptied = threading.Condition(self._lock)
-        self._idle: list[Link] = []
-        self._busy: set[Link] = set()
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
         self._watched = False
         self._paused = False
 
-    def acquire(self) -> Link:
+    def acquire(self) -> Connection:
         with self._lock:
-            if not (self._has_room() or self._freed.wait_for(self._has_room, self._timeout)):
+            is_full = len(self._busy) >= self._size or self._paused
+            if is_full and not self._freed.wait_for(self._has_room, self._timeout):
                 raise TimeoutError(f"no connection came free in {self._timeout:g} s")
             while self._idle and self._idle[-1].was_closed():
                 self._idle.pop().close()
-            link = self._idle.pop() if self._idle else Link(self._dialect)
+            conn = self._idle.pop() if self._idle else Connection(self._dialect)
             if not self._watched:
                 threading.Thread(
                     target=self._watch, name="mistral_sched-watchdog", daemon=True
                 ).start()
                 self._watched = True
-            self._busy.add(link)
-            return link
+            self._busy.add(conn)
+            return conn
 
-    def release(self, link: Link, *, reusable: bool) -> None:
+    def release(self, conn: Connection, *, reusable: bool) -> None:
         with self._lock:
-            self._busy.discard(link)
+            self._busy.discard(conn)
             self._freed.notify()
             if reusable:
-                link.used_at = time.monotonic()
-                self._idle.append(link)
+                conn.used_at = time.monotonic()
+                self._idle.append(conn)
             else:
-                link.close()
+                conn.close()
             if self._paused:
                 self._emptied.notify_all()
 
@@ -285,10 +353,10 @@ class Pool(ForkAware):
             while self._busy or self._idle:
                 self._emptied.wait(min(self._timeout / 10, 1))
                 now = time.monotonic()
-                for link in self._busy:
-                    if now > link.deadline:
-                        link.timed_out = True
-                        link.interrupt()
+                for conn in self._busy:
+                    if now > conn.deadline:
+                        conn.timed_out = True
+                        conn.interrupt()
                 while self._idle and now - self._idle[0].used_at > MAX_IDLE:
                     self._idle.pop(0).close()
             self._watched = False
@@ -306,7 +374,7 @@ class Pool(ForkAware):
             self._freed.notify_all()
 
     def _after_fork_in_child(self) -> None:
-        for link in (*self._idle, *self._busy):
-            link.disown()
-            self._inherited.append(link)  # kept, so that no finalizer ever runs
+        for conn in (*self._idle, *self._busy):
+            conn.disown()
+            self._inherited.append(conn)  # kept, so that no finalizer ever runs
         self._reset()

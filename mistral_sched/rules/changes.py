@@ -1,0 +1,41 @@
+"""What a user's request does to a job. Each rule gives None for a job that it does not concern."""
+
+from __future__ import annotations
+
+from mistral_sched.config.settings import Settings
+from mistral_sched.records import FAILED, Edit, Job, State
+from mistral_sched.rules import states
+from mistral_sched.rules.outcomes import record_of
+
+_CLEAN_SLATE = {
+    **dict.fromkeys(("crashes", "failures", "postponed"), 0),
+    **dict.fromkeys(("error", "failed_at", "progress", "tried_by")),
+    "cancelled": False,
+}
+
+
+def cancel(job: Job, now: float, settings: Settings) -> Edit | None:
+    """A waiting job is removed. A running one is marked, so that it stops for good."""
+    if job.tick or job.state in FAILED:
+        return None
+    if job.running:
+        return None if job.cancelled else Edit(job, {"cancelled": True})
+    return Edit(job, None, record_of(job, "cancelled", now, settings))
+
+
+def reschedule(job: Job, run_at: float) -> Edit | None:
+    """The job loses its owner, whose timer is now wrong, and any slot of its limit.
+
+    The new token makes every edit that was based on the old time miss.
+    """
+    if job.tick or job.state in FAILED or job.running or job.cancelled:
+        return None
+    state = states.past_key(job) if job.state in (State.READY, State.HELD_LIMIT) else job.state
+    return Edit(job, {"run_at": run_at, "state": state, "owner": None, "token": job.token + 1})
+
+
+def retry(job: Job, now: float) -> Edit | None:
+    """A failed job is due now, with a clean slate. Only `attempt` goes on counting."""
+    if job.tick or job.state not in FAILED:
+        return None
+    return Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), "run_at": now})
