@@ -411,7 +411,9 @@ class Scheduler(ForkAware):
         if any(edit.record for edit in edits):
             self.results.note_ended()
         released = holds.release_after(self.store, waited, certain=certain)
-        waiting = [e.job.update(e.changes) for e in edits if e.changes and not e.job.running]
+        # A rule gives all its jobs one due time, so one of each queue and state is enough to tell.
+        kinds = {(e.job.queue, e.changes.get("state")): e for e in edits if e.changes}
+        waiting = [e.job.changed(e.changes or {}) for e in kinds.values() if not e.job.running]
         self._notify_jobs_available(waiting + released)
 
     def _tell_to_stop(self) -> None:

@@ -20,13 +20,18 @@ from mistral_sched.config.settings import Settings
 from mistral_sched.errors import ConfigError, InvalidJob, SchemaError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.legacy.table import HAS_NO_OPTIONS, InSeconds, LegacyTable, Move, legacy_table
-from mistral_sched.records import FAILED, NOT_FAILED, Call, Edit, Job, Node, Roster, State, Timer
+from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, Node, Roster, State, Timer
 from mistral_sched.stores.base import Overdue, Store, Transaction, Unowned, Urgent
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, writes
 from mistral_sched.stores.sql.dialects.base import Change, Dialect, Expression, Statement
 from mistral_sched.stores.sql.pool import AnyConnection, Connection
-from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, COLUMNS, Source, read_jobs, unless_large
+from mistral_sched.stores.sql.rows import (
+    COLUMNS,
+    Source,
+    captured_columns,
+    read_jobs,
+)
 from mistral_sched.stores.sql.schema import history, jobs, nodes
 from mistral_sched.stores.sql.store import SqlStore
 
@@ -238,11 +243,10 @@ class LegacyStore(TwoTableStore):
         return sorted(captured, key=lambda job: (job.run_at, job.id))
 
     def _capture(self, dialect: Dialect) -> Statement:
-        legacy, columns = self._legacy, self._source.columns
+        legacy = self._legacy
         # Our estimate of the time finds the rows; the store's own clock decides.
         is_due = (legacy.due <= self._utc_now) & (legacy.run_at <= self._db.now)
-        call = unless_large([columns[name] for name in Call._fields], dialect.length)
-        fields = [*(columns[name] for name in BRIEF_COLUMNS[1:-1]), *call]
+        fields = captured_columns(self._source, dialect.length)
         values = {"processing": True, "updated_at": self._utc_now}
         where = ~self._calls.c.processing & is_due
         return dialect.changer(Change(self._calls, where, values, fields, [legacy.due]))

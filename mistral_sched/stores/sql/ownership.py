@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from mistral_sched.controls import MAX_PRIORITY
-from mistral_sched.records import Call, State, Timer
+from mistral_sched.records import State, Timer
 from mistral_sched.stores.base import Overdue, Unowned, Urgent
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.conditions import CAPTURED, ME, MINE, READY, WAITING, number, seconds
@@ -20,7 +20,7 @@ from mistral_sched.stores.sql.dialects.base import (
     force_index,
 )
 from mistral_sched.stores.sql.pool import Rows
-from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, unless_large
+from mistral_sched.stores.sql.rows import JOBS, captured_columns
 from mistral_sched.stores.sql.schema import jobs
 
 _TIMER = [*jobs.c["id", "run_at", "crashes", "priority", "tick"]]
@@ -46,7 +46,7 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     due = jobs.c.run_at - seconds("ahead") <= now
     is_new = sa.case((WAITING, number(1)), else_=number(0))
     captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
-    fields = [*jobs.c[BRIEF_COLUMNS[1:-1]], *unless_large([*jobs.c[Call._fields]], dialect.length)]
+    fields = captured_columns(JOBS, dialect.length)
     anyones = when.unindexed_state(number(State.READY)) & (WAITING | MINE)
     held = MINE & CAPTURED & (jobs.c.token == sa.bindparam("old_token"))
     timers = (

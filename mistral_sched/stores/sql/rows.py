@@ -16,14 +16,14 @@ from mistral_sched.stores.sql.dialects.base import Expression
 from mistral_sched.stores.sql.pool import Rows
 from mistral_sched.stores.sql.schema import jobs
 
-_TEXTS = ("error", "progress")
-_FIELDS = [field.name for field in dataclasses.fields(Job) if field.name not in ("call", *_TEXTS)]
-_CALL, _AFTER_CALL = len(_FIELDS), len(_FIELDS) + len(Call._fields)
+_FIELDS = ["func_name" if f.name == "call" else f.name for f in dataclasses.fields(Job)]
 _STATES = {int(state): state for state in State}
 
-COLUMNS = (*_FIELDS, *Call._fields, *_TEXTS)
-"""Those of a whole job. The large ones come last, and a row may stop short of them."""
-BRIEF_COLUMNS = COLUMNS[: _CALL + 1]
+BRIEF_COLUMNS = tuple(_FIELDS[:-2])
+"""In the order of `Job`'s fields, so that a row can be passed to it."""
+COLUMNS = (*BRIEF_COLUMNS, *Call._fields[1:], *_FIELDS[-2:])
+"""Those of a whole job. A row may stop before the rest of the call, or before the last two."""
+_BRIEF = len(BRIEF_COLUMNS)
 
 _USUAL = ("id", "run_at", "key", "owner", "captured_at", "token", "attempt", *Call._fields)
 _UNUSUAL = tuple(name for name in COLUMNS if name not in _USUAL)
@@ -63,27 +63,32 @@ def rows_of(new: Sequence[Job]) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]
 
 def read_jobs(rows: Rows) -> list[Job]:
     """Every job pays for this at its capture, so it calls as little as it can."""
-    found, new = [], tuple.__new__
-    for row in rows:
-        call = row[_CALL:_AFTER_CALL]
-        if len(call) == 1:
-            call = (*call, None, UNREAD, None, None)
-        elif call[-1] is not None:
-            call = (*call[:-1], Secret(call[-1]))
-        job = Job(row[0], row[1], new(Call, call), *row[2:_CALL], *row[_AFTER_CALL:])
+    found = [Job(*row[:_BRIEF]) for row in rows]
+    if rows and len(rows[0]) == _BRIEF:
+        unread = {name: Call(name, None, UNREAD, None, None) for name in {row[2] for row in rows}}
+        for job, row in zip(found, rows, strict=True):
+            job.call = unread[row[2]]
+    else:
+        for job, row in zip(found, rows, strict=True):
+            factory_name, arguments, serializers, context = row[_BRIEF : _BRIEF + 4]
+            call = (row[2], factory_name, arguments, serializers, context and Secret(context))
+            job.call = tuple.__new__(Call, call)
+            if len(row) == len(COLUMNS):
+                job.error, job.progress = row[-2:]
+    for job in found:
         job.state = _STATES[job.state]
         if job.serial is not False:  # only PostgreSQL has real booleans
             job.serial, job.cancelled, job.tick = job.serial == 1, job.cancelled == 1, job.tick == 1
-        if isinstance(job.limit_name, bytes):
+        if job.limit_name and isinstance(job.limit_name, bytes):
             job.limit_name = job.limit_name.decode()
-        found.append(job)
     return found
 
 
-def unless_large(call: Sequence[Expression], length: Callable[..., Expression]) -> list[Expression]:
-    """The columns of a `Call`, with the arguments and the context left unread if they are large."""
-    func_name, factory_name, arguments, serializers, context = call
+def captured_columns(source: Source, length: Callable[..., Expression]) -> list[Expression]:
+    """What a capture returns after the id. Large arguments and contexts are left unread."""
+    columns = {name: source.columns[name] for name in COLUMNS[1:-2]}
+    arguments, context = columns["arguments"], columns["context"]
     size = sa.func.coalesce(length(arguments), 0) + sa.func.coalesce(length(context), 0)
-    small = size <= LARGE_CALL
-    arguments = sa.case((small, arguments), else_=UNREAD)
-    return [func_name, factory_name, arguments, serializers, sa.case((small, context))]
+    columns["arguments"] = sa.case((size <= LARGE_CALL, arguments), else_=UNREAD)
+    columns["context"] = sa.case((size <= LARGE_CALL, context))
+    return [*columns.values()]

@@ -126,8 +126,9 @@ def edit_jobs(
     ids, records = [edit.job.id for edit in edits], [edit.record for edit in edits]
     values = {"old_token": [edit.job.token for edit in edits]}
     changes = [edit.changes for edit in edits if edit.changes]
+    alike = names and all_alike(changes)
     for name in names or ():
-        column = [each[name] for each in changes]
+        column = [changes[0][name]] * len(ids) if alike else [each[name] for each in changes]
         values[f"new_{name}"] = list(map(int, column)) if name == "state" else column
     varying = tuple(name for name, column in values.items() if not all_alike(column))
     params: dict[str, Any] = {n: column[0] for n, column in values.items() if n not in varying}
