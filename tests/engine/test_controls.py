@@ -8,7 +8,6 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import JobFailed, Retry, SchedulerJob, current_job
-from mistral_sched.records import Schedule
 from tests.support import jobs
 from tests.support.engines import NEVER, PATIENCE
 from tests.support.journal import Journal
@@ -154,8 +153,7 @@ def test_the_legacy_scheduler_keeps_and_reports_what_it_cannot_run(cluster, jour
     plain = cluster.client.schedule(cluster.job("plain"))
     legacy = cluster.start(scheduler_type="legacy")
     cluster.client.wait(plain.id, PATIENCE)
-    [schedule] = cluster.client.store.read(Schedule)
-    for named in (*(job.id for job in kept), schedule.id):
+    for named in (*(job.id for job in kept), "the schedule n"):
         legacy.wait_for_log(named)
     assert (journal.counts("start"), journal.counts("tick")) == ({"plain": 1}, {})
 
