@@ -136,6 +136,8 @@ async def test_a_job_joins_an_async_transaction(db):
             assert await scheduler.reschedule(later.id, 0, session=session)
             dropped = await scheduler.schedule(noting("cancelled"), session=session)
             assert await scheduler.cancel(dropped.id, session=session)
+            await scheduler.schedule_many([noting("group", key="group")] * 2, session=session)
+            assert await scheduler.cancel_all(key="group", session=session) == 2
         async with db.begin() as connection:
             serial = [noting(name, key="chat-\N{GRINNING FACE}", serial=True) for name in "ab"]
             await scheduler.schedule_many(serial, session=connection)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,10 +83,9 @@ class Transactions:
         if (schemas := adapter.info.get(self._info_key)) is None:
             schemas = adapter.info[self._info_key] = self._check(adapter)
         joined = Joined(adapter, table, schemas)
-        if not latest:
-            return joined
-        dialect.catch_up(joined, self._db.for_caller)
-        return joined._replace(prepare=dialect.on_latest_rows)
+        if latest:
+            dialect.catch_up(joined, self._db.for_caller)
+        return joined._replace(prepare=functools.partial(dialect.in_callers_transaction, latest))
 
     def note_inserted(self, adapter: Adapter, new: Sequence[Job]) -> None:
         if (transaction := adapter.current()) is not None:

@@ -282,8 +282,8 @@ class Dialect(abc.ABC):
     def catch_up(self, conn: AnyConnection, on_own: OnOwnConnection) -> None:  # noqa: B027
         """Wait until the connection's server has every earlier commit."""
 
-    def on_latest_rows(self, statement: Query) -> sa.Executable:
-        """Where possible, let a write or a read reach rows newer than the caller's snapshot."""
+    def in_callers_transaction(self, latest: bool, statement: Query) -> sa.Executable:
+        """Make it suit any driver. With `latest`, let it reach rows newer than the snapshot."""
         return cast(sa.Executable, statement)
 
     # Expressions.

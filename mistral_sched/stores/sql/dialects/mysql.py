@@ -11,6 +11,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql import visitors
 
 from mistral_sched.batches import batched
 from mistral_sched.errors import ConfigError, InvalidJob
@@ -133,10 +134,11 @@ class MySQL(Dialect):
         if self._galera:
             server.wait_for_commit(conn, on_own(server.last_commit), self.timeout)
 
-    def on_latest_rows(self, statement: Query) -> sa.Executable:
-        if isinstance(statement, sa.Select):  # only a read that locks looks past the snapshot
+    def in_callers_transaction(self, latest: bool, statement: Query) -> sa.Executable:
+        statement = self.cached(_with_ids_expanded, statement)
+        if latest and isinstance(statement, sa.Select):  # only a locking read passes the snapshot
             statement = statement.with_for_update()
-        return _PastSnapshot(statement) if self._checks_snapshots else statement
+        return _PastSnapshot(statement) if latest and self._checks_snapshots else statement
 
     def server_time(self) -> Expression:
         return self.epoch(sa.literal_column("UTC_TIMESTAMP(6)"))
@@ -287,6 +289,15 @@ class MySQL(Dialect):
             f"DELETE {name} FROM {name} {_BY_PRIMARY_KEY} WHERE id IN :ids AND {other} <=> {other}"
         )
         return sa.text(delete)
+
+
+def _with_ids_expanded(_: Dialect, statement: Query) -> Query:
+    """PyMySQL writes out a list, but aiomysql refuses one."""
+
+    def expand(parameter: sa.BindParameter[Any]) -> None:
+        parameter.expanding |= parameter.key == "ids"
+
+    return visitors.cloned_traverse(statement, {}, {"bindparam": expand})
 
 
 def _as_expression(value: Any) -> Expression:
