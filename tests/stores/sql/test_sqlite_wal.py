@@ -62,6 +62,21 @@ def test_the_log_stays_small_and_nobody_can_commit_during_a_checkpoint(db, file,
     assert rival.execute("SELECT count(*) FROM blobs").fetchall() == [(30,)]
 
 
+def test_a_log_that_the_host_has_restarted_is_not_taken_for_full(db, file, rival):
+    db.for_caller(lambda conn: write(conn, sqlite_file.MAX_LOG + 10_000))
+    rival.execute("INSERT INTO blobs VALUES (1)")
+    assert log_size(file) > sqlite_file.MAX_LOG
+
+    statements = []
+    sa.event.listen(db.dialect.engine, "before_cursor_execute", lambda *a: statements.append(a[2]))
+    checkpointed = []
+    for _ in range(sqlite_file.MAX_LOG // ROW):
+        db.for_caller(write)
+        checkpointed.append(any("wal_checkpoint" in statement for statement in statements))
+
+    assert checkpointed == [False] * 7 + [True]
+
+
 def test_a_busy_lock_puts_the_checkpoint_off_and_costs_the_write_nothing(db, file, rival):
     def write_and_lose_the_lock(conn):
         write(conn, 2 * sqlite_file.MAX_LOG)

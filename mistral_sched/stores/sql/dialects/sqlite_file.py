@@ -19,6 +19,7 @@ LOG = logging.getLogger(__name__)
 MAX_LOG = 4_000_000
 """In bytes. It is just under the 1,000 pages at which the host's connections make a checkpoint."""
 _LOOK_EVERY = 0.002
+_HEADER, _FRAME_HEADER = 32, 24
 # The file holds arguments and request contexts. SQLite gives its side files the same permissions,
 # as we do the pipes.
 _OWNER_ONLY = 0o600
@@ -73,7 +74,7 @@ class Checkpoints:
 
     def set_up(self, conn: Connection) -> None:
         conn.execute("PRAGMA wal_autocheckpoint = 0").close()
-        # The file shrinks to this when the log restarts, so a larger file means a full log.
+        # The file shrinks to this when we restart the log, so its size mostly shows a full one.
         conn.execute(f"PRAGMA journal_size_limit = {MAX_LOG}").close()
         self._log = Path(f"{conn.rows('PRAGMA database_list')[0][2]}-wal")
 
@@ -86,12 +87,23 @@ class Checkpoints:
             return
         self._changes[conn] = changes
         try:
-            if self._log.stat().st_size > MAX_LOG:
+            if self._log.stat().st_size > MAX_LOG and self._is_full():
                 self._make(conn)
         except DRIVER_ERRORS as error:
             LOG.debug("A checkpoint is put off: %s", error)
         else:
             self._look_at = time.monotonic() + _LOOK_EVERY
+
+    def _is_full(self) -> bool:
+        """A host's connection restarts the log without shrinking its file.
+
+        A frame is in use if it has the header's salt. See https://sqlite.org/fileformat.html.
+        """
+        with self._log.open("rb", buffering=0) as log:  # SQLite keeps no lock on this file
+            header = log.read(_HEADER)
+            frame = _FRAME_HEADER + int.from_bytes(header[8:12], "big")
+            log.seek(MAX_LOG - (MAX_LOG - _HEADER) % frame)
+            return log.read(_FRAME_HEADER)[8:16] == header[16:24]
 
     def _make(self, conn: Connection) -> None:
         """It takes two connections, because one that is in a transaction cannot checkpoint.
