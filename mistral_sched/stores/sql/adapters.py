@@ -24,6 +24,7 @@ from mistral_sched.stores.sql.pool import Params
 LOG = logging.getLogger(__name__)
 
 _THREAD = "mistral_sched-commits"
+_EVENTS = ("commit", "commit_twophase")
 _LINGER = 0.1
 _CATCH_UP = 1.0
 _STREAM_PAUSE = 0.015
@@ -132,19 +133,19 @@ class CommitWatcher(ForkAware):
 
     def _after_fork_in_child(self) -> None:
         self._changed = threading.Condition()
-        self._hooked: weakref.WeakSet[sa.Connection] = weakref.WeakSet()
+        self._hooked = {event: weakref.WeakSet[sa.Connection]() for event in _EVENTS}
         # A transaction that rolls back is simply forgotten.
         self._open: weakref.WeakKeyDictionary[Any, list[Callback]] = weakref.WeakKeyDictionary()
         self._committing: list[tuple[sa.Transaction, list[Callback]]] = []
         self._watched = False
 
     def add(self, connection: sa.Connection, transaction: sa.Transaction, call: Callback) -> None:
+        event = _EVENTS[isinstance(transaction, sa.TwoPhaseTransaction)]
         with self._changed:
             self._open.setdefault(transaction, []).append(call)
-            if connection not in self._hooked:
-                self._hooked.add(connection)
-                sa.event.listen(connection, "commit", self._on_commit)
-                sa.event.listen(connection, "commit_twophase", self._on_commit)
+            if connection not in self._hooked[event]:
+                self._hooked[event].add(connection)
+                sa.event.listen(connection, event, self._on_commit)
 
     def catch_up(self) -> None:
         """Give the callbacks of ended transactions a moment, so that callers read their effects."""

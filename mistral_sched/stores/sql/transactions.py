@@ -82,10 +82,10 @@ class Transactions:
         adapter, dialect = self.adapt(tx), self._db.dialect
         if (schemas := adapter.info.get(self._info_key)) is None:
             schemas = adapter.info[self._info_key] = self._check(adapter)
-        joined = Joined(adapter, table, schemas)
         if latest:
-            dialect.catch_up(joined, self._db.for_caller)
-        return joined._replace(prepare=functools.partial(dialect.in_callers_transaction, latest))
+            dialect.catch_up(Joined(adapter, table, schemas), self._db.for_caller)
+        prepare = functools.partial(dialect.in_callers_transaction, latest)
+        return Joined(adapter, table, schemas, prepare)
 
     def note_inserted(self, adapter: Adapter, new: Sequence[Job]) -> None:
         if (transaction := adapter.current()) is not None:
