@@ -128,10 +128,10 @@ class _Mover:
     def job(self, item: Item) -> Txn:
         job_id, old = last_part(item.key), _named(_JOB, json.loads(item.value))
         call_key, short_call = f"{self._keys.base}call/{job_id}", old.pop("call")
-        call = Call(old.pop("func_name"), *(short_call or self._long_call(call_key)))
+        old |= zip(Call._fields[1:], short_call or self._long_call(call_key), strict=True)
         state = _STATES.get(old.pop("shelf"), State.READY)
         options, columns = _split_controls(old.pop("controls"))
-        job = Job(job_id, call=call, options=options, state=state, token=old["attempt"], **old)
+        job = Job(job_id, options=options, state=state, token=old["attempt"], **old)
         # No engine is live, so no job keeps its owner, and one that was running has crashed.
         job.crashes += job.running
         job.owner = job.captured_at = None
@@ -246,7 +246,7 @@ def _split_controls(text: str | None) -> tuple[str | None, dict[str, Any]]:
 def _with_schedule(job: Job) -> Job:
     """A run named its schedule in a header. It had no request context."""
     try:
-        context = json.loads(job.call.context or "")
+        context = json.loads(job.context or "")
         name = context[_HEADERS].pop(_SCHEDULE_HEADER)
         old_id = (_SCHEDULE_PREFIX + hashlib.sha256(name.encode()).hexdigest())[:36]
     except _UNREADABLE:

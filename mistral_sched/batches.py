@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+Columns = dict[str, list[Any]]
+"""Rows, as the values of each column."""
 
 
 def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -14,7 +16,7 @@ def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def transposed(rows: Iterable[Iterable[T]], width: int) -> list[list[T]]:
+def transposed(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> Columns:
     """Not `zip(*rows)`, whose iterator for each row would keep the garbage collector busy."""
-    values = list(itertools.chain.from_iterable(rows))
-    return [values[place::width] for place in range(width)]
+    values, width = list(itertools.chain.from_iterable(rows)), len(names)
+    return {name: values[place::width] for place, name in enumerate(names)}

@@ -32,7 +32,7 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
-from mistral_sched.records import Call, Failure
+from mistral_sched.records import Failure, Job
 from mistral_sched.rules.outcomes import keep_for
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import uncommitted
@@ -172,13 +172,13 @@ class _Server:
             os.killpg(0, signal.SIGKILL)
         self._requests.put(None)
 
-    def _load_main_for(self, call: Call) -> Failure | None:
+    def _load_main_for(self, job: Job) -> Failure | None:
         try:
-            if _MAIN in f"{call.func_name}{call.factory_name}{call.serializers}":
+            if _MAIN in f"{job.func_name}{job.factory_name}{job.serializers}":
                 self._load_main()
         except (Exception, SystemExit) as error:
             return Failure(
-                f"cannot load {call.func_name}: {error!r}", started=False, unloadable=True
+                f"cannot load {job.func_name}: {error!r}", started=False, unloadable=True
             )
         return None
 
@@ -192,13 +192,13 @@ class _Server:
         self._headers.current = start.headers
         uncommitted.watch()
         attempt = Attempt(
-            job.id, job.call.func_name, job.queue, job.attempt, start.lateness, start.headers
+            job.id, job.func_name, job.queue, job.attempt, start.lateness, start.headers
         )
         leave = self._listeners.enter(attempt)
         current.active.set(current_job)
         threads = threading.enumerate()
         self._family.begin_attempt()
-        failure = self._load_main_for(job.call) or self._invoker.invoke(job.call, state)
+        failure = self._load_main_for(job) or self._invoker.invoke(state)
         attempt.exception = raised = getattr(failure, "exception", None)
         if isinstance(failure, Raised) and state.completing:
             state.note_error(failure.exception, self.scheduler.store)

@@ -34,7 +34,7 @@ class Secret(str):
 
 
 class Call(NamedTuple):
-    """What a job calls. The last three fields are JSON."""
+    """What a job calls, in the order of `Job` and `Schedule`. The last three fields are JSON."""
 
     func_name: str
     factory_name: str | None
@@ -70,7 +70,11 @@ class Job:
 
     id: str
     run_at: float
-    call: Call
+    func_name: str
+    factory_name: str | None = None
+    arguments: str | None = None
+    serializers: str | None = None
+    context: Secret | None = None
     key: str | None = None
     options: str | None = None
     """`Options` as JSON, so that a corrupt one fails its own job and not a whole batch."""
@@ -107,6 +111,12 @@ class Job:
     progress: str | None = None
 
     @property
+    def call(self) -> Call:
+        return Call(
+            self.func_name, self.factory_name, self.arguments, self.serializers, self.context
+        )
+
+    @property
     def running(self) -> bool:
         return self.captured_at is not None
 
@@ -126,22 +136,16 @@ class Job:
     def update(self, changes: Mapping[str, Any]) -> Job:
         """As `changed`, but in place."""
         for name, value in changes.items():
-            if name in _CALL_FIELDS:
-                self.call = self.call._replace(**{name: value})
-            else:
-                setattr(self, name, value)
+            setattr(self, name, value)
         return self
 
 
-_CALL_FIELDS = frozenset(Call._fields)
 _job_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Job)))
 
 
-class Edit(NamedTuple):
-    """A write to a job, made only if its `version` is still the one that was read.
-
-    Unless it removes the job, it also requires `cancelled` to be unchanged.
-    """
+@dataclasses.dataclass(slots=True)
+class Edit:
+    """A write to a job, which a store makes only if it `applies`."""
 
     job: Job
     changes: Mapping[str, Any] | None
@@ -149,6 +153,17 @@ class Edit(NamedTuple):
     record: Finished | None = None
     inserts: Sequence[Job] = ()
     """The record and these jobs are written with the edit, or not at all."""
+
+    def applies(self, stored: Job) -> bool:
+        """Whether the job is still as it was read. A removal does not mind a cancel."""
+        if stored.version != self.job.version:
+            return False
+        return self.changes is None or stored.cancelled == self.job.cancelled
+
+    @property
+    def result(self) -> Job:
+        """The job as the edit leaves it, or as it was if it is removed."""
+        return self.job.changed(self.changes or {})
 
 
 class Timer(NamedTuple):

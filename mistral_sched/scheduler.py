@@ -215,25 +215,24 @@ class Scheduler(ForkAware):
         context = None
         if self.context is not None or self.listeners.listeners:
             context = self._encoder.save_context(self.listeners.headers())
-        calls, new = [], []
+        new: list[Job] = []
+        index = 0
         try:
-            for job in jobs:
-                calls.append(encode(job, context))
+            for index in range(len(jobs)):
+                new.append(encode(jobs[index], context))
             # Where heartbeats keep the clock, a job's successor need not wait for a reading.
             engine = self._engine
             clock.sync(math.inf if engine and engine.keeps_clock else _CLOCK_SYNC_AGE)
             # Delays count from the call, not from whenever connecting and encoding were done.
             elapsed = clock.local.monotonic() - called_at
             earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
-            for job_id, job, call in zip(new_ids(len(jobs)), jobs, calls, strict=True):
-                key, columns = check_key(job.key), columns_of(job)
-                row = Job(job_id, due_time(job, earliest, latest), call, key, *columns)
-                if key is not None or row.limit_name is not None:  # nothing else holds a job
+            for index, job_id in enumerate(new_ids(len(jobs))):
+                row = new[index]
+                row.id, row.run_at = job_id, due_time(jobs[index], earliest, latest)
+                if row.key is not None or row.limit_name is not None:  # nothing else holds a job
                     row.state = states.on_arrival(row)
-                new.append(row)
         except InvalidJob as error:
-            all_encoded = len(calls) == len(jobs)
-            error.index = len(new) if all_encoded else len(calls)
+            error.index = index
             raise
         return new
 
@@ -413,7 +412,7 @@ class Scheduler(ForkAware):
         released = holds.release_after(self.store, waited, certain=certain)
         # A rule gives all its jobs one due time, so one of each queue and state is enough to tell.
         kinds = {(e.job.queue, e.changes.get("state")): e for e in edits if e.changes}
-        waiting = [e.job.changed(e.changes or {}) for e in kinds.values() if not e.job.running]
+        waiting = [e.result for e in kinds.values() if not e.job.running]
         self._notify_jobs_available(waiting + released)
 
     def _tell_to_stop(self) -> None:
@@ -440,11 +439,11 @@ class Scheduler(ForkAware):
         `catch_up`, ticks that were missed make one run, and without it none. The runs carry no
         request context.
         """
-        call = self._encoder.encode(job, None)
+        run = self._encoder.encode(job, None)
         if job.run_after or job.run_at is not None:
             raise InvalidJob("a recurring job is timed by cron or every; drop run_after and run_at")
         times = check_times(cron, every, timezone, catch_up)
-        each_run: tuple[Any, ...] = (*call, check_key(job.key), *columns_of(job))
+        each_run: tuple[Any, ...] = (*run.call, run.key, *columns_of(job))
         schedule = Schedule(check_name(name), new_ids(1)[0], *times, *each_run)
         self.store.clock.sync(0)
         if tick := schedules.put(self.store, schedule, self.store.clock.latest()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from datetime import datetime, timezone
 from typing import Any
@@ -24,6 +25,7 @@ IN_STATE: dict[public.State | None, Filter] = {
     "failed": Filter(states=FAILED),
 }
 _LAST_DATETIME = 253402300799.0
+_due_at = functools.lru_cache(1)(datetime.fromtimestamp)  # the jobs of one call often share it
 
 
 def get_job(store: Store, job_id: str) -> StoredJob | None:
@@ -32,8 +34,10 @@ def get_job(store: Store, job_id: str) -> StoredJob | None:
 
 def scheduled_job(job: Job) -> StoredJob:
     """What was asked for, whatever has become of the job since."""
-    run_at = datetime.fromtimestamp(job.run_at, timezone.utc)
-    view = StoredJob(job.id, "waiting", run_at, 0, job.key, *job.call[:3])
+    run_at = _due_at(job.run_at, timezone.utc)
+    view = StoredJob(
+        job.id, "waiting", run_at, 0, job.key, job.func_name, job.factory_name, job.arguments
+    )
     view.queue, view.priority, view.serial = job.queue, job.priority, job.serial
     if job.limit_name is not None:
         view.limit = _limit(job)

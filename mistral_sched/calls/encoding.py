@@ -13,9 +13,10 @@ from mistral_sched import awaiting, typed
 from mistral_sched.calls import envelope
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
+from mistral_sched.controls import columns_of
 from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
-from mistral_sched.records import Call, Secret
+from mistral_sched.records import Job, Secret
 from mistral_sched.typed import by_pydantic
 from mistral_sched.typed.values import MAX_DEPTH, SURROGATE_PAIR, to_text
 
@@ -60,7 +61,8 @@ class Encoder:
             raise InvalidJob(f"the request context {reason}") from None
         return envelope.dump(saved, headers)
 
-    def encode(self, job: SchedulerJob, context: Secret | None) -> Call:
+    def encode(self, job: SchedulerJob, context: Secret | None) -> Job:
+        """Check all but its due time. The caller gives it that, and an id."""
         if not isinstance(job, SchedulerJob):
             raise InvalidJob(f"expected a SchedulerJob, not {type(job).__name__}")
         try:
@@ -92,9 +94,8 @@ class Encoder:
         if serializers or path.startswith(MAIN_PREFIXES):
             known = None if context or serializers else self._in_this_program.get(path)
             context = known or self._with_program(context, [path, *(serializers or {}).values()])
-        return Call(
-            func_name, factory_name, text, to_text(serializers) if serializers else None, context
-        )
+        paths, key = to_text(serializers) if serializers else None, check_key(job.key)
+        return Job("", 0, func_name, factory_name, text, paths, context, key, *columns_of(job))
 
     def name_of(self, function: object) -> str:
         """For a filter. Text is taken as it is, since it may name a method or a lost function."""

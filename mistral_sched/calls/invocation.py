@@ -18,18 +18,17 @@ from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER
 from mistral_sched.controls import Options
 from mistral_sched.errors import GiveUp, InvalidJob, RetryAfter
 from mistral_sched.job import JobContext
-from mistral_sched.records import Call, Failure
+from mistral_sched.records import Failure, Job
 
 if TYPE_CHECKING:
     import asyncio
 
 MAX_ERROR_LENGTH = 16_000
 
-_PLAIN_VALUES = (bool, int, float, str)
+_PLAIN_VALUES = (type(None), bool, int, float, str)
 _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
-_NO_CONTEXT = contextlib.nullcontext()
 _decoder = json.JSONDecoder()
 
 
@@ -48,6 +47,7 @@ Cancel = Callable[[Callable[[], None]], object]
 class Subject(Protocol):
     """What a call is made for. See `engine.current.CallState`."""
 
+    job: Job
     options: Options
     result: object
     typed_function: Callable[..., object] | None
@@ -105,35 +105,34 @@ class Invoker:
                 raise InvalidJob(str(reason)) from None
         return typed.result_from_stored(function, result)
 
-    def is_coroutine(self, call: Call) -> bool:
+    def is_coroutine(self, job: Job) -> bool:
         """Whether the call is known to be of an `async def` function. This imports it."""
         with contextlib.suppress(Unloadable):
-            if call.factory_name is None:
-                return inspect.iscoroutinefunction(self._load(call.func_name, call))
+            if job.factory_name is None:
+                return inspect.iscoroutinefunction(self._load(job.func_name, job))
         return False
 
     def invoke(
-        self, call: Call, subject: Subject, loop: asyncio.AbstractEventLoop | None = None
+        self, subject: Subject, loop: asyncio.AbstractEventLoop | None = None
     ) -> Failure | None:
         """Make the call. Whatever goes wrong is returned, never raised."""
         try:
-            is_bare = self.context is None and call.context is None
-            with _NO_CONTEXT if is_bare else self._restored(call, self.context):
-                if (result := self._load_and_call(call, subject)) is not None:
-                    _finish(result, subject, loop)
+            if self.context is not None or subject.job.context is not None:
+                with self._restored(subject.job, self.context):
+                    _finish(self._load_and_call(subject), subject, loop)
+            elif (result := self._load_and_call(subject)) is not None:
+                _finish(result, subject, loop)
         except self.fatal:
             raise
         except BaseException as error:  # a job's SystemExit must not end its worker
             return _failure(error)
         return None
 
-    async def ainvoke(self, call: Call, subject: Subject) -> Failure | None:
+    async def ainvoke(self, subject: Subject) -> Failure | None:
         """As `invoke`, for a coroutine function, in the current task."""
         try:
-            with self._restored(call, self._in_tasks):
-                subject.result = _checked(
-                    await _await_all(self._load_and_call(call, subject), subject)
-                )
+            with self._restored(subject.job, self._in_tasks):
+                subject.result = _checked(await _await_all(self._load_and_call(subject), subject))
         except GeneratorExit:  # its loop is gone
             raise
         except BaseException as error:
@@ -141,9 +140,9 @@ class Invoker:
         return None
 
     def _restored(
-        self, call: Call, hook: JobContext | None
+        self, job: Job, hook: JobContext | None
     ) -> contextlib.AbstractContextManager[object]:
-        saved = envelope.context_in(_parse("context", call.context, any_type=True))
+        saved = envelope.context_in(_parse("context", job.context, any_type=True))
         if saved == contexts.ERASED:
             raise _Corrupt(
                 "its request context was erased when it failed, and it must not run without one; "
@@ -156,17 +155,18 @@ class Invoker:
                 "it was scheduled with a request context, which this process cannot restore; "
                 "set context_class, or pass context= to create_scheduler"
             )
-        return _NO_CONTEXT
+        return contextlib.nullcontext()
 
-    def _load_and_call(self, call: Call, subject: Subject) -> Any:
-        arguments = _parse("arguments", call.arguments)
+    def _load_and_call(self, subject: Subject) -> Any:
+        job = subject.job
+        arguments = _parse("arguments", job.arguments)
         try:
-            if call.factory_name is None:
-                function = self._load(call.func_name, call)
+            if job.factory_name is None:
+                function = self._load(job.func_name, job)
             else:
-                function = self._load_method(call.factory_name, call)
-            if call.serializers is not None:
-                self._deserialize(arguments, call)
+                function = self._load_method(job.factory_name, job)
+            if job.serializers is not None:
+                self._deserialize(arguments, job)
         except Unloadable as reason:
             raise _NotLoaded(reason) from None
         if not subject.options.typed:
@@ -182,23 +182,23 @@ class Invoker:
             _note_start(function, subject)
         return typed_call()
 
-    def _load(self, path: str, call: Call) -> Callable[..., Any]:
+    def _load(self, path: str, job: Job) -> Callable[..., Any]:
         if path.startswith(MAIN_PREFIXES):
-            program = envelope.headers_in(call.context).get(PROGRAM_HEADER)
+            program = envelope.headers_in(job.context).get(PROGRAM_HEADER)
             self._loader.check_program(path, None if program is None else str(program))
-        if path == call.func_name:
+        if path == job.func_name:
             return self._loader.load_function(path)
         return self._loader.load(path)
 
-    def _load_method(self, factory_name: str, call: Call) -> Any:
-        name = check_method_name(call.func_name)
-        return self._loader.method_of(self._load(factory_name, call)(), name, factory_name)
+    def _load_method(self, factory_name: str, job: Job) -> Any:
+        name = check_method_name(job.func_name)
+        return self._loader.method_of(self._load(factory_name, job)(), name, factory_name)
 
-    def _deserialize(self, arguments: dict[str, Any], call: Call) -> None:
-        for name, path in _parse("serializers", call.serializers).items():
+    def _deserialize(self, arguments: dict[str, Any], job: Job) -> None:
+        for name, path in _parse("serializers", job.serializers).items():
             if name not in arguments or not isinstance(path, str):
                 raise _Corrupt("the stored job is corrupt: a serializer matches no argument")
-            deserialize = self._loader.deserializer_of(self._load(path, call)(), path)
+            deserialize = self._loader.deserializer_of(self._load(path, job)(), path)
             arguments[name] = deserialize(arguments[name])
 
 

@@ -15,7 +15,7 @@ from mistral_sched.calls.invocation import GaveUp, Postponed, Raised, describe
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
 from mistral_sched.errors import SchedulerError
-from mistral_sched.records import UNREAD, Call, Edit, Failure, Job
+from mistral_sched.records import UNREAD, Edit, Failure, Job
 from mistral_sched.rules import outcomes, schedules, states
 from mistral_sched.rules.outcomes import CANCELLED, DONE, INTERRUPTED, TICKED, UNSTARTED, Outcome
 from mistral_sched.stores import schedules as stored_schedules
@@ -30,6 +30,7 @@ LOG = logging.getLogger(__name__)
 
 _MAX_EARLY = 1.0
 _LINGERING_RECHECK = 1.0
+_NO_EDIT = Edit(Job("", 0, ""), {})
 _OWN_HEADERS = "mistral_sched."
 _LEFT_OPEN = (
     "scheduled or changed jobs in a transaction that it left open, which is now rolled back; "
@@ -44,42 +45,44 @@ class Crashed(Failure):
 class Caller(Protocol):
     """Makes calls in another process, which is killed if a call is told to stop and does not."""
 
-    def call(self, attempt: Attempt, call: Call) -> Failure | None:
+    def call(self, attempt: Attempt) -> Failure | None:
         """Make the call, and wait for it. Pass on `attempt.should_stop`."""
 
 
 class Attempt(CallState):
     """A capture that this process holds, until its outcome is stored. Times are monotonic."""
 
-    outcome = UNSTARTED
-    edit: Edit
-    """What the outcome does to the job. The recorder sets it, unless the outcome is `TICKED`."""
-    lost = False
-    """Another engine has the job, or is about to."""
     disruption: str | None = None
     """Why it was told to stop, if that is to cost the job a delivery."""
-    left_open = False
-    """The job left a transaction open in which it had written jobs."""
     awaits_call = False
     """A timeout ends the attempt only once its call has ended."""
-    exception: BaseException | None = None
-    """What the job raised. It holds the job's frames, so it is dropped once it is logged."""
     saved_progress: str | None = None
-    _caller: Caller | None = None
-    _tell_listeners: Callable[[Outcome], None] | None = None
 
     def __init__(self, job: Job, queue: Queue, asked_at: float, stored: bool) -> None:
         super().__init__(job)
         self.queue = queue
-        self.engine = queue.engine
+        self.engine = engine = queue.engine
         self.stored = stored
         """False until a job that is inserted already captured has been committed."""
         self.arrived_at = asked_at
         self.confirmed_at = asked_at
         """When the capture was last known to be fresh."""
-        self._clock = queue.engine.store.clock
-        may_linger = self.options.timeout is not None and job.attempt > 1
-        self._must_read = job.tick or may_linger or job.call.arguments == UNREAD
+        self.lost = False
+        """Another engine has the job, or is about to."""
+
+        self.outcome = UNSTARTED
+        self.edit = _NO_EDIT
+        """What the outcome does to the job. The recorder sets it, except for `TICKED`."""
+        self.exception: BaseException | None = None
+        """What the job raised. It holds the job's frames, so it is dropped once it is logged."""
+        self.left_open = False
+        """The job left a transaction open in which it had written jobs."""
+
+        self._clock = engine.store.clock
+        self._caller: Caller | None = None
+        self._tell_listeners: Callable[[Outcome], None] | None = None
+        may_linger = job.attempt > 1 and self.options.timeout is not None
+        self._must_read = job.tick or may_linger or job.arguments == UNREAD
 
     @property
     def blocks_others(self) -> bool:
@@ -116,10 +119,10 @@ class Attempt(CallState):
             return outcome
         failure = self._begin(-early)
         if failure is None and self._caller:
-            failure = self._caller.call(self, job.call)
+            failure = self._caller.call(self)
         elif failure is None:
             self.cancel_on_stop = loop is not None
-            failure = self.engine.invoker.invoke(job.call, self, loop)
+            failure = self.engine.invoker.invoke(self, loop)
         outcome = self._judge(failure)
         if sessions := uncommitted.left_open():  # only now: a listener may have committed
             self.left_open = True
@@ -148,7 +151,7 @@ class Attempt(CallState):
         ):
             return outcome
         self.cancel_on_stop = True
-        failure = self._begin(-early) or await self.engine.invoker.ainvoke(self.job.call, self)
+        failure = self._begin(-early) or await self.engine.invoker.ainvoke(self)
         outcome = self._judge(failure)
         if sessions := uncommitted.left_open():
             await uncommitted.aroll_back(sessions)
@@ -179,7 +182,7 @@ class Attempt(CallState):
                 retry_at = self._clock.latest() + _LINGERING_RECHECK
                 failure = self._timeout()._replace(started=False, retry_at=retry_at)
                 return Outcome("put_off", failure)
-            return None if job.call.arguments != UNREAD or self.read_call() else UNSTARTED
+            return None if job.arguments != UNREAD or self.read_call() else UNSTARTED
         except SchedulerError as error:
             LOG.warning("Job %s cannot be read for now: %s", job.id, error)
             return UNSTARTED
@@ -187,7 +190,7 @@ class Attempt(CallState):
     def read_call(self) -> bool:
         """Read a large call, which the capture left in the store. Return whether it was there."""
         for whole in self.engine.store.get([self.job.id], whole=True):
-            self.job.call = whole.call
+            self.job.update(whole.call._asdict())
             return True
         return False
 
@@ -222,11 +225,9 @@ class Attempt(CallState):
         return None
 
     def _enter_listeners(self, lateness: float) -> None:
-        job, stored = self.job, envelope.headers_in(self.job.call.context)
+        job, stored = self.job, envelope.headers_in(self.job.context)
         headers = {name: stored[name] for name in stored if not name.startswith(_OWN_HEADERS)}
-        shown = listeners.Attempt(
-            job.id, job.call.func_name, job.queue, job.attempt, lateness, headers
-        )
+        shown = listeners.Attempt(job.id, job.func_name, job.queue, job.attempt, lateness, headers)
         leave = self.engine.listeners.enter(shown)
 
         def tell(outcome: Outcome) -> None:
@@ -308,7 +309,7 @@ class Attempt(CallState):
         return self._failed(Failure(describe(error)))
 
     def _report_left_open(self, outcome: Outcome) -> Outcome:
-        LOG.warning("Job %s (%r) %s", self.job.id, self.job.call.func_name, _LEFT_OPEN)
+        LOG.warning("Job %s (%r) %s", self.job.id, self.job.func_name, _LEFT_OPEN)
         return self._failed(Failure(f"the job {_LEFT_OPEN}")) if outcome is DONE else outcome
 
     # Ending.

@@ -40,41 +40,41 @@ class Now(NamedTuple):
 class CallState:
     """What a job's call and its engine tell each other. A child process has a copy of its own.
 
-    The class attributes are the state that every call begins in.
+    What every job uses is set in `__init__`. Adding an attribute later costs the object a dict.
     """
-
-    options = PLAIN
-    corrupt: str | None = None
-    """Why its options cannot be read."""
-    started_at: float | None = None
-    finished_at = 0.0
-    told_to_stop = False
-    """The job has seen `should_stop`, or its task was cancelled."""
-    timed_out = False
-    cancel_on_stop = False
-    """Any reason to stop cancels its task, and not only a timeout."""
 
     completing = False
     """The job has called `complete`, whatever came of that."""
     completed = False
     conflicted = False
     """The job raised because its transaction lost to a write of the scheduler's."""
-
-    result: object = None
-    """What the job returned. Once the attempt has ended, it is encoded or dropped."""
-    typed_function: Callable[..., object] | None = None
-    """Of a typed call. Its result is encoded by the classes that this names."""
     progress: str | None = None
     progress_refusal: str | None = None
     """Why its progress could not be stored."""
-
-    on_start: Callable[[], None] | None = None
-    """Tells the job's limit that its function starts."""
     _cancel_task: Cancel | None = None
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.started_at: float | None = None
+        self.finished_at = 0.0
+        self.on_start: Callable[[], None] | None = None
+        """Tells the job's limit that its function starts."""
+
         self.should_stop = job.cancelled
+        self.told_to_stop = False
+        """The job has seen `should_stop`, or its task was cancelled."""
+        self.timed_out = False
+        self.cancel_on_stop = False
+        """Any reason to stop cancels its task, and not only a timeout."""
+
+        self.result: object = None
+        """What the job returned. Once the attempt has ended, it is encoded or dropped."""
+        self.typed_function: Callable[..., object] | None = None
+        """Of a typed call. Its result is encoded by the classes that this names."""
+
+        self.options = PLAIN
+        self.corrupt: str | None = None
+        """Why its options cannot be read."""
         if job.options is not None:
             try:
                 self.options = from_json(job.options)

@@ -144,7 +144,7 @@ class Membership(Loop):
             started_at=node.started_at,
             heartbeat_at=node.heartbeat_at,
             lost_at=now,
-            jobs=json.dumps({job.id: job.call.func_name for job in running}),
+            jobs=json.dumps({job.id: job.func_name for job in running}),
             expires_at=now + _LOST_KEPT_FOR,
         )
         self._store.decide((), lambda _: Changes(put=[lost]))

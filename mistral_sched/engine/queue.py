@@ -134,8 +134,8 @@ class Queue(Loop):
         asked_at = self._clock.monotonic()
         captured = self._store.capture(self.engine.node_id, ids, 2 * LEAD) if ids else []
         taken = {job.id: job for job in captured}
-        self.submit(self.hold([taken[job_id] for job_id in ids if job_id in taken], asked_at))
-        return [timer for timer in due if timer.id not in taken]
+        self.submit(self.hold(list(filter(None, map(taken.get, ids))), asked_at))
+        return [] if len(taken) == len(due) else [t for t in due if t.id not in taken]
 
     def _send(self, executor: Executor, due: list[Timer]) -> list[Timer]:
         """Ticks stay here, since they run no user code."""
@@ -295,7 +295,7 @@ class Queue(Loop):
         disowned = {} if self.name in self.engine.served else {"owner": None}
         edits = [Edit(job, outcomes.unstarted(job) | disowned) for job in jobs]
         made = self._store.change(edits)
-        return [job.changed(changes or {}) for job, changes, *_ in edits if job.id in made]
+        return [edit.result for edit in edits if edit.job.id in made]
 
     def give_back_prefetched(self) -> None:
         while attempt := self.pool.take():
@@ -348,4 +348,4 @@ class Queue(Loop):
 
 
 def _is_small(job: Job) -> bool:
-    return len(job.call.arguments or "") + len(job.call.context or "") <= LARGE_CALL
+    return len(job.arguments or "") + len(job.context or "") <= LARGE_CALL

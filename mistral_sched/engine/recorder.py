@@ -114,7 +114,8 @@ class Recorder(Loop):
         if runs := [a for a in attempts if a.job.schedule is not None and not a.job.tick]:
             self._note_last_runs(runs, now)
         written = self._change([attempt.edit for attempt in attempts])
-        missed = [attempt for attempt in attempts if attempt.job.id not in written]
+        is_whole = len(written) == len(attempts)
+        missed = [] if is_whole else [a for a in attempts if a.job.id not in written]
         stored = {j.id: j for j in self._store.get([a.job.id for a in missed])} if missed else {}
         locked, cancelled = [], []
         for attempt in missed:
@@ -159,9 +160,9 @@ class Recorder(Loop):
         job = attempt.job
         if failure.unloadable or not (failure.started or job.attempt > 1):  # it has yet to run
             return None
-        if job.call.arguments == UNREAD:
+        if job.arguments == UNREAD:
             attempt.read_call()
-        context = job.call.context
+        context = job.context
         return contexts.redacted(context, self._engine.invoker.context) if context else None
 
     def _change(self, edits: Sequence[Edit]) -> set[str]:
@@ -176,15 +177,11 @@ class Recorder(Loop):
     def _made_to_fit(self, edit: Edit, refusal: InvalidJob) -> Edit:
         job, changes = edit.job, dict(edit.changes or {})
         if edit.record and edit.record.result is not None:
-            return edit._replace(record=outcomes.without_result(edit.record))
+            return Edit(job, None, outcomes.without_result(edit.record))
         if edit.inserts:  # a tick's run
             failure = Failure(str(refusal), started=False, unloadable=True)
             LOG.error("The schedule %r cannot make a run: %s", job.schedule, refusal)
             return Edit(job, outcomes.changes_for(job, Outcome.of(failure), self._clock.earliest()))
-        if not (error := changes.get("error") or "").isascii():  # the character set lacks something
-            return Edit(
-                job, changes | {"error": error.encode("ascii", "backslashreplace").decode()}
-            )
         if "context" in changes:  # the call and the error are too large for one request
             try:
                 self._store.change([Edit(job, {"context": changes.pop("context"), "error": None})])
@@ -220,7 +217,7 @@ class Recorder(Loop):
                 wait = max(failure.retry_at - self._clock.latest(), 0)
                 _log(attempt, logging.WARNING, f"will be retried in {wait:.3g} s")
             if failure.unloadable and job.schedule is not None and not job.tick:
-                unloadable_runs.add(job.call.func_name)
+                unloadable_runs.add(job.func_name)
         if awaited:
             self._engine.scheduler.results.note_ended()
         for func_name in unloadable_runs:
@@ -270,14 +267,14 @@ class Recorder(Loop):
 
 def _left_waiting(edits: Sequence[Edit]) -> list[Job]:
     changed = [edit for edit in edits if edit.changes]
-    jobs = [edit.job.changed(edit.changes or {}) for edit in changed]
+    jobs = [edit.result for edit in changed]
     inserted = [job for edit in changed for job in edit.inserts]
     return [job for job in jobs if job.state not in FAILED] + inserted
 
 
 def _shows(stored: Job, edit: Edit) -> bool:
     """Whether a failure that the edit counts is in the store."""
-    wanted = edit.job.changed(edit.changes or {})
+    wanted = edit.result
     return stored.version == wanted.version and stored.failures == wanted.failures
 
 
@@ -288,7 +285,7 @@ def _log(attempt: Attempt, level: int, fate: str) -> None:
     LOG.log(
         level,
         "Job %s (%r) %s: %s",
-        *(job.id, job.call.func_name, fate, said),
+        *(job.id, job.func_name, fate, said),
         exc_info=None if raised is None else (type(raised), raised, raised.__traceback__),
         extra={"stored_error": error},
     )

@@ -73,12 +73,15 @@ class TimerQueue:
 
     def _insert(self, timer: Timer) -> None:
         timers = self._by_priority.setdefault(timer.priority, [])
-        place = bisect.bisect_left(timers, timer) if timers and timer <= timers[-1] else len(timers)
-        if place == len(timers) or timers[place] != timer:
+        if not timers or timer > timers[-1]:
+            timers.append(timer)
+        elif timers[place := bisect.bisect_left(timers, timer)] != timer:
             timers.insert(place, timer)
-            self._count += 1
-            if self._size() > self._capacity:
-                self._shed()
+        else:
+            return
+        self._count += 1
+        if self._count > self._capacity and self._size() > self._capacity:
+            self._shed()
 
     def pop_due(self, until: float, limit: int) -> list[Timer]:
         """The highest priority first."""

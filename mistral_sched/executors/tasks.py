@@ -123,7 +123,7 @@ class TaskPool(Pool):
         # A job past max_deliveries is not imported: that may be what killed its engines.
         if attempt.job.crashes <= self._max_deliveries and not attempt.job.tick:
             with contextlib.suppress(BaseException):  # the attempt will meet it again
-                coroutine = self._invoker.is_coroutine(attempt.job.call)
+                coroutine = self._invoker.is_coroutine(attempt.job)
         if coroutine:
             with self._lock:
                 self._queue.append(attempt)

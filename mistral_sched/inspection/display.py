@@ -53,13 +53,13 @@ def stage(job: Job, now: float) -> Stage:
 
 def summary(job: Job, now: float) -> dict[str, Any]:
     """All but the parts that may be large. Of the error, only the exception's own line."""
-    shown, (func_name, factory, *_) = stored_job(job), job.call
+    shown = stored_job(job)
     return {
         "id": job.id,
         "state": shown.state,
         "stage": stage(job, now),
         "cancelled": job.cancelled,
-        "function": f"{factory}().{func_name}" if factory else func_name,
+        "function": f"{job.factory_name}().{job.func_name}" if job.factory_name else job.func_name,
         "key": job.key,
         "run_at": shown.run_at,
         "queue": job.queue,

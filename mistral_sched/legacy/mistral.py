@@ -169,5 +169,5 @@ def _table_of(scheduler_type: str, db: Database) -> LegacyTable:
 
 def _as_mistral_reads(job: Job) -> Job:
     """Mistral keeps whole seconds, and reads both the arguments and the context as dicts."""
-    texts = {"arguments": job.call.arguments or "{}", "context": job.call.context or "{}"}
+    texts = {"arguments": job.arguments or "{}", "context": job.context or "{}"}
     return job.changed({"run_at": math.ceil(job.run_at), **texts})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -53,19 +54,16 @@ class LegacyScheduler(Scheduler):
     def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
         new = super()._encode(jobs)
         for index, job in enumerate(new):
-            if used := _options_of(job):
+            if used := _options_of(job.options, job.queue, job.priority, job.serial):
                 error = _lacking(" or ".join(used))
                 error.index = index
                 raise error
         return new
 
 
-def _options_of(job: Job) -> list[str]:
+@functools.lru_cache(16)
+def _options_of(options: str | None, queue: str, priority: int, serial: bool) -> list[str]:
     """The names of those that are set."""
-    options = from_json(job.options)
-    stored = zip(PLAIN._fields, options, PLAIN, strict=True)
-    return [name for name, value, default in stored if value != default] + [
-        name
-        for name in ("serial", "priority", "queue")
-        if getattr(job, name) != getattr(PLAIN_COLUMNS, name)
-    ]
+    given = from_json(options)._asdict() | {"serial": serial, "priority": priority, "queue": queue}
+    plain = PLAIN._asdict() | PLAIN_COLUMNS._asdict()
+    return [name for name, value in given.items() if value != plain[name]]

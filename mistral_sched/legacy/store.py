@@ -30,6 +30,7 @@ from mistral_sched.stores.sql.rows import (
     COLUMNS,
     Source,
     captured_columns,
+    read_captured,
     read_jobs,
 )
 from mistral_sched.stores.sql.schema import history, jobs, nodes
@@ -237,16 +238,17 @@ class LegacyStore(TwoTableStore):
     def capture_due(self, limit: int) -> list[Job]:
         self.clock.sync(_CLOCK_SYNC_AGE)
         capture = self._dialect.cached(self._capture)
-        captured = read_jobs(self._db.for_engine(lambda conn: capture(conn, {"limit": limit})))
+        rows = self._db.for_engine(lambda conn: capture(conn, {"limit": limit}))
+        captured = read_captured(rows, None, self.clock.earliest())
         for job in captured:  # MySQL returns the rows as they were
-            job.captured_at, job.token, job.attempt = self.clock.earliest(), 1, 1
+            job.token = job.attempt = 1
         return sorted(captured, key=lambda job: (job.run_at, job.id))
 
     def _capture(self, dialect: Dialect) -> Statement:
         legacy = self._legacy
         # Our estimate of the time finds the rows; the store's own clock decides.
         is_due = (legacy.due <= self._utc_now) & (legacy.run_at <= self._db.now)
-        fields = captured_columns(self._source, dialect.length)
+        fields = captured_columns(self._source, dialect)
         values = {"processing": True, "updated_at": self._utc_now}
         where = ~self._calls.c.processing & is_due
         return dialect.changer(Change(self._calls, where, values, fields, [legacy.due]))

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
+from mistral_sched.batches import transposed
 from mistral_sched.errors import InvalidJob, SchemaError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.records import Call, Job, Secret, State
@@ -131,8 +132,8 @@ class LegacyTable:
     def insert(self, conn: AnyConnection, new: Sequence[Job]) -> None:
         now = self._db.clock.earliest()
         if rows := [self._row(job, now) for job in new]:
-            values = [tuple(row.values()) for row in rows]
-            writes.insert_rows(self._db.dialect, conn, self.table, tuple(rows[0]), values)
+            columns = transposed([*rows[0]], (row.values() for row in rows))
+            writes.insert_rows(self._db.dialect, conn, self.table, columns)
 
     def _row(self, job: Job, now: float) -> dict[str, Any]:
         row = dict(zip(self.NAMES, (job.key, *job.call), strict=True))
@@ -215,8 +216,8 @@ class Move:
 
 
 def _job(job_id: str, run_at: float, key: str | None, *call: Any) -> Job:
-    context = None if call[-1] is None else Secret(call[-1])
-    return Job(job_id, run_at, Call(*call)._replace(context=context), key)
+    job = Job(job_id, run_at, *call, key=key)  # type: ignore[misc]
+    return job.update({"context": None if job.context is None else Secret(job.context)})
 
 
 def _max_length(kind: object) -> int | None:

@@ -141,12 +141,12 @@ def summary(
 ) -> Finished:
     """How the job ended. `result` is JSON, or else what kept it from being encoded."""
     options, (text, problem) = readable(job.options), result
-    return Finished(
+    fields = (
         job.id,
         outcome,
         finished_at,
         finished_at + keep_for(options, settings),
-        job.call.func_name,
+        job.func_name,
         job.queue,
         job.attempt,
         settings.node_name,
@@ -155,9 +155,10 @@ def summary(
         options.typed,
         text,
         problem and f"its result {problem}",
-        job.owner if job.running else None,
+        None if job.captured_at is None else job.owner,
         job.key,
     )
+    return tuple.__new__(Finished, fields)  # its own constructor costs twice as much
 
 
 def without_result(record: Finished) -> Finished:

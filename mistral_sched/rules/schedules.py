@@ -15,7 +15,7 @@ from typing import Any
 from mistral_sched.calls.tracebacks import headline
 from mistral_sched.controls import MIN_EVERY, from_json, readable, seconds, to_json
 from mistral_sched.errors import InvalidJob
-from mistral_sched.records import Call, Edit, Finished, Job, Schedule, Secret, State, new_ids
+from mistral_sched.records import Edit, Finished, Job, Schedule, Secret, State, new_ids
 from mistral_sched.recurrence import (
     FIVE_FIELDS,
     is_ambiguous,
@@ -89,7 +89,7 @@ def first_tick(schedule: Schedule, now: float) -> Job:
     return Job(
         schedule.id,
         next_tick(schedule, now, now),
-        Call(schedule.func_name, None, None, None, None),
+        schedule.func_name,
         queue=schedule.queue,
         priority=schedule.priority,
         tick=True,
@@ -139,16 +139,17 @@ def tick(job: Job, schedule: Schedule | None, now: float) -> Edit:
 
 def run_of(schedule: Schedule, due: float, *, requested: bool = False) -> Job:
     context = None if schedule.context is None else Secret(schedule.context)
-    call = Call(
-        schedule.func_name, schedule.factory_name, schedule.arguments, schedule.serializers, context
-    )
     options = schedule.options
     if requested:
         options = to_json(from_json(options)._replace(requested=True))
     run = Job(
         new_ids(1)[0],
         due,
-        call,
+        schedule.func_name,
+        schedule.factory_name,
+        schedule.arguments,
+        schedule.serializers,
+        context,
         schedule.key,
         options,
         schedule.queue,

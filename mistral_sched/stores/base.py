@@ -138,6 +138,7 @@ class Store(abc.ABC):
         that wait, whoever owns them.
 
         The jobs lack `error` and `progress`. A large call may be left `UNREAD`, with no context.
+        Their `captured_at` need only be about right.
         """
 
     @abc.abstractmethod

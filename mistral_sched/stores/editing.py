@@ -28,8 +28,8 @@ def change_jobs(
         made += [edit for edit in edits if edit.job.id in changed]
         if len(changed) == len(edits):
             break
-        missed = {edit.job.id: edit.job.version for edit in edits if edit.job.id not in changed}
-        jobs = [job for job in store.get(missed, tx) if wait or job.version != missed[job.id]]
+        missed = {edit.job.id: edit for edit in edits if edit.job.id not in changed}
+        jobs = [job for job in store.get(missed, tx) if wait or not missed[job.id].applies(job)]
     return made
 
 

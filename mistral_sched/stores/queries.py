@@ -48,7 +48,7 @@ class Filter(NamedTuple):
         pairs = (
             (self.key, job.key),
             (self.limit_name, job.limit_name),
-            (self.func_name, job.call.func_name),
+            (self.func_name, job.func_name),
             (self.owner, job.owner),
             (self.running, job.running),
             (self.cancelled, job.cancelled),
@@ -122,9 +122,8 @@ def stage_of(state: State, *, running: bool, due: bool) -> Stage:
 
 
 def _mentions(job: Job, text: str) -> bool:
-    func_name, factory_name, arguments, *_ = job.call
-    shown = f"{factory_name}().{func_name}" if factory_name else func_name
-    return contains(text, (shown, job.key, job.error), (arguments, job.progress))
+    shown = f"{job.factory_name}().{job.func_name}" if job.factory_name else job.func_name
+    return contains(text, (shown, job.key, job.error), (job.arguments, job.progress))
 
 
 @functools.lru_cache(32)

@@ -125,7 +125,7 @@ def test_a_worker_keeps_restores_and_erases_contexts(cluster, broker, kind):
         with pytest.raises(JobFailed, match="ValueError"):
             client.wait(bobs, PATIENCE)
         [record] = client.store.find(Filter(), 100, whole=True).jobs
-        assert "bob" not in record.call.context
+        assert "bob" not in record.context
 
 
 def test_the_argument_wins_over_the_option():

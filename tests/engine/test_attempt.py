@@ -170,7 +170,7 @@ def test_prefetched_jobs_do_not_keep_large_calls_in_memory(engine, store_name):
         client.schedule(job(note_length, text="x" * size))
     prefetch_behind_a_job(engine, [job(note_length, text="x" * size)])
 
-    held = sum(len(attempt.job.call.arguments) for attempt in engine.engine.captures.valid())
+    held = sum(len(attempt.job.arguments) for attempt in engine.engine.captures.valid())
     assert held < count * size / 3
     engine.turn()
     assert seen == count * [size]
@@ -182,7 +182,7 @@ def test_a_large_job_of_the_engines_own_is_read_when_it_starts(engine):
     engine.scheduler.schedule(job(note_length, text="x" * LARGE_CALL))
     engine.find_work()
 
-    assert [attempt.job.call.arguments for attempt in engine.engine.captures.valid()] == [""]
+    assert [attempt.job.arguments for attempt in engine.engine.captures.valid()] == [""]
     engine.turn()
     assert seen == [LARGE_CALL]
 

@@ -37,7 +37,9 @@ def test_keys_end_the_same_in_steps_of_any_size(url, max_edits, batches):
     store.change([Edit(job, None) for job in store.find(Filter(), None).jobs])
     for arrivals, in_a_transaction in batches:
         new = [
-            Job(job_id, 1000 - len(jobs), CALL, key, to_json(Options(if_waiting=rule)), serial=True)
+            Job(
+                job_id, 1000 - len(jobs), *CALL, key, to_json(Options(if_waiting=rule)), serial=True
+            )
             for job_id, (key, rule) in zip(new_ids(len(arrivals)), arrivals, strict=True)
         ]
         new = [job.changed({"state": State.HELD_NEW}) for job in new]

@@ -184,7 +184,7 @@ class Comparison:
 
         context = pick(None, *map(Secret, TEXTS))
         call = Call(pick(*FUNCTIONS), pick(None, "make"), pick(None, *TEXTS), None, context)
-        job = Job(self.new_id("job"), self.at(random.randint(-32, 24) / 4), call)
+        job = Job(self.new_id("job"), self.at(random.randint(-32, 24) / 4), *call)
         job.queue, job.priority = pick(QUEUES[0], *QUEUES), pick(0, 0, 7, 100)
         job.schedule = pick(None, None, *NAMES[:2])
         job.tick = job.schedule is not None and pick(True, False, False)
@@ -211,7 +211,7 @@ class Comparison:
     def new_record(self, job, random):
         record = Finished(
             *(job.id, "done", self.at(random.choice((0, -1)))),
-            *(self.at(random.choice((0, 2, 60))), job.call.func_name, job.queue, 1, "host"),
+            *(self.at(random.choice((0, 2, 60))), job.func_name, job.queue, 1, "host"),
         )
         return record._replace(key=job.key, recurring=job.schedule, result=random.choice(TEXTS))
 
@@ -391,7 +391,7 @@ class Comparison:
         for store in self.stores.values():
             for job, full in zip(by_id(store.get(ids)), whole, strict=True):
                 assert brief([job]) == brief([full])
-                assert job.call == full.call or job.call.arguments == UNREAD
+                assert job.call == full.call or job.arguments == UNREAD
 
     @rule(
         fields=filters,

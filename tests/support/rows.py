@@ -21,13 +21,13 @@ _ROWS_READ = {
 def new_jobs(count, **fields):
     """A field may be a function of the job's number."""
     return [
-        Job(job_id, NOW, CALL).changed({k: v(n) if callable(v) else v for k, v in fields.items()})
+        Job(job_id, NOW, *CALL).changed({k: v(n) if callable(v) else v for k, v in fields.items()})
         for n, job_id in enumerate(new_ids(count))
     ]
 
 
 def record_of(job, **fields):
-    record = Finished(job.id, "done", NOW, NOW + 60, job.call.func_name, job.queue, 1, "node")
+    record = Finished(job.id, "done", NOW, NOW + 60, job.func_name, job.queue, 1, "node")
     return record._replace(**fields)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import math
 import os
@@ -20,7 +19,7 @@ from mistral_sched.engine.engine import Engine
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import family, logs, messages
 from mistral_sched.forking import ForkAware
-from mistral_sched.records import Call, Failure
+from mistral_sched.records import Failure
 from mistral_sched.stores.sessions import Hint
 
 LOG = logging.getLogger(__name__)
@@ -98,12 +97,11 @@ class Child(ForkAware):
                 raise ConfigError(answer.error)
             self._ready = True
 
-    def call(self, attempt: Attempt, call: Call) -> Failure | None:
+    def call(self, attempt: Attempt) -> Failure | None:
         engine = self._engine
         self._jobs += 1
         lateness = engine.store.clock.earliest() - attempt.job.run_at
-        job = dataclasses.replace(attempt.job, call=call)
-        self._send(messages.Start(job, engine.listeners.headers(), lateness))
+        self._send(messages.Start(attempt.job, engine.listeners.headers(), lateness))
         self._attempt = attempt
         try:
             ended = self._follow(attempt)

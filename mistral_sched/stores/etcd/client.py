@@ -19,7 +19,7 @@ from urllib3.exceptions import ConnectTimeoutError
 from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.forking import ForkAware
 from mistral_sched.stores.etcd.address import Address
-from mistral_sched.stores.etcd.ops import Op
+from mistral_sched.stores.etcd.ops import Op, to_json
 
 LOG = logging.getLogger(__name__)
 
@@ -112,7 +112,8 @@ class Client(ForkAware):
 
     def transact(self, request: Op, *, repeatable: bool) -> Reply:
         def send(member: Etcd3Client, headers: dict[str, str]) -> Any:
-            return member.post(member.get_url("kv/txn"), json=request, headers=headers)
+            headers = {**headers, "Content-Type": "application/json"}
+            return member.post(member.get_url("kv/txn"), data=to_json(request), headers=headers)
 
         reply = self.call(send, repeatable=repeatable)
         revision, cluster_id = int(reply["header"]["revision"]), reply["header"].get("cluster_id")

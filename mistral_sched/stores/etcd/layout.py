@@ -35,7 +35,7 @@ from mistral_sched import records
 from mistral_sched.controls import MAX_PRIORITY
 from mistral_sched.records import UNREAD, Call, Finished, Job, Node, Row, Secret, State
 from mistral_sched.rules.keys import PAST_KEY
-from mistral_sched.stores.etcd.ops import END, Item, Span
+from mistral_sched.stores.etcd.ops import END, Item, Span, to_json
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.queries import Filter, Lookup
 
@@ -64,11 +64,8 @@ _MAX_MARKS = 64
 _TIME_WIDTH = 16
 _SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_FIELDS = [field.name for field in dataclasses.fields(Job) if field.name not in ("id", "call")]
-_fields_of = operator.attrgetter(*_FIELDS)
-_NAMES = (*Call._fields, *_FIELDS)
-_DEFAULTS = (*[None] * len(Call._fields), None, *(f.default for f in dataclasses.fields(Job)[3:]))
+_NAMES, _DEFAULTS = zip(*((f.name, f.default) for f in dataclasses.fields(Job)[1:]), strict=True)
+_fields_of = operator.attrgetter(*_NAMES)
 
 
 class Stored(NamedTuple):
@@ -91,27 +88,26 @@ class Stored(NamedTuple):
 
 def dump_job(stored: Stored) -> str:
     job = stored.job
-    columns = zip(_NAMES, (*job.call, *_fields_of(job)), _DEFAULTS, strict=True)
+    columns = zip(_NAMES, _fields_of(job), _DEFAULTS, strict=True)
     fields = {name: value for name, value, default in columns if value != default}
     if job.state is not State.READY:
         fields["state"] = FOLDERS[job.state]
     if stored.long:
         fields["long"] = stored.long
-    return _to_json(fields)
+    return to_json(fields)
 
 
 def load_job(item: Item) -> Stored:
     fields = {**json.loads(item.value)}
     if "context" in fields:
         fields["context"] = Secret(fields["context"])
-    call = Call(fields.pop("func_name"), *[fields.pop(name, None) for name in Call._fields[1:]])
     state, long = STATES[fields.pop("state", READY)], tuple(fields.pop("long", ()))
-    return Stored(Job(last_part(item.key), call=call, state=state, **fields), long, item.revision)
+    return Stored(Job(last_part(item.key), state=state, **fields), long, item.revision)
 
 
 def dump_row(row: Row | Finished | Node) -> str:
     fields, defaults = row._asdict().items(), row._field_defaults.items()
-    return _to_json(dict(field for field in fields if field not in defaults))
+    return to_json(dict(field for field in fields if field not in defaults))
 
 
 def load_row(kind: type[R], item: Item) -> R:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,9 @@ Op = dict[str, Any]
 
 END = "\x7f"
 """Sorts after every character that a key may hold."""
+
+# No blanks: the gateway's time goes mostly to parsing.
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class Item(NamedTuple):

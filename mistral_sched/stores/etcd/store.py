@@ -46,7 +46,7 @@ from mistral_sched.stores.etcd.ops import END, Span
 from mistral_sched.stores.etcd.owners import Owners
 from mistral_sched.stores.etcd.snapshot import Snapshot
 from mistral_sched.stores.etcd.table import Table, Txn
-from mistral_sched.stores.etcd.view import EtcdView, applies
+from mistral_sched.stores.etcd.view import EtcdView
 from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
 
 _CAPTURE_BYTES = 2**22
@@ -115,7 +115,7 @@ class EtcdStore(Store):
         by_id = {edit.job.id: edit for edit in edits}
 
         def rule(job: Job) -> Edit | None:
-            return by_id[job.id] if applies(by_id[job.id], job) else None
+            return by_id[job.id] if by_id[job.id].applies(job) else None
 
         return {stored.job.id for stored in self._table.change(by_id, rule)}
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -22,6 +24,8 @@ _MAX_REMEMBERED = 20_000
 _HEADROOM = 4096  # bytes that etcd wraps a request in
 _FRAMING = 24  # bytes around each key
 
+_texts_of = operator.attrgetter(*MAY_BE_LONG)
+
 
 class Txn:
     """Writes that stand or fall together. Of two to one key, the later counts."""
@@ -37,7 +41,7 @@ class Txn:
     def insert(self, job: Job) -> None:
         if "/" in job.id or not (job.id.isascii() and job.id.isprintable()):
             raise InvalidJob(f"etcd cannot hold the id {job.id!r}: use ASCII, and no slash")
-        texts = zip(MAY_BE_LONG, (*job.call[2:], job.error, job.progress), strict=True)
+        texts = zip(MAY_BE_LONG, _texts_of(job), strict=True)
         long = {name: text for name, text in texts if text and len(text) > LONG}
         self._put_job(Stored(job), long, [])
 
@@ -163,7 +167,10 @@ class Table:
 
     def commit(self, txn: Txn) -> bool:
         self._check_size(txn)
-        writes = txn.ops()
+        writes, half = txn.ops(), self.client.address.max_txn_ops // 2
+        # The gateway parses a write again for each level, so nest as little as possible.
+        if len(txn.conditions) <= half and self.max_conditions < len(writes) <= half * half:
+            writes = [ops.when((), some) for some in batched(writes, half)]
         while len(writes) > self.max_conditions:
             writes = [ops.when((), some) for some in batched(writes, self._inner_ops)]
         reply = self.client.write(writes, txn.conditions)
@@ -177,13 +184,25 @@ class Table:
         for batch in self._batches(txns):
             if len(batch) == 1:
                 made.append(self.commit(batch[0]))
-                continue
-            reply = self.client.write([ops.when(txn.conditions, txn.ops()) for txn in batch])
-            held = [part["response_txn"].get("succeeded", False) for part in reply.parts]
-            done = [txn for txn, succeeded in zip(batch, held, strict=True) if succeeded]
-            self._remember_written(done, reply.revision)
-            made += held
+            elif self._commit_together(batch):
+                made += [True] * len(batch)
+            else:
+                reply = self.client.write([ops.when(txn.conditions, txn.ops()) for txn in batch])
+                held = [part["response_txn"].get("succeeded", False) for part in reply.parts]
+                self._remember_written(list(itertools.compress(batch, held)), reply.revision)
+                made += held
         return made
+
+    def _commit_together(self, batch: Sequence[Txn]) -> bool:
+        """Usually every condition holds, and one transaction costs etcd less than many."""
+        conditions = [condition for txn in batch for condition in txn.conditions]
+        if len(conditions) > self._max_txns:
+            return False
+        groups = batched([op for txn in batch for op in txn.ops()], self._inner_ops)
+        reply = self.client.write([ops.when((), some) for some in groups], conditions)
+        if reply.succeeded:
+            self._remember_written(batch, reply.revision)
+        return reply.succeeded
 
     def _batches(self, txns: Iterable[Txn]) -> Iterator[list[Txn]]:
         batch: list[Txn] = []

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
-from mistral_sched.records import Edit, Job, Row
+from mistral_sched.records import Job, Row
 from mistral_sched.rules.keys import PAST_KEY
 from mistral_sched.stores.base import Changes, R, View
 from mistral_sched.stores.etcd import layout, ops
@@ -86,7 +86,7 @@ class EtcdView(View):
         self._stored([edit.job.id for edit in changes.edits])
         for edit in changes.edits:
             old = self._jobs[edit.job.id]
-            if old is None or not applies(edit, old.job):
+            if old is None or not edit.applies(old.job):
                 return None
             txn.edit(old, edit)
         for job in changes.inserts:
@@ -136,9 +136,3 @@ class EtcdView(View):
                     left[span.after(page[-1])] = lacking - len(matches)
             wanted, step = left, max(step, _PAGE)
         return found
-
-
-def applies(edit: Edit, job: Job) -> bool:
-    """Whether the job is still as the edit requires."""
-    same = job.version == edit.job.version
-    return same and (edit.changes is None or job.cancelled == edit.job.cancelled)

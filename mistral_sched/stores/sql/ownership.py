@@ -46,7 +46,7 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     due = jobs.c.run_at - seconds("ahead") <= now
     is_new = sa.case((WAITING, number(1)), else_=number(0))
     captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
-    fields = captured_columns(JOBS, dialect.length)
+    fields = captured_columns(JOBS, dialect)
     anyones = when.unindexed_state(number(State.READY)) & (WAITING | MINE)
     held = MINE & CAPTURED & (jobs.c.token == sa.bindparam("old_token"))
     timers = (

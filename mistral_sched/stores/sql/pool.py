@@ -92,7 +92,7 @@ class Connection:
         self._driver_fd = -1
         self._socket: socket.socket | None = None
         self._selector = _Selector()
-        self._in_transaction = False
+        self.in_transaction = False
 
     @property
     def sqlalchemy(self) -> sa.Connection:
@@ -179,16 +179,16 @@ class Connection:
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Joins an open transaction. Any error but `Rollback` ends it by closing the connection."""
-        if self._in_transaction:
+        if self.in_transaction:
             yield
             return
         self._dialect.begin(self)
-        self._in_transaction, end = True, "COMMIT"
+        self.in_transaction, end = True, "COMMIT"
         try:
             yield
         except Rollback:
             end = "ROLLBACK"
-        self._in_transaction = False
+        self.in_transaction = False
         self.execute(end)
 
     def readable(self, timeout: float) -> bool:
@@ -217,7 +217,7 @@ class Connection:
 
     def close(self) -> None:
         if self._connection is not None:
-            if self._socket is None and self._in_transaction:
+            if self._socket is None and self.in_transaction:
                 with contextlib.suppress(Exception):
                     self.raw.rollback()  # or SQLite keeps its lock while an error holds a cursor
             self._connection.invalidate()  # unlike close(), it does not wait for a rollback

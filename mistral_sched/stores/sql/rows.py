@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.batches import transposed
+from mistral_sched.batches import Columns, transposed
 from mistral_sched.records import LARGE_CALL, UNREAD, Call, Job, Secret, State
-from mistral_sched.stores.sql.dialects.base import Expression
+from mistral_sched.stores.sql.dialects.base import Dialect, Expression, all_alike
 from mistral_sched.stores.sql.pool import Rows
 from mistral_sched.stores.sql.schema import jobs
 
-_FIELDS = ["func_name" if f.name == "call" else f.name for f in dataclasses.fields(Job)]
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Job)}
 _STATES = {int(state): state for state in State}
 
-BRIEF_COLUMNS = tuple(_FIELDS[:-2])
-"""In the order of `Job`'s fields, so that a row can be passed to it."""
-COLUMNS = (*BRIEF_COLUMNS, *Call._fields[1:], *_FIELDS[-2:])
-"""Those of a whole job. A row may stop before the rest of the call, or before the last two."""
-_BRIEF = len(BRIEF_COLUMNS)
+COLUMNS = tuple(_DEFAULTS)
+BRIEF_COLUMNS = tuple(n for n in COLUMNS if n not in (*Call._fields[1:], "error", "progress"))
+"""All but those that may be large."""
 
-_USUAL = ("id", "run_at", "key", "owner", "captured_at", "token", "attempt", *Call._fields)
-_UNUSUAL = tuple(name for name in COLUMNS if name not in _USUAL)
-_BLANK = Job("", 0, Call("", None, None, None, None))
-_unusual_of = operator.attrgetter(*_UNUSUAL)
-# A column that has no default is always in use, since no job has None there.
-_UNSET = (*({"token": 0, "attempt": 0}.get(n) for n in _USUAL), *_unusual_of(_BLANK))
-_STATE = len(_USUAL) + _UNUSUAL.index("state")
+_OWN = ("id", "run_at", "arguments", "key")
+"""The jobs of one call seldom differ in any others."""
+_all_of, _own_of = operator.attrgetter(*COLUMNS), operator.attrgetter(*_OWN)
+_shared_of = operator.attrgetter(*(name for name in COLUMNS if name not in _OWN))
+
+_LEADING = COLUMNS.index("queue") + 1
+_RARE = (
+    *("priority", "serial", "slot_token", "crashes", "failures", "postponed", "cancelled", "tick"),
+    *("schedule", "schedule_id", "lingers_on", "tried_by"),
+)
+"""A capture returns these as one JSON array, or as NULL if none is set: each column costs time."""
 
 
 class Source(NamedTuple):
@@ -48,47 +51,77 @@ class Source(NamedTuple):
 JOBS = Source(jobs, dict(jobs.c.items()), jobs.c.run_at, tuple(State))
 
 
-def rows_of(new: Sequence[Job]) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
-    """The columns in which any of the jobs differs from the default, and the values of those."""
-    usual = (
-        (j.id, j.run_at, j.key, j.owner, j.captured_at, j.token, j.attempt, *j.call) for j in new
-    )
-    columns: list[list[Any]] = transposed(usual, len(_USUAL))
-    if any(map(_UNSET[len(_USUAL) :].__ne__, map(_unusual_of, new))):  # few jobs pay for these
-        columns += transposed(map(_unusual_of, new), len(_UNUSUAL))
-        columns[_STATE] = list(map(int, columns[_STATE]))  # drivers may send an enum's name
-    used = list(map(len(new).__ne__, map(list.count, columns, _UNSET)))
-    return (*compress(_USUAL + _UNUSUAL, used),), list(zip(*compress(columns, used), strict=True))
+def columns_of(new: Sequence[Job]) -> Columns:
+    """The columns in which any of the jobs differs from the default. The first is the id."""
+    first, count = zip(COLUMNS, _all_of(new[0]), _DEFAULTS.values(), strict=True), len(new)
+    columns = {name: [value] * count for name, value, default in first if value != default}
+    if count > 1:
+        differ = any(map(_shared_of(new[0]).__ne__, map(_shared_of, new)))
+        each = transposed(COLUMNS if differ else _OWN, map(_all_of if differ else _own_of, new))
+        columns |= {name: values for name, values in each.items() if not all_alike(values)}
+    if "state" in columns:
+        columns["state"] = list(map(int, columns["state"]))  # drivers may send an enum's name
+    return columns
 
 
 def read_jobs(rows: Rows) -> list[Job]:
-    """Every job pays for this at its capture, so it calls as little as it can."""
-    found = [Job(*row[:_BRIEF]) for row in rows]
-    if rows and len(rows[0]) == _BRIEF:
-        unread = {name: Call(name, None, UNREAD, None, None) for name in {row[2] for row in rows}}
-        for job, row in zip(found, rows, strict=True):
-            job.call = unread[row[2]]
+    """From rows of `COLUMNS`, or of `BRIEF_COLUMNS`."""
+    if rows and len(rows[0]) == len(BRIEF_COLUMNS):
+        found = [Job(row[0], row[1], row[2], None, UNREAD, None, None, *row[3:]) for row in rows]
     else:
-        for job, row in zip(found, rows, strict=True):
-            factory_name, arguments, serializers, context = row[_BRIEF : _BRIEF + 4]
-            call = (row[2], factory_name, arguments, serializers, context and Secret(context))
-            job.call = tuple.__new__(Call, call)
-            if len(row) == len(COLUMNS):
-                job.error, job.progress = row[-2:]
+        found = [Job(*row) for row in rows]
     for job in found:
         job.state = _STATES[job.state]
+        if job.context:
+            job.context = Secret(job.context)
         if job.serial is not False:  # only PostgreSQL has real booleans
             job.serial, job.cancelled, job.tick = job.serial == 1, job.cancelled == 1, job.tick == 1
-        if job.limit_name and isinstance(job.limit_name, bytes):
-            job.limit_name = job.limit_name.decode()
+        if job.limit_name:
+            job.limit_name = _text(job.limit_name)
     return found
 
 
-def captured_columns(source: Source, length: Callable[..., Expression]) -> list[Expression]:
+def captured_columns(source: Source, dialect: Dialect) -> list[Expression]:
     """What a capture returns after the id. Large arguments and contexts are left unread."""
-    columns = {name: source.columns[name] for name in COLUMNS[1:-2]}
+    columns = dict(source.columns)
     arguments, context = columns["arguments"], columns["context"]
-    size = sa.func.coalesce(length(arguments), 0) + sa.func.coalesce(length(context), 0)
-    columns["arguments"] = sa.case((size <= LARGE_CALL, arguments), else_=UNREAD)
-    columns["context"] = sa.case((size <= LARGE_CALL, context))
-    return [*columns.values()]
+    lengths = (sa.func.coalesce(dialect.length(text), 0) for text in (arguments, context))
+    is_small = operator.add(*lengths) <= LARGE_CALL
+    columns["arguments"] = sa.case((is_small, arguments), else_=UNREAD)
+    columns["context"] = sa.case((is_small, context))
+    is_set = sa.or_(*(_differs(columns[name], _DEFAULTS[name]) for name in _RARE))
+    rare = sa.case((is_set, dialect.json_array(*(columns[name] for name in _RARE))))
+    names = (*COLUMNS[1:_LEADING], "token", "attempt", "failed_at", "limit_name")
+    return [*(columns[name] for name in names), rare]
+
+
+def read_captured(rows: Rows, owner: str | None, now: float) -> list[Job]:
+    """From rows of `captured_columns`. Every job pays for this, so it calls as little as it can."""
+    found = [Job(*row[:_LEADING]) for row in rows]
+    for job, row in zip(found, rows, strict=True):
+        job.owner, job.captured_at = owner, now
+        job.token, job.attempt, job.failed_at, limit_name, rare = row[_LEADING:]
+        if job.context:
+            job.context = Secret(job.context)
+        if limit_name:
+            job.limit_name = _text(limit_name)
+        if rare:
+            job.update(_unpacked(rare))
+    return found
+
+
+def _differs(column: Expression, default: object) -> Expression:
+    if default is None:
+        return column.is_not(None)
+    return column if default is False else column != sa.literal_column(str(default))
+
+
+@functools.lru_cache(256)
+def _unpacked(rare: str) -> dict[str, Any]:
+    values = zip(_RARE, json.loads(rare), strict=True)
+    return {n: bool(v) if _DEFAULTS[n] is False else v for n, v in values if v != _DEFAULTS[n]}
+
+
+def _text(name: str | bytes) -> str:
+    """MySQL keeps a limit's name as bytes."""
+    return name.decode() if isinstance(name, bytes) else name

@@ -35,7 +35,7 @@ from mistral_sched.stores.sql.dialects.base import Change, Expression
 from mistral_sched.stores.sql.nodes import Nodes
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Rollback
 from mistral_sched.stores.sql.reads import PER_STATEMENT, Reader
-from mistral_sched.stores.sql.rows import JOBS, Source, read_jobs
+from mistral_sched.stores.sql.rows import JOBS, Source, read_captured
 from mistral_sched.stores.sql.transactions import Transactions
 from mistral_sched.stores.sql.view import SqlView
 
@@ -119,7 +119,8 @@ class SqlStore(Store):
     ) -> list[Job]:
         run = self._ownership.capture_from_anyone if from_anyone else self._ownership.capture
         params = {"me": owner, "ids": ids, "ahead": ahead}
-        return read_jobs(self._db.for_engine(lambda conn: run(conn, params)))
+        rows = self._db.for_engine(lambda conn: run(conn, params))
+        return read_captured(rows, owner, self.clock.earliest())
 
     def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
         groups: dict[tuple[str | None, int], list[str]] = defaultdict(list)
@@ -193,9 +194,9 @@ class SqlStore(Store):
                     writes.lock(dialect, conn, locks)
                     changes = plan(view)
                 changed = self._edit_all(conn, changes.edits, wait=False)
-                if missed := {e.job.id: e.job for e in changes.edits if e.job.id not in changed}:
+                if missed := {e.job.id: e for e in changes.edits if e.job.id not in changed}:
                     found = view.get(missed)
-                    locked.update(job.id for job in found if _is_same(job, missed[job.id]))
+                    locked.update(job.id for job in found if missed[job.id].applies(job))
                     raise Rollback
                 writes.insert_jobs(dialect, conn, changes.inserts)
                 writes.put_and_delete(dialect, conn, changes.put, changes.delete)
@@ -339,10 +340,6 @@ class SqlStore(Store):
     def close(self) -> None:
         self.notifier.close()
         self._db.close()
-
-
-def _is_same(job: Job, before: Job) -> bool:
-    return job.version == before.version and job.cancelled == before.cancelled
 
 
 def _try_writes(conn: Connection, table: sa.Table) -> None:

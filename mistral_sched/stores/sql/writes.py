@@ -7,11 +7,13 @@ import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from operator import length_hint
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from mistral_sched.batches import Columns, transposed
 from mistral_sched.errors import InvalidJob
 from mistral_sched.records import NOT_FAILED, Edit, Finished, Job, Row
 from mistral_sched.stores.sql import conditions as when
@@ -24,7 +26,7 @@ from mistral_sched.stores.sql.dialects.base import (
     all_alike,
 )
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
-from mistral_sched.stores.sql.rows import rows_of
+from mistral_sched.stores.sql.rows import columns_of
 from mistral_sched.stores.sql.schema import SMALL_TABLES, history, jobs, locks
 
 _LOCKS = 4096
@@ -36,37 +38,32 @@ _MAX_ROWS = 10_000
 
 def insert_jobs(dialect: Dialect, conn: AnyConnection, new: Sequence[Job]) -> None:
     if new:
-        insert_rows(dialect, conn, jobs, *rows_of(new))
+        insert_rows(dialect, conn, jobs, columns_of(new))
 
 
 def insert_records(dialect: Dialect, conn: AnyConnection, records: Sequence[Finished]) -> None:
     if records:
-        insert_rows(dialect, conn, history, Finished._fields, records)
+        insert_rows(dialect, conn, history, transposed(Finished._fields, records))
 
 
-def insert_rows(
-    dialect: Dialect,
-    conn: AnyConnection,
-    table: sa.Table,
-    columns: tuple[str, ...],
-    rows: Sequence[tuple[Any, ...]],
-) -> None:
+def insert_rows(dialect: Dialect, conn: AnyConnection, table: sa.Table, rows: Columns) -> None:
     """All of them or none."""
-    insert = dialect.cached(Dialect.inserter, table, columns, conn.schemas.get(table.name))
-    chunks = _chunks(dialect, rows, _MAX_ROWS)
-    if len(rows) == 1 or (len(chunks) == 1 and dialect.atomic_insert):
-        insert(conn, rows)
+    insert = dialect.cached(Dialect.inserter, table, (*rows,), conn.schemas.get(table.name))
+    columns = [*rows.values()]
+    chunks = _chunks(dialect, columns, _MAX_ROWS)
+    if len(columns[0]) == 1 or (len(chunks) == 1 and dialect.atomic_insert):
+        insert(conn, columns)
         return
     with conn.transaction():
         for chunk in chunks:
-            insert(conn, rows[chunk])
+            insert(conn, [values[chunk] for values in columns])
 
 
 def insert_if_key_unused(dialect: Dialect, conn: Connection, job: Job) -> bool:
     """Where the driver can send the lock with the insert, it costs one round trip."""
-    columns, [row] = rows_of([job])
-    _chunks(dialect, [row], 1)  # checks its size
-    sql = dialect.cached(_guarded_insert, columns)
+    columns = columns_of([job])
+    _chunks(dialect, [*columns.values()], 1)  # checks its size
+    sql, row = dialect.cached(_guarded_insert, (*columns,)), [v for [v] in columns.values()]
     return dialect.send_together(conn, _lock(dialect, [job.key or ""]), sql, (*row, job.key)) == 1
 
 
@@ -102,7 +99,7 @@ def put_and_delete(
         if keys := [row[0] for row in delete if isinstance(row, kind)]:
             conn.execute(table.delete().where(table.c[0].in_(keys)))
         rows = list({row[0]: row for row in put if isinstance(row, kind)}.values())
-        for chunk in _chunks(dialect, rows, _MAX_ROWS):
+        for chunk in _chunks(dialect, [*zip(*rows, strict=True)], _MAX_ROWS) if rows else ():
             upsert = dialect.cached(type(dialect).upsert, table)
             conn.execute(upsert, [row._asdict() for row in rows[chunk]])
 
@@ -134,16 +131,16 @@ def edit_jobs(
     params: dict[str, Any] = {n: column[0] for n, column in values.items() if n not in varying}
     params |= {"old_state": int(job.state), "me": job.owner or "", "old_cancelled": job.cancelled}
 
-    has_records, has_inserts = any(records), any(edit.inserts for edit in edits)
+    has_records, has_inserts = any(records), any([edit.inserts for edit in edits])  # noqa: C419
     # Records that are sent with the removal are in our character set, which a caller's may not be.
     moves = has_records and names is None and dialect.deletes_into and not conn.schemas
-    texts: list[list[Any]] = [v for n, v in values.items() if n in varying or isinstance(v[0], str)]
+    sent: list[Sequence[Any]] = [ids, *values.values()]
     if moves:
-        texts.append([record and record.result for record in records])
-    sized = list(zip(*texts, strict=True)) or [()] * len(ids)
-    if has_records and not moves:  # sized whole, so that one is refused before any write
-        sized = [row + (record or ()) for row, record in zip(sized, records, strict=True)]
-    chunks = _chunks(dialect, sized, dialect.max_by_id if varying else _MAX_ROWS)
+        sent.append([record and record.result for record in records])
+    elif has_records:  # sized whole, so that one is refused before any write
+        blank = (None,) * len(Finished._fields)
+        sent += transposed(Finished._fields, (record or blank for record in records)).values()
+    chunks = _chunks(dialect, sent, dialect.max_by_id if varying else _MAX_ROWS)
 
     changed: list[str] = []
     is_one_statement = len(chunks) == 1 and not has_inserts and (moves or not has_records)
@@ -223,21 +220,21 @@ def in_ascii(edit: Edit) -> Edit:
         return error.encode("ascii", "backslashreplace").decode()
 
     if edit.changes and edit.changes.get("error"):
-        edit = edit._replace(changes={**edit.changes, "error": escaped(edit.changes["error"])})
+        edit = replace(edit, changes={**edit.changes, "error": escaped(edit.changes["error"])})
     if edit.record and edit.record.error:
-        edit = edit._replace(record=edit.record._replace(error=escaped(edit.record.error)))
+        edit = replace(edit, record=edit.record._replace(error=escaped(edit.record.error)))
     return edit
 
 
-def _chunks(dialect: Dialect, rows: Sequence[Iterable[object]], most: int) -> list[slice]:
+def _chunks(dialect: Dialect, columns: Sequence[Sequence[object]], most: int) -> list[slice]:
     """Split rows among statements. Raise InvalidJob for one that no statement can carry."""
     full = min(_STATEMENT_BYTES, dialect.max_statement // 3)  # escaping may double the text
-    texts = sum(map(length_hint, itertools.chain.from_iterable(rows)))
-    if len(rows) <= most and texts + len(rows) * _ROW_BYTES <= full:
-        return [slice(None)] if rows else []
+    count, texts = len(columns[0]), _length(itertools.chain.from_iterable(columns))
+    if count <= most and texts + count * _ROW_BYTES <= full:
+        return [slice(None)]
     chunks, start, used = [], 0, 0
-    for index, row in enumerate(rows):
-        size = _ROW_BYTES + sum(map(length_hint, row))
+    for index, row in enumerate(zip(*columns, strict=True)):
+        size = _ROW_BYTES + _length(row)
         if size > full:
             try:
                 dialect.check_size(row)
@@ -249,3 +246,7 @@ def _chunks(dialect: Dialect, rows: Sequence[Iterable[object]], most: int) -> li
             start, used = index, 0
         used += size
     return [*chunks, slice(start, None)]
+
+
+def _length(values: Iterable[object]) -> int:
+    return sum(map(length_hint, values))

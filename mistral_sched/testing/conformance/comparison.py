@@ -56,7 +56,7 @@ class History:
         arguments = '{"text":"%s"}' % ("x" * self.pick(1, 1000))
         call = Call(self.pick(*FUNCTIONS), None, arguments, None, self.pick(None, Secret("{}")))
         run_at = self.clock.now + self.random.uniform(-5, 15)
-        job = Job(self.ids[-1], run_at, call, self.pick(None, *KEYS), queue=self.pick(*QUEUES))
+        job = Job(self.ids[-1], run_at, *call, self.pick(None, *KEYS), queue=self.pick(*QUEUES))
         job.priority, job.limit_name = self.pick(0, 0, 7, 100), self.pick(None, None, *LIMITS)
         states = [State.READY] * 3
         if job.key:
@@ -116,7 +116,7 @@ class History:
 
     def outcome(self, job):
         now = self.clock.now
-        func_name = job.call.func_name
+        func_name = job.func_name
         record = Finished(job.id, "done", now, now + 9, func_name, job.queue, 1, "n", key=job.key)
         failed = {"captured_at": None, "owner": None, "failed_at": now, "error": "no good"}
         return self.pick(

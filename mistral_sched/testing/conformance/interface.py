@@ -45,7 +45,7 @@ def bare_store(url):
 
 
 def new_job(id, after=0, **columns):
-    return Job(id, NOW + after, CALL, **columns)
+    return Job(id, NOW + after, *CALL, **columns)
 
 
 def record(id, expires_after=60):
@@ -58,7 +58,7 @@ def every_job(store):
 
 def test_a_job_is_stored_just_as_it_is(bare_store):
     call = Call("send", "app.mailer", '{"to":"é"}', '{"to":"app.S"}', Secret('{"token":1}'))
-    job = Job("a", NOW + 0.000001, call, "k", '{"keep":5.0}', "mail", 7, True, "acme")
+    job = Job("a", NOW + 0.000001, *call, "k", '{"keep":5.0}', "mail", 7, True, "acme")
     job.token, job.slot_token, job.attempt = 9, 8, 7
     job.crashes, job.failures, job.postponed = 3, 2, 1
     job.state, job.failed_at, job.error, job.tried_by = State.UNLOADABLE, NOW, "no", "me peer"
@@ -88,6 +88,27 @@ def test_a_capture_takes_only_the_owners_due_jobs_and_can_be_repeated(bare_store
         [job] = bare_store.capture("me", ids(jobs), 2)
         assert (job.id, job.token, job.attempt, job.running, job.call) == ("due", 1, 1, True, CALL)
     assert ids(bare_store.capture("other", ids(jobs), 2, from_anyone=True)) == ["peers"]
+
+
+def test_a_capture_returns_each_column_that_is_set(bare_store):
+    texts = ("factory_name", "serializers", "key", "options", "limit_name", "schedule", "tried_by")
+    values = {
+        **dict.fromkeys(texts, 'a "b" \\ é'),
+        **dict.fromkeys(("queue", "schedule_id", "lingers_on"), "other"),
+        **dict.fromkeys(("priority", "crashes", "failures", "postponed"), 1),
+        **dict.fromkeys(("serial", "cancelled", "tick"), True),
+        "slot_token": 0,
+        "failed_at": NOW + 0.000001,
+        "context": Secret("{}"),
+    }
+    jobs = [new_job(name, owner="me").changed({name: value}) for name, value in values.items()]
+    bare_store.insert(jobs)
+
+    captured = {job.id: job for job in bare_store.capture("me", ids(jobs), 0)}
+    for job in jobs:
+        counted = {"token": 1, "attempt": 1, "captured_at": captured[job.id].captured_at}
+        assert captured[job.id] == job.changed(counted)
+        assert type(getattr(captured[job.id], job.id)) is type(values[job.id])
 
 
 def test_a_lost_capture_can_be_neither_renewed_nor_ended(bare_store):

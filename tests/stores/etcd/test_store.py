@@ -58,7 +58,7 @@ def name_of(item):
 
 
 def row(job_id, run_at=0, **fields):
-    return Job(job_id, run_at, Call("app.run", None, None, None, None), **fields)
+    return Job(job_id, run_at, *Call("app.run", None, None, None, None), **fields)
 
 
 @pytest.fixture

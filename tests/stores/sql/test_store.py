@@ -68,18 +68,18 @@ def test_the_columns_are_the_fields_and_have_their_defaults(store, tx):
     tx.execute(schema.jobs.insert().values(id="a", run_at=NOW, func_name=CALL.func_name))
     tx.commit()
 
-    assert store.get(["a"], whole=True) == [Job("a", NOW, CALL)]
+    assert store.get(["a"], whole=True) == [Job("a", NOW, *CALL)]
     for kind, table in schema.SMALL_TABLES.items():
         assert tuple(table.c.keys()) == kind._fields
-    assert tuple(schema.history.c.keys()) == record_of(Job("a", NOW, CALL))._fields
+    assert tuple(schema.history.c.keys()) == record_of(Job("a", NOW, *CALL))._fields
 
 
 def test_a_job_comes_back_whole_and_in_its_own_types(store):
     call = Call("é.f", "a.factory", "[1]", "{}", Secret('{"token": "hush"}'))
     texts = dict.fromkeys(("key", "limit_name", "schedule", "error"), "é😀 ")
     flags = dict.fromkeys(("serial", "cancelled", "tick"), True)
-    job = Job("a", NOW + 1 / 3, call, state=State.FAILED, slot_token=0, **texts, **flags)
-    store.insert([job, Job("b", NOW, CALL)])
+    job = Job("a", NOW + 1 / 3, *call, state=State.FAILED, slot_token=0, **texts, **flags)
+    store.insert([job, Job("b", NOW, *CALL)])
 
     [found], [brief] = store.get(["a"], whole=True), store.get(["b"])
 
@@ -87,7 +87,7 @@ def test_a_job_comes_back_whole_and_in_its_own_types(store):
     assert "hush" not in repr(found)
     assert found.state is State.FAILED
     assert all(getattr(found, name) is True and getattr(brief, name) is False for name in flags)
-    assert brief.call.arguments == UNREAD
+    assert brief.arguments == UNREAD
 
 
 def test_an_insert_sends_only_the_columns_in_use(store):
@@ -118,7 +118,7 @@ def test_a_thousand_retries_take_few_statements(store, store_name):
         Edit(job, {"captured_at": None, "run_at": NOW + n / 7, "error": f"é{n}" if n else None})
         for n, job in enumerate(jobs)
     ]
-    edits[7] = edits[7]._replace(job=jobs[7].changed({"token": 8}))
+    edits[7].job = jobs[7].changed({"token": 8})
 
     with statements() as seen:
         assert store.change(edits) == ids(jobs) - {jobs[7].id}
@@ -142,7 +142,7 @@ def test_an_edit_of_another_version_writes_nothing(store, stale, wait):
     assert store.change([edit], wait=wait) == set()
     assert (store.find(Filter(), 9, whole=True).jobs, store.history(Lookup(), 9)) == ([job], [])
 
-    assert store.change([edit._replace(job=job)], wait=wait) == {job.id}
+    assert store.change([Edit(job, edit.changes, edit.record, more)], wait=wait) == {job.id}
     assert (len(store.find(Filter(), 9).jobs), len(store.history(Lookup(), 9))) == (2, 1)
 
 
@@ -297,7 +297,7 @@ def test_a_plan_runs_again_without_a_job_that_is_locked(store, tx):
 def test_a_plan_that_never_fits_gives_up(url, clock):  # noqa: F811
     store = open_store(url, load_settings(store_timeout=1), clock)
     with contextlib.closing(store), pytest.raises(StoreUnavailable, match="store_timeout"):
-        store.decide(["lock"], lambda _: Changes([Edit(Job("gone", NOW, CALL), None)]))
+        store.decide(["lock"], lambda _: Changes([Edit(Job("gone", NOW, *CALL), None)]))
 
 
 @pytest.mark.stores("mysql")

@@ -23,7 +23,8 @@ Expression = sa.ColumnElement[Any]
 Query = Any  # a Select; SQLAlchemy 2.0 and 2.1 spell its type differently
 Statement = Callable[[AnyConnection, Params], Rows]
 """One that is ready to run. On some databases it is several."""
-Inserter = Callable[[AnyConnection, Sequence[tuple[Any, ...]]], object]
+Inserter = Callable[[AnyConnection, Sequence[Sequence[Any]]], object]
+"""Is given the values of each column."""
 DeleteInto = Callable[[AnyConnection, Params, Sequence[tuple[Any, ...]]], Rows]
 OnOwnConnection = Callable[[Callable[[Connection], Any]], Any]
 GroupsOf = Callable[[Expression], list[Query]]
@@ -300,6 +301,10 @@ class Dialect(abc.ABC):
         """Of a text, found as cheaply as the database can."""
         return sa.func.length(column)
 
+    def json_array(self, *values: Expression) -> Expression:
+        """As text. A boolean in it may be 0 or 1."""
+        return sa.func.json_array(*values)
+
     def same_text(self, column: Expression, value: Expression) -> Expression:
         return column == value
 
@@ -383,9 +388,10 @@ class Dialect(abc.ABC):
         names = [i for i, name in enumerate(columns) if table.c[name].info.get("any_text")]
         marks = ", ".join(self.text_from_hex if i in names else "%s" for i in range(len(columns)))
 
-        def insert_any_text(conn: AnyConnection, rows: Sequence[tuple[Any, ...]]) -> object:
-            if all(row[i] is None or row[i].isascii() for row in rows for i in names):
-                return insert(conn, rows)
+        def insert_any_text(conn: AnyConnection, given: Sequence[Sequence[Any]]) -> object:
+            if all(text is None or text.isascii() for i in names for text in given[i]):
+                return insert(conn, given)
+            rows = list(zip(*given, strict=True))
             values = tuple(
                 value.encode().hex() if i in names and value else value
                 for row in rows

@@ -31,7 +31,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Statement,
     padded,
 )
-from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rollback, Rows
 
 _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or Galera conflict
 _FAULTS = {
@@ -170,9 +170,9 @@ class MySQL(Dialect):
     def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
         """As one statement. The driver's `executemany` may split a batch, and commit each part."""
         marks = f"({', '.join(['%s'] * len(columns))})"
-        return lambda conn, rows: conn.send(
-            f"{into} VALUES {','.join([marks] * len(rows))}",
-            [tuple(itertools.chain.from_iterable(rows))],
+        return lambda conn, given: conn.send(
+            f"{into} VALUES {','.join([marks] * len(given[0]))}",
+            [tuple(itertools.chain.from_iterable(zip(*given, strict=True)))],
         )
 
     def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
@@ -227,7 +227,7 @@ class MySQL(Dialect):
 
         return read
 
-    def changer(self, change: Change) -> Statement:
+    def _by_id(self, change: Change) -> Statement:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
         table, values = change.table, change.values or {}
         after = [values.get(getattr(column, "name", ""), column) for column in change.returning]
@@ -238,16 +238,28 @@ class MySQL(Dialect):
             .with_for_update(skip_locked=not change.wait)
         )
         write = self._write_by_id(change)
+        # Usually every row matches, and the count of rows shows that with no read.
+        can_try = change.wait and change.order_by is None and not change.returning
+        write_all = cast(Query, write).where(change.where) if can_try else None
 
         def by_id(conn: AnyConnection, params: Params) -> Rows:
-            if not params["ids"]:
+            if not (ids := params["ids"]):
                 return []
+            if write_all is not None and isinstance(conn, Connection) and not conn.in_transaction:
+                with conn.transaction():
+                    if conn.execute(write_all, params).rowcount == len(ids):
+                        return list(zip(ids))
+                    raise Rollback
             with conn.transaction():
                 rows = conn.tuples(lock, params)
                 if rows:
                     conn.execute(write, {**params, "ids": [row[0] for row in rows]})
             return rows
 
+        return by_id
+
+    def changer(self, change: Change) -> Statement:
+        table, by_id = change.table, self._by_id(change)
         if change.order_by is None:
             return by_id
         search = change.pick(self)

@@ -237,6 +237,9 @@ class PostgreSQL(Dialect):
     def length(self, column: Expression) -> Expression:
         return sa.func.octet_length(column)  # unlike length(), this does not read a large value
 
+    def json_array(self, *values: Expression) -> Expression:
+        return sa.cast(sa.func.json_build_array(*values), sa.Text)
+
     def same_key(self, column: Expression, value: Expression) -> Expression:
         # Given `=`, the planner drops the column from the order. It may then follow the index of
         # due times, in the hope of meeting a common key soon.
@@ -306,8 +309,8 @@ class PostgreSQL(Dialect):
             return sa.select(gone).add_cte(kept.cte("kept"))
 
         def run(conn: AnyConnection, params: Params, rows: Sequence[tuple[Any, ...]]) -> Rows:
-            ids, *fields = transposed(rows, len(table.c))
-            named = dict(zip(names, fields, strict=True))
+            named = transposed(table.c.keys(), rows)
+            ids = named.pop("id")
             varying = {name: values for name, values in named.items() if not all_alike(values)}
             by_id = dict(itertools.zip_longest(ids, zip(*varying.values(), strict=True)))
             shared = {f"shared_{name}": values[0] for name, values in named.items()}
@@ -341,11 +344,11 @@ class PostgreSQL(Dialect):
         insert_one = f"{into} VALUES ({', '.join(['%s'] * len(columns))})"
         types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
-        def insert(conn: AnyConnection, rows: Sequence[tuple[Any, ...]]) -> object:
-            if len(rows) == 1:
-                return conn.send(insert_one, rows)
+        def insert(conn: AnyConnection, columns: Sequence[Sequence[Any]]) -> object:
+            if len(columns[0]) == 1:
+                return conn.send(insert_one, [*zip(*columns, strict=True)])
             fields, given = list[str](), []
-            for kind, values in zip(types, transposed(rows, len(types)), strict=True):
+            for kind, values in zip(types, columns, strict=True):
                 if fields and all_alike(values):  # the first column gives the number of rows
                     fields.append(f"%s::{kind}")
                     given.append(values[0])

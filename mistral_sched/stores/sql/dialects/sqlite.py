@@ -9,7 +9,7 @@ import sqlite3
 import stat
 import sys
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -228,10 +228,13 @@ class SQLite(Dialect):
             and (convert := kind.dialect_impl(dialect).bind_processor(dialect))
         }
 
-        def converted(row: tuple[Any, ...]) -> tuple[Any, ...]:
-            return tuple(dates[i](value) if i in dates else value for i, value in enumerate(row))
+        def insert(conn: AnyConnection, given: Sequence[Sequence[Any]]) -> object:
+            converted: list[Iterable[Any]] = [*given]
+            for index, convert in dates.items():
+                converted[index] = map(convert, given[index])
+            return conn.send(sql, list(zip(*converted, strict=True)))
 
-        return lambda conn, rows: conn.send(sql, list(map(converted, rows)) if dates else rows)
+        return insert
 
 
 def _driver_autocommits(connection: sa.Connection) -> bool:
