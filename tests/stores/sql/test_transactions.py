@@ -65,6 +65,30 @@ def test_a_job_waits_for_the_outermost_commit(scheduler, host_engine, journal):
     assert journal.values == ["outside", "inside"]
 
 
+@default_only
+@pytest.mark.stores("mysql")
+def test_one_and_two_phase_commits_are_both_noticed(make, host_engine, journal):
+    scheduler = started(make(fixed_delay=HOUR))
+    with host_engine.connect() as connection:
+        for begin in (connection.begin, connection.begin_twophase, connection.begin):
+            with begin():
+                job = scheduler.schedule(note(begin.__name__), session=connection)
+            finish(scheduler, job)
+
+        prepared = connection.begin_twophase()
+        scheduler.schedule(note("rolled back"), session=connection)
+        prepared.prepare()
+        prepared.rollback()
+
+    with orm.Session(host_engine, twophase=True) as session:
+        job = scheduler.schedule(note("session"), session=session)
+        session.commit()
+    finish(scheduler, job)
+
+    assert journal.values == ["begin", "begin_twophase", "begin", "session"]
+    assert scheduler.list_jobs() == []
+
+
 def test_a_connection_in_autocommit_mode_needs_no_commit(scheduler, host_engine, journal):
     with host_engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         finish(scheduler, scheduler.schedule(note("ran"), session=connection))
