@@ -269,6 +269,18 @@ def test_writes_to_most_of_a_table_do_not_wait_for_an_open_transaction(
 
 
 @default_only
+@pytest.mark.stores("postgresql", "mysql")
+@pytest.mark.parametrize("in_session", [False, True])
+def test_cancelling_most_of_a_table_does_not_wait_for_an_open_transaction(
+    client, host_engine, in_session
+):
+    client.schedule_many([note(after=HOUR, key="k")] * 1000)
+    with host_engine.begin() as other, host_engine.begin() as own:
+        client.schedule(note(after=HOUR), session=other)
+        assert client.cancel_all(key="k", session=own if in_session else None) == 1000
+
+
+@default_only
 def test_a_record_shares_the_fate_of_the_completing_transaction(scheduler, host_engine, journal):
     def body():
         job = current_job()

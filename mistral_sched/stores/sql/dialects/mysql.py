@@ -291,16 +291,10 @@ class MySQL(Dialect):
         """Without the hint a small table is scanned, and the scan waits for others' locks."""
         if change.values is not None:
             return change.write().with_hint(_BY_PRIMARY_KEY).where(self.in_ids(change.table))
-        if change.wait:  # a caller's transaction must be told the schema, which text cannot be
-            return change.write().where(self.in_ids(change.table))
-        quote = self.engine.dialect.identifier_preparer.quote
-        name = quote(change.table.name)
         # A statement that reads only the key may scan it, hint or no hint. So read another column.
-        other = quote(next(c.name for c in change.table.c if not c.primary_key))
-        delete = (
-            f"DELETE {name} FROM {name} {_BY_PRIMARY_KEY} WHERE id IN :ids AND {other} <=> {other}"
-        )
-        return sa.text(delete)
+        other = next(column for column in change.table.c if not column.primary_key)
+        by_key = _DeleteByKey(change.table).where(self.in_ids(change.table))
+        return by_key.where(other.is_not_distinct_from(other))
 
 
 def _with_ids_expanded(_: Dialect, statement: Query) -> Query:
@@ -314,6 +308,19 @@ def _with_ids_expanded(_: Dialect, statement: Query) -> Query:
 
 def _as_expression(value: Any) -> Expression:
     return value if isinstance(value, sa.ColumnElement) else sa.literal(value)
+
+
+class _DeleteByKey(sa.Delete):
+    """In the form for several tables, since the form for one takes no index hint."""
+
+    inherit_cache = True
+
+
+@compiles(_DeleteByKey)
+def _compile_delete(element: _DeleteByKey, compiler: Any, **options: Any) -> str:
+    delete: str = compiler.visit_delete(element, **options)
+    table = compiler.process(element.table, asfrom=True)
+    return delete.replace(f"FROM {table}", f"{table} FROM {table} {_BY_PRIMARY_KEY}", 1)
 
 
 class _PastSnapshot(sa.Executable, sa.ClauseElement):
