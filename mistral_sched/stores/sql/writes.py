@@ -228,7 +228,7 @@ def in_ascii(edit: Edit) -> Edit:
 
 def _chunks(dialect: Dialect, columns: Sequence[Sequence[object]], most: int) -> list[slice]:
     """Split rows among statements. Raise InvalidJob for one that no statement can carry."""
-    full = min(_STATEMENT_BYTES, dialect.max_statement // 3)  # escaping may double the text
+    full = min(_STATEMENT_BYTES, dialect.max_statement // 9)  # in hex, a character may take 8 bytes
     count, texts = len(columns[0]), _length(itertools.chain.from_iterable(columns))
     if count <= most and texts + count * _ROW_BYTES <= full:
         return [slice(None)]

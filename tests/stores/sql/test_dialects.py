@@ -230,6 +230,20 @@ def test_a_job_past_max_allowed_packet_is_invalid_and_spares_the_transaction(mak
     assert (client.list_jobs(), read_notes(host_engine)) == ([], ["kept"])
 
 
+@pytest.mark.stores("mysql")
+@pytest.mark.parametrize("scheduler_type", ["default"])
+def test_a_batch_with_keys_in_hex_is_split_to_fit_max_allowed_packet(own_server, make):
+    with own_server.database() as url:
+        migrate.upgrade(url)
+        with connect(url) as admin:
+            admin.exec_driver_sql(f"SET GLOBAL max_allowed_packet = {2**20}")
+        client = make(url)
+        with engine_for(url) as engine, engine.begin() as connection:
+            client.schedule_many([note(key="😀" * 250)] * 1000, session=connection)
+
+        assert len(client.list_jobs(limit=2000)) == 1000
+
+
 @pytest.mark.stores("postgresql", "mysql")
 def test_a_missing_grant_user_or_database_is_no_passing_fault(empty_url, store_name, make):
     migrate.upgrade(empty_url)
