@@ -197,6 +197,24 @@ def test_an_error_that_the_database_cannot_spell_is_escaped(shared_server_url, c
             sql.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
 
 
+@pytest.mark.parametrize("driver", ["psycopg2", "psycopg"])
+def test_a_database_with_no_encoding_works_with_each_driver(shared_server_url, clock, driver):
+    with fresh_database(shared_server_url("postgresql")) as other, connect(other) as sql:
+        name = f"{sql.engine.url.database}_ascii"
+        sql.exec_driver_sql(
+            f"CREATE DATABASE {name} ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0"
+        )
+        parts = sa.make_url(other).set(drivername=f"postgresql+{driver}", database=name)
+        url = parts.render_as_string(False)
+        try:
+            with contextlib.closing(open_store(url, load_settings(), clock)) as store:
+                store.migrations(url, load_settings()).upgrade()
+                [job] = stored(store, 1, key="é")
+                assert store.get([job.id])[0].key == "é"
+        finally:
+            sql.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+
+
 @pytest.mark.parametrize("by", ["key", "limit_name"])
 @pytest.mark.parametrize("count", [1, 3])
 def test_the_first_jobs_of_a_thousand_names_take_few_statements(store, by, count):

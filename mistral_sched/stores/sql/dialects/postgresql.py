@@ -135,6 +135,7 @@ class PostgreSQL(Dialect):
     def connect_args(self, driver: str) -> dict[str, Any]:
         each = max(math.ceil(self.timeout / self._hosts), _LEAST_CONNECT_TIMEOUT)
         args = {"connect_timeout": each, "application_name": "mistral_sched"}
+        args["client_encoding"] = "UTF8"  # in SQL_ASCII, psycopg 3 gives SQLAlchemy bytes
         return args | {"target_session_attrs": "read-write"} if self._hosts > 1 else args
 
     def fileno(self, raw: Any) -> int:
