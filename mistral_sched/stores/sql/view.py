@@ -72,7 +72,8 @@ def _rows(dialect: Dialect, table: sa.Table, by_key: bool) -> Query:
 def _first(dialect: Dialect, by: str, shape: Shape) -> Statement:
     column, queues = jobs.c[by], shape.each("queues")
     if by == "key":
-        same, index = dialect.same_key, "scheduled_jobs_key"
+        same, is_blocked = dialect.same_key, shape.states == (State.HELD_KEY,)
+        index = dialect.blocked_index if is_blocked else "scheduled_jobs_key"
         order: list[Expression] = [*jobs.c["run_at", "id"]] if shape.states else []
         groups = [[_is_in(state)] for state in shape.states] or [[]]
     else:

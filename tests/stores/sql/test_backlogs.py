@@ -65,6 +65,13 @@ def test_the_first_jobs_of_keys(store, fill, state):
     assert cheaply(store, lambda: store.insert(new_jobs(1, key="new"), if_key_unused=True))
 
 
+def test_the_next_of_a_keys_jobs_that_are_due_together(store, fill):
+    fill(held := backlog(key="long", serial=True, state=State.HELD_KEY, run_at=NOW))
+    where = Filter(states=(State.HELD_KEY,))
+
+    assert viewed(store, lambda view: view.first("key", ["long"], where, 1))[0].id == held[0].id
+
+
 @pytest.mark.parametrize("key", ["long", "absent"])
 def test_whether_a_key_has_a_waiting_job(store, fill_for_search, key):
     fill_for_search(backlog(key="long", state=State.HELD_KEY), backlog(key=str))

@@ -103,6 +103,8 @@ class Dialect(abc.ABC):
     """How many rows `by_id` can serve in one statement."""
     session_locks: Callable[[], SessionLocks] | None = None
     priority_index: ClassVar[str] = "scheduled_jobs_priority"
+    blocked_index: ClassVar[str] = "scheduled_jobs_blocked"
+    """It has a key's held jobs in order, even those that are due together."""
     placeholder: ClassVar[str] = "%s"
     text_from_hex: ClassVar[str | None] = None
     """SQL that turns a parameter, UTF-8 in hex, into text: for a connection of any charset."""

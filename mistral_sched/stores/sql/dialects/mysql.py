@@ -55,6 +55,7 @@ class MySQL(Dialect):
     drivers = {"pymysql": "pymysql"}  # noqa: RUF012
     async_drivers = ("aiomysql", "asyncmy")
     priority_index = "scheduled_jobs_limit"
+    blocked_index = "scheduled_jobs_key"  # every index ends with the id
     on_conflict = "ON DUPLICATE KEY UPDATE"
     text_from_hex = "CONVERT(UNHEX(%s) USING utf8mb4)"
     _galera = False
