@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Columns = dict[str, list[Any]]
+ByColumn = dict[str, list[Any]]
 """Rows, as the values of each column."""
 
 
@@ -16,7 +16,7 @@ def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def transposed(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> Columns:
+def transposed(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> ByColumn:
     """Not `zip(*rows)`, whose iterator for each row would keep the garbage collector busy."""
     values, width = list(itertools.chain.from_iterable(rows)), len(names)
     return {name: values[place::width] for place, name in enumerate(names)}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.batches import Columns, transposed
+from mistral_sched.batches import ByColumn, transposed
 from mistral_sched.records import LARGE_CALL, UNREAD, Call, Job, Secret, State
 from mistral_sched.stores.sql.dialects.base import Dialect, Expression, all_alike
 from mistral_sched.stores.sql.pool import Rows
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 JOBS = Source(jobs, dict(jobs.c.items()), jobs.c.run_at, tuple(State))
 
 
-def columns_of(new: Sequence[Job]) -> Columns:
+def by_column(new: Sequence[Job]) -> ByColumn:
     """The columns in which any of the jobs differs from the default. The first is the id."""
     first, count = zip(COLUMNS, _all_of(new[0]), _DEFAULTS.values(), strict=True), len(new)
     columns = {name: [value] * count for name, value, default in first if value != default}

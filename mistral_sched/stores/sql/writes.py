@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.batches import Columns, transposed
+from mistral_sched.batches import ByColumn, transposed
 from mistral_sched.errors import InvalidJob
 from mistral_sched.records import NOT_FAILED, Edit, Finished, Job, Row
 from mistral_sched.stores.sql import conditions as when
@@ -26,7 +26,7 @@ from mistral_sched.stores.sql.dialects.base import (
     all_alike,
 )
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
-from mistral_sched.stores.sql.rows import columns_of
+from mistral_sched.stores.sql.rows import by_column
 from mistral_sched.stores.sql.schema import SMALL_TABLES, history, jobs, locks
 
 _LOCKS = 4096
@@ -38,7 +38,7 @@ _MAX_ROWS = 10_000
 
 def insert_jobs(dialect: Dialect, conn: AnyConnection, new: Sequence[Job]) -> None:
     if new:
-        insert_rows(dialect, conn, jobs, columns_of(new))
+        insert_rows(dialect, conn, jobs, by_column(new))
 
 
 def insert_records(dialect: Dialect, conn: AnyConnection, records: Sequence[Finished]) -> None:
@@ -46,7 +46,7 @@ def insert_records(dialect: Dialect, conn: AnyConnection, records: Sequence[Fini
         insert_rows(dialect, conn, history, transposed(Finished._fields, records))
 
 
-def insert_rows(dialect: Dialect, conn: AnyConnection, table: sa.Table, rows: Columns) -> None:
+def insert_rows(dialect: Dialect, conn: AnyConnection, table: sa.Table, rows: ByColumn) -> None:
     """All of them or none."""
     insert = dialect.cached(Dialect.inserter, table, (*rows,), conn.schemas.get(table.name))
     columns = [*rows.values()]
@@ -61,7 +61,7 @@ def insert_rows(dialect: Dialect, conn: AnyConnection, table: sa.Table, rows: Co
 
 def insert_if_key_unused(dialect: Dialect, conn: Connection, job: Job) -> bool:
     """Where the driver can send the lock with the insert, it costs one round trip."""
-    columns = columns_of([job])
+    columns = by_column([job])
     _chunks(dialect, [*columns.values()], 1)  # checks its size
     sql, row = dialect.cached(_guarded_insert, (*columns,)), [v for [v] in columns.values()]
     return dialect.send_together(conn, _lock(dialect, [job.key or ""]), sql, (*row, job.key)) == 1
