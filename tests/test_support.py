@@ -1,5 +1,6 @@
 """The fault tests prove something only if the faults really happen."""
 
+import itertools
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy.exc import DBAPIError
 
+from tests.support import servers
 from tests.support.balancer import Balancer
 from tests.support.galera import GaleraCluster, with_fresh_reads
 from tests.support.proxy import Proxy
@@ -172,3 +174,16 @@ def test_even_a_frozen_server_does_not_outlive_a_killed_owner(own_server):
     wait_until(lambda: not Path(directory).exists(), message="the server's data to be removed")
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(port)))
+
+
+def test_a_port_is_given_out_once_though_nothing_listens_on_it(monkeypatch):
+    ask = "from tests.support.servers import _free_port; print(_free_port(), flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", ask], cwd=Path(__file__).parents[1], **pipes) as p:
+        taken = [int(p.stdout.readline()), servers._free_port()]
+        draws = itertools.chain([port - 15_000 for port in taken], range(15_000))
+        monkeypatch.setattr(servers.secrets, "randbelow", lambda _: next(draws))
+        port = servers._free_port()
+        p.communicate("\n")
+
+    assert port not in taken

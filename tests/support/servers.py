@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import glob
 import importlib.util
 import os
@@ -373,9 +374,21 @@ def _preferred():
 
 
 def _free_port():
-    # Below the ephemeral range, so that no client socket takes it while the server restarts.
+    """Reserved until this process ends, since its server may not bind it for a while."""
+    ledger, ours = _port_ledger()
     while True:
+        # Below the ephemeral range, so that no client socket takes it while the server restarts.
         port = 15_000 + secrets.randbelow(15_000)
         with socket.socket() as probe, contextlib.suppress(OSError):
+            fcntl.lockf(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             probe.bind(("127.0.0.1", port))
-            return port
+            if port not in ours:
+                ours.add(port)
+                return port
+
+
+@functools.cache
+def _port_ledger():
+    """A file in which each process locks a byte for each of its ports, and this process's ports."""
+    path = Path(tempfile.gettempdir(), f"mistral-sched-ports-{os.getuid()}")
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600), set()
