@@ -70,6 +70,11 @@ def test_a_job_waits_for_the_outermost_commit(scheduler, host_engine, journal):
 def test_one_and_two_phase_commits_are_both_noticed(make, host_engine, journal):
     scheduler = started(make(fixed_delay=HOUR))
     with host_engine.connect() as connection:
+        if connection.exec_driver_sql("SHOW VARIABLES LIKE 'wsrep_on'").all() == [
+            ("wsrep_on", "ON")
+        ]:
+            pytest.skip("Galera has no two-phase commit")
+        connection.rollback()
         for begin in (connection.begin, connection.begin_twophase, connection.begin):
             with begin():
                 job = scheduler.schedule(note(begin.__name__), session=connection)
