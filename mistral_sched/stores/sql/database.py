@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import random
 import time
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -19,10 +18,6 @@ T = TypeVar("T")
 
 POOL_SIZE = 4
 _LOOKUP_POOL_SIZE = 2
-
-
-class Run(Protocol):
-    def __call__(self, work: Callable[[Connection], T], /) -> T: ...
 
 
 def off_loop(work: Callable[[], T]) -> T:
@@ -44,13 +39,9 @@ class Database:
         self.before_first_use: Callable[[Connection], None] | None = None
         # The pools are apart, so that no crowd of callers can hold up a renewal.
         sizes = (POOL_SIZE, POOL_SIZE, _LOOKUP_POOL_SIZE)
-        self._pools = callers, engine, _ = [Pool(self.dialect, size) for size in sizes]
-        self.for_caller: Run = functools.partial(self._run, callers)
-        self.for_engine: Run = functools.partial(self._run, engine)
-        self.for_lookup = self.for_caller
-        """For short reads that engines and callers both make. See `expect_engine`."""
-        self.outside_transaction: Run = functools.partial(self._run, callers, bare=True)
-        """For work that begins its own transactions, even behind a pooler."""
+        self._pools = [Pool(self.dialect, size) for size in sizes]
+        self._callers, self._engine, _ = self._pools
+        self._lookups = self._callers
 
         server_time = self.dialect.server_time()
         self.now: sa.ColumnElement[float]
@@ -64,7 +55,21 @@ class Database:
 
     def expect_engine(self) -> None:
         """Keep lookups from waiting behind a caller's lock or search. A client needs no more."""
-        self.for_lookup = functools.partial(self._run, self._pools[-1])
+        self._lookups = self._pools[-1]
+
+    def for_caller(self, work: Callable[[Connection], T]) -> T:
+        return self._run(self._callers, work)
+
+    def for_engine(self, work: Callable[[Connection], T]) -> T:
+        return self._run(self._engine, work)
+
+    def for_lookup(self, work: Callable[[Connection], T]) -> T:
+        """For short reads that engines and callers both make. See `expect_engine`."""
+        return self._run(self._lookups, work)
+
+    def outside_transaction(self, work: Callable[[Connection], T]) -> T:
+        """For work that begins its own transactions, even behind a pooler."""
+        return self._run(self._callers, work, bare=True)
 
     def _run(self, pool: Pool, work: Callable[[Connection], T], *, bare: bool = False) -> T:
         """Only a conflict is retried: after any other error, a write may have landed."""
