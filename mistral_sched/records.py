@@ -117,6 +117,11 @@ class Job:
         )
 
     @property
+    def function(self) -> str:
+        """As people are shown it, and so search for it."""
+        return f"{self.factory_name}().{self.func_name}" if self.factory_name else self.func_name
+
+    @property
     def running(self) -> bool:
         return self.captured_at is not None
 
@@ -161,7 +166,7 @@ class Edit:
         return self.changes is None or stored.cancelled == self.job.cancelled
 
     @property
-    def result(self) -> Job:
+    def job_after(self) -> Job:
         """The job as the edit leaves it, or as it was if it is removed."""
         return self.job.changed(self.changes or {})
 

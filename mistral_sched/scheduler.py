@@ -412,7 +412,7 @@ class Scheduler(ForkAware):
         released = holds.release_after(self.store, waited, certain=certain)
         # A rule gives all its jobs one due time, so one of each queue and state is enough to tell.
         kinds = {(e.job.queue, e.changes.get("state")): e for e in edits if e.changes}
-        waiting = [e.result for e in kinds.values() if not e.job.running]
+        waiting = [e.job_after for e in kinds.values() if not e.job.running]
         self._notify_jobs_available(waiting + released)
 
     def _tell_to_stop(self) -> None:

@@ -228,7 +228,7 @@ class KeyStep:
 
     def _note_decided(self) -> None:
         edits, states = self._changes.edits, self._verdict.states
-        let_through = [edit.result for edit in edits if edit.changes]
+        let_through = [edit.job_after for edit in edits if edit.changes]
         for job in (job for job in self._new if job.state is State.HELD_NEW):
             state = states.get(job.id, job.state)
             job.update(_entering(State.HELD_NEW if state is None else state))

@@ -232,7 +232,7 @@ class Poller(Loop):
             page = store.find(where, self._settings.batch_size, after=after)
             edits = [outcomes.revive(job, self._engine.node_id) for job in page.jobs]
             made = store.change(edits) if edits else ()
-            revived = [edit.result for edit in edits if edit.job.id in made]
+            revived = [edit.job_after for edit in edits if edit.job.id in made]
             # A job with a key goes to the engine that settles it, and a peer may lack its code.
             self._engine.releaser.note_changed(revived)
             self._engine.notify_jobs_available(revived)

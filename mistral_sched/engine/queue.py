@@ -295,7 +295,7 @@ class Queue(Loop):
         disowned = {} if self.name in self.engine.served else {"owner": None}
         edits = [Edit(job, outcomes.unstarted(job) | disowned) for job in jobs]
         made = self._store.change(edits)
-        return [edit.result for edit in edits if edit.job.id in made]
+        return [edit.job_after for edit in edits if edit.job.id in made]
 
     def give_back_prefetched(self) -> None:
         while attempt := self.pool.take():

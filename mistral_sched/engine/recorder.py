@@ -267,14 +267,14 @@ class Recorder(Loop):
 
 def _left_waiting(edits: Sequence[Edit]) -> list[Job]:
     changed = [edit for edit in edits if edit.changes]
-    jobs = [edit.result for edit in changed]
+    jobs = [edit.job_after for edit in changed]
     inserted = [job for edit in changed for job in edit.inserts]
     return [job for job in jobs if job.state not in FAILED] + inserted
 
 
 def _shows(stored: Job, edit: Edit) -> bool:
     """Whether a failure that the edit counts is in the store."""
-    wanted = edit.result
+    wanted = edit.job_after
     return stored.version == wanted.version and stored.failures == wanted.failures
 
 

@@ -59,7 +59,7 @@ def summary(job: Job, now: float) -> dict[str, Any]:
         "state": shown.state,
         "stage": stage(job, now),
         "cancelled": job.cancelled,
-        "function": f"{job.factory_name}().{job.func_name}" if job.factory_name else job.func_name,
+        "function": job.function,
         "key": job.key,
         "run_at": shown.run_at,
         "queue": job.queue,

@@ -216,8 +216,8 @@ class Move:
 
 
 def _job(job_id: str, run_at: float, key: str | None, *call: Any) -> Job:
-    job = Job(job_id, run_at, *call, key=key)  # type: ignore[misc]
-    return job.update({"context": None if job.context is None else Secret(job.context)})
+    context = None if call[-1] is None else Secret(call[-1])
+    return Job(job_id, run_at, *Call(*call)._replace(context=context), key)
 
 
 def _max_length(kind: object) -> int | None:

@@ -155,7 +155,7 @@ def summary(
         options.typed,
         text,
         problem and f"its result {problem}",
-        None if job.captured_at is None else job.owner,
+        job.owner if job.running else None,
         job.key,
     )
     return tuple.__new__(Finished, fields)  # its own constructor costs twice as much

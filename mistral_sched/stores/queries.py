@@ -122,8 +122,7 @@ def stage_of(state: State, *, running: bool, due: bool) -> Stage:
 
 
 def _mentions(job: Job, text: str) -> bool:
-    shown = f"{job.factory_name}().{job.func_name}" if job.factory_name else job.func_name
-    return contains(text, (shown, job.key, job.error), (job.arguments, job.progress))
+    return contains(text, (job.function, job.key, job.error), (job.arguments, job.progress))
 
 
 @functools.lru_cache(32)
