@@ -23,11 +23,12 @@ _ENTRIES = CONTENDERS | RELEASED
 
 
 class Benchmark:
-    def __init__(self, databases: Databases, quick: bool) -> None:
+    def __init__(self, databases: Databases, quick: bool, typed: bool) -> None:
         self.results: dict[str, dict[str, list[Figures]]] = {}
         self.failures = 0
         self._databases = databases
         self._quick = quick
+        self._typed = typed
         self._best: dict[tuple[str, str], dict[str, Any]] = {}
 
     def measure(self, scenario: str, name: str, progress: str) -> None:
@@ -58,7 +59,7 @@ class Benchmark:
         entry = _ENTRIES[name]
         with (
             self._databases.fresh(entry.store, released=entry.released) as db,
-            Trial(entry, options, db, self._quick) as trial,
+            Trial(entry, options, db, self._quick, self._typed) as trial,
         ):
             return SCENARIOS[scenario].run(trial) | {report.OPTIONS: options}
 
@@ -74,7 +75,7 @@ def _chosen(contenders: Sequence[str], args: argparse.Namespace) -> list[str]:
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], int]:
     rounds = args.rounds or (1 if args.quick else 3)
     with Databases(args.url) as databases:
-        benchmark, steps = Benchmark(databases, args.quick), []
+        benchmark, steps = Benchmark(databases, args.quick, not args.beside_release), []
         for number in range(rounds):
             for key in args.scenario or SCENARIOS:
                 scenario = SCENARIOS[key]

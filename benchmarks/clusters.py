@@ -50,11 +50,19 @@ def pick_up_through_broker(trial: Trial) -> dict[str, Any]:
 
 def pick_up(trial: Trial, **options: Any) -> dict[str, Any]:
     trial.start(**options)
-    (client,) = trial.start(warm_up=False, client=True, **options)
+    client = trial.start_client(**options)
     client.call("time_lookup")  # so that it is connected
     return _lateness(
         trial.run(Load(duration=0.5 if trial.quick else 10, rate=20), [client]).lateness
     )
+
+
+def stream(trial: Trial, engines: int) -> dict[str, Any]:
+    trial.start(engines)
+    client = trial.start_client()
+    trial.run(Load(count=32, producers=8), [client])  # so that it is connected
+    outcome = trial.run(Load(duration=0.5 if trial.quick else 6, rate=500, producers=8), [client])
+    return {"lateness": outcome.lateness, "statements/job": outcome.statements}
 
 
 def _lateness(samples: list[float]) -> dict[str, Any]:

@@ -99,6 +99,12 @@ class Database:
             with contextlib.suppress(sa.exc.DBAPIError):
                 self._ask("CHECKPOINT")
 
+    def analyze(self) -> None:
+        """Do what PostgreSQL's autovacuum would do within a minute."""
+        if self._store == "postgresql":
+            self._ask("VACUUM ANALYZE")
+        self.settle()
+
     def statements(self) -> int | None:
         """A running count of the contender's statements, BEGIN and COMMIT included."""
         total = self._counter(_STATEMENTS, "Questions")

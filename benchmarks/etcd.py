@@ -30,5 +30,7 @@ class EtcdDatabase:
     def settle(self) -> None:
         self._server.compact()
 
+    analyze = settle
+
     def statements(self) -> None:
         """Its requests are not comparable with SQL statements."""

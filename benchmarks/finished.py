@@ -20,7 +20,7 @@ _STEADY = Load(duration=0.5, rate=50)
 
 def result(trial: Trial, **options: Any) -> Costs:
     (engine,) = trial.start(**options)
-    (client,) = trial.start(warm_up=False, client=True, **options)
+    client = trial.start_client(**options)
     client.call("time_lookup")  # so that it is connected
     # The client is waiting by the time a job ends, and at any point between two of its polls.
     rng = random.Random(0)
@@ -59,7 +59,7 @@ def beside_records(trial: Trial) -> Costs:
 def groups(trial: Trial) -> Costs:
     """A client retries failed jobs, then cancels them. Nobody serves them, so none is run."""
     (engine,) = trial.start()
-    (client,) = trial.start(warm_up=False, client=True)
+    client = trial.start_client()
     trial.engines.remove(client)  # or `run` would ask it for its jobs while it is busy
     count = 1000 if trial.quick else 100_000
     client.call("add_failed", count, UNSERVED)

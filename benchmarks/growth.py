@@ -5,6 +5,7 @@ Both sizes use one database, the smaller first, so what it leaves behind counts 
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from benchmarks.checks import BenchmarkError
 from benchmarks.contenders.base import Load
 from benchmarks.process import PATIENCE, Process
 from benchmarks.trial import Trial
+from tests.support.servers import connect
 
 Costs = dict[str, float]
 
@@ -75,6 +77,29 @@ def idle_beside_limit(trial: Trial) -> Costs:
         return _idle(trial, engine, stored=size)
 
     return _at_two_sizes(50 if trial.quick else 10_000, measure)
+
+
+def under_snapshot(trial: Trial) -> Costs:
+    """Somebody's open transaction keeps vacuum from removing the rows of finished jobs."""
+    engines, client = trial.start(2), trial.start_client()
+    report = trial.enter_context(connect(trial.db.url))
+    report.exec_driver_sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    stream = Load(duration=0.5 if trial.quick else 10, rate=200)
+
+    def measure() -> Costs:
+        trial.db.settle()
+        before = trial.db.pages_read()
+        # Not drained: asking whether the table is empty would read all of the dead rows.
+        outcome = trial.run(stream, [client], drain=False)
+        return {
+            "pages a job": (trial.db.pages_read() - before) / outcome.jobs,
+            "median lateness, ms": statistics.median(outcome.lateness),
+        }
+
+    before, count = measure(), 2000 if trial.quick else 200_000
+    trial.run(Load(count=count / 2, per_call=1000), engines)
+    time.sleep(0 if trial.quick else 6)  # for the searches that the backlog set off
+    return compare(0, before, count, measure())
 
 
 def _at_two_sizes(size: int, measure: Callable[[int, int], Costs]) -> Costs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import pkgutil
@@ -24,6 +25,7 @@ PATIENCE = 180
 
 class Process:
     def __init__(self, entry: Entry, url: str, options: dict[str, Any]) -> None:
+        self.is_client = options.get("client", False)
         site = release.site() if entry.released else None
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -58,6 +60,10 @@ class Process:
         psutil.Process(self._process.pid).suspend()
 
     def kill(self) -> None:
+        if self._process.is_alive():
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
         self._process.kill()
         self._process.join()
 

@@ -26,6 +26,7 @@ _PACKAGES = (
     "psycopg2-binary",
     "PyMySQL",
     "pgqueuer",
+    "gylo",
     "asyncpg",
     "uvloop",
     "procrastinate",

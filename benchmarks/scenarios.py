@@ -7,12 +7,12 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from benchmarks import clusters, dashboard, finished, growth
 from benchmarks.checks import BenchmarkError, check_count
 from benchmarks.contenders import CONTENDERS
-from benchmarks.contenders.base import Load
+from benchmarks.contenders.base import Kind, Load
 from benchmarks.process import Process
 from benchmarks.trial import Trial
 
@@ -34,6 +34,34 @@ class Scenario:
     repeated: bool = True
     together: bool = False
     """It only waits and counts, so the contenders can run side by side."""
+
+
+def drain(trial: Trial) -> Figures:
+    """Timed from the first start, so that nobody pays for starting up."""
+    client = trial.start_client()
+
+    def start_engine() -> None:
+        trial.db.analyze()
+        trial.start(warm_up=False, settle=False)
+
+    count = int((2000 if trial.quick else 50_000) * trial.entry.share)
+    outcome = trial.run(Load(count=count, per_call=1000), [client], after_storing=start_engine)
+    return {RATE: outcome.jobs / (outcome.ended - outcome.first_start), "jobs": outcome.jobs}
+
+
+def kinds(trial: Trial) -> Figures:
+    """Each kind's rate, and its share of the rate of plain typed jobs."""
+    trial.start()
+    rates = {}
+    for kind in get_args(Kind):
+        load = Load(count=200 if trial.quick else 1000, per_call=1000, kind=kind)
+        trial.run(load)  # for its imports and caches
+        trial.db.analyze()
+        outcome = trial.run(replace(load, count=load.count * (5 if kind == "10 KB" else 30)))
+        rates[kind] = outcome.jobs / (outcome.ended - outcome.began)
+    plain = rates.pop("typed")
+    shares = {f"{kind}, %": 100 * rate / plain for kind, rate in rates.items()}
+    return {"typed, jobs/s": plain, **shares}
 
 
 def burst(trial: Trial) -> Figures:
@@ -135,9 +163,11 @@ def engines(trial: Trial, count: int) -> Figures:
 
 
 # DBOS has no call for many jobs, and its lateness and idle cost are whatever polling it is given.
-_OCCASIONAL = ("dbos", "default-async", "default-history")
+# gylo runs its jobs in a process of its own, which the scenarios of faults do not reach.
+_OCCASIONAL = ("dbos", "gylo", "default-async", "default-history")
 _ALL = tuple(name for name in CONTENDERS if name not in _OCCASIONAL)
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
+_PRODUCERS = (*_ALL, "dbos", "gylo", "default-async")
 _ON_SERVERS = ("default", "default-mariadb")
 _ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
 _partial = functools.partial
@@ -149,7 +179,16 @@ def _beside(peers: tuple[str, ...], title: str, load: Load) -> Scenario:
 
 
 SCENARIOS = {
-    "burst": Scenario("Stored jobs fall due together", burst, _ALL, tuned=True),
+    "drain": Scenario(
+        "An engine drains the jobs that a client stored",
+        drain,
+        (*_ON_EVERY_STORE, "default-etcd", "default-async", "pgqueuer", "gylo"),
+        tuned=True,
+    ),
+    "burst": Scenario(
+        "An engine's own jobs fall due together", burst, (*_ALL, "default-async"), tuned=True
+    ),
+    "kinds": Scenario("Made, stored and run, 1,000 a call", kinds, _ON_EVERY_STORE),
     "burst-history": Scenario(
         "Stored jobs fall due together, with and without a record of each",
         burst,
@@ -157,10 +196,10 @@ SCENARIOS = {
         tuned=True,
     ),
     "one-producer": Scenario(
-        "One producer, through to run", _partial(producers, count=1), (*_ALL, "dbos"), tuned=True
+        "One producer, through to run", _partial(producers, count=1), _PRODUCERS, tuned=True
     ),
     "16-producers": Scenario(
-        "16 producers, through to run", _partial(producers, count=16), (*_ALL, "dbos"), tuned=True
+        "16 producers, through to run", _partial(producers, count=16), _PRODUCERS, tuned=True
     ),
     "many": Scenario(
         "Storing 1,000 jobs a call",
@@ -168,7 +207,7 @@ SCENARIOS = {
         tuple(name for name in _ALL if not name.startswith(("mistral", "apscheduler"))),
     ),
     "session": _beside(
-        ("pgqueuer", "procrastinate", "dbos"),
+        ("pgqueuer", "gylo", "procrastinate", "dbos"),
         "One job in each caller's transaction, through to run",
         Load(feature="session"),
     ),
@@ -182,12 +221,12 @@ SCENARIOS = {
         "Coroutines that sleep 1 s, 1,000 at once", sleepers, ("default-async", "pgqueuer"), True
     ),
     "skip": _beside(
-        ("pgqueuer", "procrastinate", "dbos"),
+        ("pgqueuer", "gylo", "procrastinate", "dbos"),
         "Deduplicated jobs with distinct keys, through to run",
         Load(feature="skip"),
     ),
     "skip-many": _beside(
-        ("pgqueuer",),
+        ("pgqueuer", "gylo"),
         "Deduplicated jobs, 1,000 a call, through to run",
         Load(feature="skip", per_call=1000),
     ),
@@ -212,6 +251,12 @@ SCENARIOS = {
     ),
     "flat-limit": _once_together(
         "An idle engine, beside jobs behind one limit", growth.idle_beside_limit, _ON_EVERY_STORE
+    ),
+    "flat-snapshot": Scenario(
+        "A client's jobs on two engines, as finished jobs pile up behind an old snapshot",
+        growth.under_snapshot,
+        ("default", "pgqueuer"),
+        repeated=False,
     ),
     "delayed": Scenario(
         "Lateness of jobs delayed 1-4 s, 50 a second", _partial(lateness, delay=(1, 4)), _SCHEDULERS
@@ -249,6 +294,15 @@ SCENARIOS = {
             repeated=False,
         )
         for count in (1, 2, 4, 8)
+    },
+    **{
+        f"stream-{count}": Scenario(
+            f"Engines: {count}, with a client that stores 500 jobs a second",
+            _partial(clusters.stream, engines=count),
+            (*_ON_EVERY_STORE, "pgqueuer"),
+            repeated=False,
+        )
+        for count in (1, 3, 8)
     },
     "idle-4": _once_together(
         "Each of four idle engines", _partial(idle, count=4, span=64), _ON_SERVERS

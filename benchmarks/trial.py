@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     began: float
     stored: float
     """When the last call returned."""
+    first_start: float
     ended: float
     """When every job had run and been removed."""
     lateness: list[float]
@@ -34,17 +35,23 @@ class Outcome(NamedTuple):
 
 
 class Trial(contextlib.ExitStack):
-    def __init__(self, entry: Entry, options: dict[str, Any], db: Database, quick: bool) -> None:
+    def __init__(
+        self, entry: Entry, options: dict[str, Any], db: Database, quick: bool, typed: bool = True
+    ) -> None:
+        """Without `typed`, ours runs the untyped jobs with which the last release is timed."""
         super().__init__()
         self.entry = entry
         self.db = db
         self.quick = quick
         self.engines: list[Process] = []
         self.options = options
+        self._typed = typed
         self._first = 0
         self._started = 0
 
-    def start(self, engines: int = 1, warm_up: bool = True, **options: Any) -> list[Process]:
+    def start(
+        self, engines: int = 1, warm_up: bool = True, settle: bool = True, **options: Any
+    ) -> list[Process]:
         """Start engines, and run a few jobs on each so that its connections are open."""
         new = [Process(self.entry, self.db.url, self.options | options) for _ in range(engines)]
         for engine in new:
@@ -57,8 +64,14 @@ class Trial(contextlib.ExitStack):
         self.db.check_durable()
         if warm_up:
             self.run(_WARM_UP, new)
-        self.db.settle()
+        if settle:
+            self.db.settle()
         return new
+
+    def start_client(self, **options: Any) -> Process:
+        """Start a process that stores jobs, and runs none."""
+        (client,) = self.start(warm_up=False, client=True, **options)
+        return client
 
     def start_for(self, load: Load) -> Process:
         """Start one engine, and warm it up on the load's own feature."""
@@ -69,6 +82,8 @@ class Trial(contextlib.ExitStack):
 
     def produce(self, load: Load, producers: list[Process]) -> tuple[float, int]:
         """Return when the first call began, and how many jobs were stored."""
+        if load.kind == "typed" and not self._typed:
+            load = dataclasses.replace(load, kind="untyped")
         for engine in producers:
             engine.send("produce", dataclasses.replace(load, first=self._first))
             self._first += _NUMBERS_PER_LOAD
@@ -106,12 +121,14 @@ class Trial(contextlib.ExitStack):
         lateness = [1000 * (at - due[number]) for number, at in starts]
         statements = None if after is None or before is None else (after - before) / jobs
         shares = [len(theirs) for _, theirs in histories]
-        return Outcome(jobs, began, stored, ended, lateness, statements, shares)
+        first_start = min(at for _, at in starts)
+        return Outcome(jobs, began, stored, first_start, ended, lateness, statements, shares)
 
     def _await_starts(self, jobs: int) -> None:
         self._started += jobs
         deadline = time.monotonic() + PATIENCE
-        pause = PATIENCE if len(self.engines) == 1 else 0.005
-        while sum(e.call("started", self._started, pause) for e in self.engines) < self._started:
+        running = [engine for engine in self.engines if not engine.is_client]
+        pause = PATIENCE if len(running) == 1 else 0.005
+        while sum(e.call("started", self._started, pause) for e in running) < self._started:
             if time.monotonic() > deadline:
                 return  # the check says which are missing

@@ -39,6 +39,13 @@ CONTENDERS = {
             "pgqueuer",
             variants=tuple({"batch_size": size} for size in (10, 100, 1000)),
         ),
+        Entry(
+            "gylo",
+            "benchmarks.contenders.gylo:Gylo",
+            # It keeps finished jobs. Each state has an index of its own.
+            "gylo_job WHERE state = 'available' UNION ALL SELECT 1 FROM gylo_job "
+            "WHERE state = 'running'",
+        ),
         Entry("floor", "benchmarks.contenders.floor:Floor", "floor"),
         Entry("legacy", _OURS, "delayed_calls", variants=_LEGACY),
         Entry(

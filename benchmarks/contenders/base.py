@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Arguments = dict[str, Any]
+Kind = Literal["typed", "untyped", "limited", "failing once", "async def", "nested model", "10 KB"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Load:
     """The jobs take these in turn. Without them, each job has a key of its own."""
     queue: str = "default"
     """Only ours heeds it, and only with a feature."""
+    kind: Kind = "typed"
+    """Only ours heeds it."""
 
     def key(self, number: int) -> str:
         if self.keys is None:

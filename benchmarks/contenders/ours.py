@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +13,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from benchmarks.contenders.base import Arguments, Load, Threaded
+from benchmarks.contenders.base import Arguments, Load, Plan, Threaded
+from benchmarks.contenders.our_jobs import MAKERS
 from benchmarks.job import work
 from mistral_sched import Limit, SchedulerJob, create_scheduler, current_job, records
 from mistral_sched.config.settings import load_settings
@@ -27,6 +30,7 @@ class Ours(Threaded):
         store_class(self.url).migrations(self.url, load_settings()).upgrade()
 
     def start(self) -> None:
+        logging.basicConfig(filename=os.devnull)  # failures are still formatted and written
         client = self.options.pop("client", False)
         self.scheduler = create_scheduler(self.url, **self.options)
         if not client:
@@ -35,26 +39,34 @@ class Ours(Threaded):
     def stop(self) -> None:
         self.scheduler.stop(graceful=True)
 
+    def produce(self, plan: Plan) -> None:
+        self._make = MAKERS[plan.load.kind]
+        super().produce(plan)
+
     def schedule(self, jobs: Sequence[Arguments], delay: float) -> None:
-        self._store([SchedulerJob(delay, None, _WORK, job) for job in jobs])
+        self._store(self.made(jobs, delay))
 
     def schedule_session(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
-        (job,) = jobs
+        (job,) = self.made(jobs, delay)
         with self._caller.begin():
-            self.scheduler.schedule(SchedulerJob(delay, None, _WORK, job), session=self._caller)
+            self.scheduler.schedule(job, session=self._caller)
 
     def schedule_skip(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
         self._store_keyed(jobs, delay, load, if_waiting="skip")
 
     def schedule_serial(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
-        self._store_keyed(jobs, delay, load, serial=True)
+        self._store_keyed(jobs, delay, load, serial=True, queue=load.queue)
 
     def schedule_limited(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
         limit = Limit("api", rate=1, per=_DAY)
-        self._store([SchedulerJob(delay, None, _WORK, job, limit=limit) for job in jobs])
+        self._store([job.options(limit=limit) for job in self.made(jobs, delay)])
 
     def schedule_queued(self, jobs: Sequence[Arguments], delay: float, load: Load) -> None:
-        self._store([SchedulerJob(delay, None, _WORK, job, queue=load.queue) for job in jobs])
+        self._store([job.options(queue=load.queue) for job in self.made(jobs, delay)])
+
+    def made(self, jobs: Sequence[Arguments], delay: float) -> list[SchedulerJob]:
+        new = [self._make(job["number"], job["seconds"]) for job in jobs]
+        return [job.options(run_after=delay) for job in new] if delay else new
 
     @functools.cached_property
     def _caller(self) -> sa.Connection:
@@ -64,8 +76,8 @@ class Ours(Threaded):
     def _store_keyed(
         self, jobs: Sequence[Arguments], delay: float, load: Load, **controls: Any
     ) -> None:
-        new = functools.partial(SchedulerJob, delay, None, _WORK, queue=load.queue, **controls)
-        self._store([new(job, key=load.key(job["number"])) for job in jobs])
+        keyed = zip(self.made(jobs, delay), (load.key(job["number"]) for job in jobs), strict=True)
+        self._store([job.options(key=key, **controls) for job, key in keyed])
 
     def _store(self, batch: Sequence[SchedulerJob]) -> None:
         if len(batch) == 1:
@@ -74,7 +86,7 @@ class Ours(Threaded):
             self.scheduler.schedule_many(batch)
 
     def begin_chain(self, first: int, last: int) -> None:
-        self.scheduler.schedule(_link_job(self.url, first, last))
+        self.scheduler.schedule(SchedulerJob.call(link, self.url, first, last))
 
     def time_poll(self) -> float:
         poller = self.scheduler._engine.queues["default"].poller
@@ -89,11 +101,11 @@ class Ours(Threaded):
         return _median_ms(lambda: self.scheduler.has_scheduled_jobs(key="none", processing=False))
 
     def time_schedule(self) -> float:
-        job = SchedulerJob(_DAY, None, _WORK, {"number": 0, "seconds": 0})
+        job = SchedulerJob.call(work, 0, 0).options(run_after=_DAY)
         return _median_ms(lambda: self.scheduler.schedule(job))
 
     def schedule_kept(self, seconds: float) -> str:
-        job = SchedulerJob(0, None, end_after, {"seconds": seconds}, keep=_DAY)
+        job = SchedulerJob.call(end_after, seconds).options(keep=_DAY)
         return self.scheduler.schedule(job).id
 
     def time_result(self, job_id: str) -> float:
@@ -145,12 +157,10 @@ def link(url: str, number: int, last: int) -> None:
     job = current_job()
     with _host(url).begin() as connection:
         if number < last:
-            job.scheduler.schedule(_link_job(url, number + 1, last), session=connection)
+            job.scheduler.schedule(
+                SchedulerJob.call(link, url, number + 1, last), session=connection
+            )
         job.complete(connection)
-
-
-def _link_job(url: str, number: int, last: int) -> SchedulerJob:
-    return SchedulerJob(func_name=link, func_args={"url": url, "number": number, "last": last})
 
 
 @functools.cache

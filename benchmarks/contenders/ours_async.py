@@ -5,26 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benchmarks.contenders.base import Arguments, Asynchronous, Load
+from benchmarks.contenders.our_jobs import MAKERS
 from benchmarks.contenders.ours import Ours
-from mistral_sched import SchedulerJob
 from mistral_sched.aio import create_async_scheduler
-
-_WORK = "benchmarks.job.work_async"
 
 
 class OursAsync(Asynchronous):
     install = Ours.install
+    made = Ours.made
+    _make = staticmethod(MAKERS["async def"])
 
     def start(self) -> None:
+        client = self.options.pop("client", False)
         self.scheduler = create_async_scheduler(self.url, **self.options)
-        self.run(self.scheduler.start())
+        if not client:
+            self.run(self.scheduler.start())
 
     async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None:
-        await self.scheduler.schedule_many([SchedulerJob(delay, None, _WORK, job) for job in jobs])
+        await self.scheduler.schedule_many(self.made(jobs, delay))
 
     async def schedule_async_session(
         self, producer: int, jobs: Sequence[Arguments], delay: float, load: Load
     ) -> None:
-        (job,) = jobs
+        (job,) = self.made(jobs, delay)
         async with self.sessions() as session, session.begin():
-            await self.scheduler.schedule(SchedulerJob(delay, None, _WORK, job), session=session)
+            await self.scheduler.schedule(job, session=session)

@@ -25,6 +25,8 @@ class PgQueuer(Asynchronous):
     async def _start(self) -> None:
         self._connections = [await asyncpg.connect(self.url) for _ in range(MAX_PRODUCERS)]
         self._producers = [Queries(AsyncpgDriver(each)) for each in self._connections]
+        if self.options.get("client"):
+            return
         manager = QueueManager(await self._connect())
 
         @manager.entrypoint("work")
