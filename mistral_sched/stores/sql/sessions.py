@@ -9,7 +9,7 @@ from mistral_sched.stores.sessions import DedicatedSession, SessionLocks
 from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Pool, Server
 
 LOCK_WAIT = 15
-"""Longer waits would mean fewer statements, but a waiting statement holds back vacuum."""
+"""Longer waits would mean fewer statements, but an abandoned one keeps its connection."""
 PING_AFTER = 60.0
 """A silent session is tested this often, in case its connection has died unnoticed."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Sequence
 
@@ -23,12 +24,21 @@ LOG = logging.getLogger(__name__)
 
 CHANNEL = "mistral_sched"
 
-# Caught in the block, so that a wait that runs out leaves no error in the server's log.
-_WAIT = """DO $$ BEGIN
-    SET LOCAL lock_timeout = '{seconds}s';
-    PERFORM pg_advisory_xact_lock_shared({key});
-EXCEPTION WHEN lock_not_available OR query_canceled THEN NULL;
-END $$"""
+# A waiting statement holds a snapshot, which holds back vacuum and CREATE INDEX CONCURRENTLY. So
+# the block waits in short steps, and commits after each. Errors are caught in it, so that a wait
+# that runs out leaves none in the server's log.
+_WAIT = """DO $$ BEGIN FOR step IN 1..{steps} LOOP
+    BEGIN
+        SET LOCAL lock_timeout = '{milliseconds}ms';
+        PERFORM pg_advisory_xact_lock_shared({key});
+        RETURN;
+    EXCEPTION WHEN lock_not_available THEN NULL; WHEN query_canceled THEN RETURN;
+    END;
+    {commit}
+END LOOP; END $$"""
+_STEP = 0.9  # under the default deadlock_timeout, past which log_lock_waits logs a wait
+_COMMITS_SINCE = 11_00_00
+_ONLY_STEP = 1.8  # where a block cannot commit, and each step costs a statement
 
 
 class _DirectSession(SqlSession):
@@ -53,9 +63,16 @@ class AdvisoryLocks(_DirectSession, SqlSessionLocks):
     def wait_for_release(self, name: str) -> bool:
         """A block returns nothing. A release at the very end cuts the next wait short instead."""
         with self._session() as conn:
+            if conn.raw.info.server_version >= _COMMITS_SINCE:
+                steps, step, commit = math.ceil(LOCK_WAIT / _STEP), _STEP, "COMMIT;"
+            else:
+                steps, step, commit = 1, _ONLY_STEP, ""
+            wait = _WAIT.format(
+                steps=steps, milliseconds=round(1000 * step), key=_key(name), commit=commit
+            )
             began = time.monotonic()
-            conn.execute(_WAIT.format(seconds=LOCK_WAIT, key=_key(name)), blocks_for=LOCK_WAIT)
-            return time.monotonic() - began < 0.9 * LOCK_WAIT
+            conn.execute(wait, blocks_for=steps * step)
+            return time.monotonic() - began < 0.9 * steps * step
 
 
 def _key(name: str) -> int:
