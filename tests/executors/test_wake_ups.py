@@ -1,4 +1,4 @@
-"""`broker_wake_ups`: a broker wakes the engines of a store that cannot."""
+"""`broker_wake_ups`: a broker wakes the engines of a store that may not reach them all."""
 
 import subprocess
 import sys
@@ -24,7 +24,7 @@ def test_the_broker_alone_brings_a_clients_job_to_a_local_executor(cluster, jour
     notifier = client.store.notifier
     wait_until(lambda: notifier._publisher.connected)
     client.stop()
-    wait_until(lambda: not notifier._publisher.connected and not notifier._busy)
+    wait_until(lambda: not notifier._publisher.connected and not notifier._thread)
 
 
 @pytest.mark.stores("sqlite")

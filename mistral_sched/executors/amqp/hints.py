@@ -1,18 +1,16 @@
-"""Carries hints through a fanout exchange, for a store that has no notifications."""
+"""Carries hints through a fanout exchange, for a store whose own may not reach every process."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
-import threading
 from typing import Any
 
 from mistral_sched.executors.amqp.connection import Broker, Publisher, Receiver
 from mistral_sched.executors.remote import BrokerUnavailable
-from mistral_sched.forking import ForkAware
 from mistral_sched.stores.base import Store
-from mistral_sched.stores.sessions import Hint, Notifications, Notifier
+from mistral_sched.stores.relay import Relay
+from mistral_sched.stores.sessions import Hint, Notifications
 
 LOG = logging.getLogger(__name__)
 
@@ -22,58 +20,32 @@ _BY_KEY = {hint.value: hint for hint in Hint}
 
 
 def send_hints_through(broker: Broker, store: Store, prefix: str) -> None:
-    """A store that can pass hints by itself goes on doing so."""
-    if store.notifier.listen is None:
+    """A store whose own hints reach every process goes on using them."""
+    own = store.notifier
+    if own.listen is None or (isinstance(own, Relay) and own.yields_to_broker):
         store.notifier = BrokerNotifier(broker, prefix)
 
 
-class BrokerNotifier(Notifier, ForkAware):
-    """Publishes on a thread, so that no caller waits for the broker.
-
-    The thread ends when it is idle and is no daemon, so a script's last hint still goes out.
-    """
-
+class BrokerNotifier(Relay):
     def __init__(self, broker: Broker, prefix: str) -> None:
         self._broker = broker
         self._exchange = f"{prefix}.hints"
         self.listen = functools.partial(_Subscription, broker, self._exchange)
-        self._after_fork_in_child()
-        self._watch_forks()
+        super().__init__()
 
     def _after_fork_in_child(self) -> None:
-        self._lock = threading.Lock()
-        self._wanted: set[Hint | None] = set()  # None asks to close the connection
-        self._busy = False
+        super()._after_fork_in_child()
         declare = functools.partial(_declare, self._exchange)
         self._publisher = Publisher(self._broker, declare, heartbeats=False)  # no thread stays
 
-    def send(self, hint: Hint | None) -> None:
-        with self._lock:
-            self._wanted.add(hint)
-            if not self._busy:
-                thread = threading.Thread(target=self._work, name="mistral_sched-relay")
-                thread.daemon = False  # a new thread inherits this from the one that makes it
-                with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                    thread.start()
-                    self._busy = True
-
     def close(self) -> None:
-        if self._busy or self._publisher.connected:
+        if self._thread or self._publisher.connected:
             self.send(None)
 
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                wanted, self._wanted = self._wanted, set()
-                if not wanted:
-                    self._busy = False
-                    return
-            if hints := [hint for hint in wanted if hint]:
-                self._publish(hints)
-            if None in wanted:
-                self._publisher.close()
+    def _disconnect(self) -> None:
+        self._publisher.close()
 
-    def _publish(self, hints: list[Hint]) -> None:
+    def _deliver(self, hints: frozenset[Hint]) -> None:
         for _ in range(2 if self._publisher.connected else 1):  # an idle one may have been cut
             try:
                 with self._publisher.confirming(len(hints)) as channel:
