@@ -95,10 +95,16 @@ def test_twenty_one_second_jobs_on_two_workers_all_run_however_late(cluster, jou
     assert len({event.thread for event in journal.events("start")}) == 2
 
 
+def stop_listening(scheduler):
+    scheduler._engine._hints.stop()
+    scheduler._engine._hints.join()
+
+
 @pytest.mark.stores("mysql")
 def test_overdue_job_of_a_busy_engine_is_stolen_only_after_pickup_job_after(cluster, journal, sql):
     # It never hears of its peer, or it would give the job up unasked.
     a = cluster.start(in_memory_workers=1, heartbeat_interval=NEVER / 2, **NO_RESCUE)
+    a.call(stop_listening)
     wait_until(lambda: sql.exec_driver_sql(HEARTBEATS).first())
     b = cluster.start(pickup_job_after=1, engine_timeout=NEVER, captured_job_timeout=NEVER)
     cluster.hold(a, "blocker")

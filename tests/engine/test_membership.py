@@ -9,7 +9,7 @@ import pytest
 from mistral_sched import ConfigError
 from tests.support import jobs
 from tests.support.clusters import NO_HEARTBEATS, members, on_servers
-from tests.support.engines import LEASE, NEVER, NO_RESCUE, PATIENCE
+from tests.support.engines import LEASE, NEVER, PATIENCE
 from tests.support.waiting import wait_until
 
 
@@ -77,8 +77,8 @@ def test_engine_that_dies_together_with_its_watcher_is_noticed(cluster, journal,
     assert len(members(url)) == 1
 
 
-def test_newcomer_is_watched(cluster, journal, store_name):
-    cluster.options |= NO_RESCUE if store_name == "mysql" else NO_HEARTBEATS
+def test_newcomer_is_watched(cluster, journal):
+    cluster.options |= NO_HEARTBEATS
     a, b = cluster.start(), cluster.start()
     cluster.hold(b, "running")
 
@@ -147,9 +147,9 @@ def test_evicted_engine_drops_its_jobs_and_rejoins_with_a_lock_of_its_own(cluste
 
 
 def test_stopping_engine_hands_over_its_waiting_jobs_and_keeps_its_running_one(
-    cluster, journal, url, store_name
+    cluster, journal, url
 ):
-    cluster.options |= NO_RESCUE if store_name == "mysql" else NO_HEARTBEATS
+    cluster.options |= NO_HEARTBEATS
     a = cluster.start(in_memory_workers=1)
     cluster.hold(a, "running")
     b = cluster.start()

@@ -9,7 +9,7 @@ from tests.support.engines import NEVER, NO_RESCUE
 from tests.support.servers import connect
 
 NO_HEARTBEATS = NO_RESCUE | {"heartbeat_interval": NEVER / 2}
-"""Only locks and notifications bring news. On MariaDB an engine then knows only older peers."""
+"""Only locks and notifications bring news."""
 
 on_servers = pytest.mark.stores("postgresql", "mysql")
 

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 pytestmark = on_servers
 
-SESSIONS = {"postgresql": 3, "mysql": 2}
+SESSIONS = 3
 POOLED = 10
 # For each connection but this one, whether it is idle inside a transaction.
 CONNECTIONS = {
@@ -61,8 +61,7 @@ def test_connections_are_few_never_idle_in_a_transaction_and_recycled(
     # With a shorter store_timeout the server would end a forgotten transaction, and so hide it.
     cluster.options |= NO_HEARTBEATS | {"store_timeout": NEVER}
     peer = cluster.start()
-    # On MariaDB the older engine has yet to hear of the newer, and so watches nobody.
-    sessions = 2 * SESSIONS[store_name] - (store_name == "mysql")
+    sessions = 2 * SESSIONS
     a = cluster.start(in_memory_workers=50)
     peer.call(recycle_soon)
     cluster.hold(a, "running")

@@ -31,6 +31,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Statement,
     padded,
 )
+from mistral_sched.stores.sql.dialects.mysql_wake_ups import KillNotifier
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rollback, Rows
 
 _CONFLICTS = (1020, 1205, 1213)  # row changed, lock wait timeout, deadlock or Galera conflict
@@ -89,6 +90,9 @@ class MySQL(Dialect):
         self.max_statement = int(variables["max_allowed_packet"])
         self._galera = server.is_galera(variables)
         self._checks_snapshots = "innodb_snapshot_isolation" in variables
+
+    def notifier(self, on_own: OnOwnConnection) -> KillNotifier:
+        return KillNotifier(self, on_own)
 
     def begin(self, conn: Connection) -> None:
         conn.execute("BEGIN")

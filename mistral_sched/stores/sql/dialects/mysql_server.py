@@ -92,13 +92,22 @@ def wait_for_commit(conn: AnyConnection, number: int, timeout: float) -> None:
         pause = min(2 * pause, 0.05)
 
 
+def lock_scope(conn: Connection) -> str | None:
+    """The connection's database, if named locks can be trusted on it.
+
+    A proxy reports a made-up id when a client connects. Galera's locks are per node.
+    """
+    # Not the id alone, a query that ProxySQL answers by itself.
+    own_id, database = conn.rows("SELECT CONNECTION_ID(), DATABASE()")[0]
+    galera = conn.execute("SHOW SESSION VARIABLES LIKE 'wsrep_on'").all()
+    direct = own_id == conn.raw.thread_id()
+    return database if direct and all(row.Value == "OFF" for row in galera) else None
+
+
 class NamedLocks(SqlSessionLocks):
     def usable(self) -> bool:
-        """A proxy reports a made-up id when a client connects. Galera's locks are per node."""
         with self._session() as conn:
-            direct = conn.execute("SELECT CONNECTION_ID()").scalar() == conn.raw.thread_id()
-            galera = conn.execute("SHOW SESSION VARIABLES LIKE 'wsrep_on'").all()
-        return direct and all(row.Value == "OFF" for row in galera)
+            return lock_scope(conn) is not None
 
     def take(self, name: str) -> bool:
         with self._session() as conn:
