@@ -379,7 +379,8 @@ class OptionValues:
     )
     broker_wake_ups: bool = _option(
         "Wake engines through the broker at transport_url, whatever the executor. It is for "
-        "MariaDB and MySQL, which have no notifications. Set it in clients too.",
+        "Galera, and for MariaDB and MySQL behind a proxy or with several users. Set it in "
+        "clients too.",
         types.Boolean(),
         False,
     )
