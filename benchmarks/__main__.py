@@ -80,6 +80,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], int]:
             for key in args.scenario or SCENARIOS:
                 scenario = SCENARIOS[key]
                 names = _chosen(scenario.contenders, args)
+                names = [name for name in names if _ENTRIES[name].repeated or not number]
                 if names and (scenario.repeated or not number):
                     benchmark.results.setdefault(key, {name: [] for name in names})
                     order = names[::-1] if number % 2 else names

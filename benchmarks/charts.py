@@ -15,7 +15,7 @@ from benchmarks.scenarios import LATENESS, RATE, SCENARIOS
 
 def draw(results: dict[str, dict[str, Rounds]], directory: Path) -> None:
     for name, figure_name, keys, plot in (
-        ("throughput", RATE, ("burst", "one-producer", "16-producers", "many"), _bars),
+        ("throughput", RATE, ("drain", "burst", "one-producer", "bulk"), _bars),
         ("features", RATE, ("session", "skip", "skip-many", "serial"), _bars),
         ("lateness", LATENESS, ("delayed", "due-now"), _distribution),
     ):

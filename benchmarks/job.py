@@ -6,13 +6,13 @@ import time
 starts: list[tuple[int, float]] = []
 
 
-def work(number: int, seconds: float) -> None:
+def work(number: int, seconds: float, text: str = "") -> None:
     starts.append((number, time.time()))
     if seconds:
         time.sleep(seconds)
 
 
-async def work_async(number: int, seconds: float) -> None:
+async def work_async(number: int, seconds: float, text: str = "") -> None:
     starts.append((number, time.time()))
     if seconds:
         await asyncio.sleep(seconds)

@@ -49,16 +49,20 @@ def drain(trial: Trial) -> Figures:
     return {RATE: outcome.jobs / (outcome.ended - outcome.first_start), "jobs": outcome.jobs}
 
 
+def bulk(trial: Trial, kind: Kind = "typed") -> Figures:
+    if not trial.engines:
+        trial.start()
+    load = Load(count=200 if trial.quick else 1000, per_call=1000, kind=kind)
+    trial.run(load)  # for its imports and caches
+    trial.db.analyze()
+    outcome = trial.run(replace(load, count=load.count * (10 if kind == "10 KB" else 50)))
+    return {RATE: outcome.jobs / (outcome.ended - outcome.began)}
+
+
 def kinds(trial: Trial) -> Figures:
     """Each kind's rate, and its share of the rate of plain typed jobs."""
-    trial.start()
-    rates = {}
-    for kind in get_args(Kind):
-        load = Load(count=200 if trial.quick else 1000, per_call=1000, kind=kind)
-        trial.run(load)  # for its imports and caches
-        trial.db.analyze()
-        outcome = trial.run(replace(load, count=load.count * (5 if kind == "10 KB" else 30)))
-        rates[kind] = outcome.jobs / (outcome.ended - outcome.began)
+    bulk(trial)  # or the first kind alone would pay for the server's new files
+    rates = {kind: bulk(trial, kind)[RATE] for kind in get_args(Kind) if kind != "10 KB"}
     plain = rates.pop("typed")
     shares = {f"{kind}, %": 100 * rate / plain for kind, rate in rates.items()}
     return {"typed, jobs/s": plain, **shares}
@@ -170,6 +174,7 @@ _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _PRODUCERS = (*_ALL, "dbos", "gylo", "default-async")
 _ON_SERVERS = ("default", "default-mariadb")
 _ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
+_FASTEST = (*_ON_EVERY_STORE, "default-async", "pgqueuer", "gylo")
 _partial = functools.partial
 _once_together = _partial(Scenario, repeated=False, together=True)
 
@@ -182,13 +187,20 @@ SCENARIOS = {
     "drain": Scenario(
         "An engine drains the jobs that a client stored",
         drain,
-        (*_ON_EVERY_STORE, "default-etcd", "default-async", "pgqueuer", "gylo"),
+        (*_FASTEST, "default-etcd"),
         tuned=True,
     ),
     "burst": Scenario(
         "An engine's own jobs fall due together", burst, (*_ALL, "default-async"), tuned=True
     ),
-    "kinds": Scenario("Made, stored and run, 1,000 a call", kinds, _ON_EVERY_STORE),
+    "bulk": Scenario("Made, stored and run, 1,000 a call", bulk, _FASTEST, tuned=True),
+    "bulk-10kb": Scenario(
+        "Likewise, with 10 KB of arguments",
+        _partial(bulk, kind="10 KB"),
+        (*_ON_EVERY_STORE, "pgqueuer", "gylo"),
+        tuned=True,
+    ),
+    "kinds": Scenario("Likewise, for each kind of job", kinds, _ON_EVERY_STORE),
     "burst-history": Scenario(
         "Stored jobs fall due together, with and without a record of each",
         burst,
@@ -293,7 +305,7 @@ SCENARIOS = {
             _ON_SERVERS,
             repeated=False,
         )
-        for count in (1, 2, 4, 8)
+        for count in (1, 8)
     },
     **{
         f"stream-{count}": Scenario(

@@ -19,6 +19,8 @@ class Entry:
     """Its options. Where there is a choice, a throughput scenario keeps the best."""
     share: float = 1.0
     """How much of the burst it is given: a slow contender would take minutes over all of it."""
+    repeated: bool = True
+    """If not, it has one round: it is so far behind that its noise decides nothing."""
     released: bool = False
     """It is the last release, and not this checkout."""
 
@@ -53,12 +55,14 @@ CONTENDERS = {
             "benchmarks.contenders.procrastinate:Procrastinate",
             "procrastinate_jobs",
             share=0.02,
+            repeated=False,
         ),
         Entry(
             "apscheduler",
             "benchmarks.contenders.apscheduler:APScheduler",
             "apscheduler_jobs",
             share=0.01,
+            repeated=False,
         ),
         Entry(
             "dbos",
@@ -69,9 +73,17 @@ CONTENDERS = {
                 *({"polling_interval": seconds} for seconds in (0.01, 0.1, 1)),
                 {"polling_interval": 0.1, "wake": True},
             ),
+            repeated=False,
         ),
-        Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006),
-        Entry("mistral-legacy", _MISTRAL, "delayed_calls_v2", variants=_LEGACY, share=0.006),
+        Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006, repeated=False),
+        Entry(
+            "mistral-legacy",
+            _MISTRAL,
+            "delayed_calls_v2",
+            variants=_LEGACY,
+            share=0.006,
+            repeated=False,
+        ),
         Entry("default-history", _OURS, "scheduled_jobs", variants=_HISTORY),
         Entry("default-async", _OURS_ASYNC, "scheduled_jobs"),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),

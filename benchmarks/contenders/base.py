@@ -16,6 +16,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Arguments = dict[str, Any]
+TEXT = " ".join(random.Random(0).choices([word for word in dir(math) if word.isalpha()], k=3000))[
+    :10_000
+]
 Kind = Literal["typed", "untyped", "limited", "failing once", "async def", "nested model", "10 KB"]
 
 
@@ -44,7 +47,7 @@ class Load:
     queue: str = "default"
     """Only ours heeds it, and only with a feature."""
     kind: Kind = "typed"
-    """Only ours heeds it."""
+    """The peers heed only "10 KB"."""
 
     def key(self, number: int) -> str:
         if self.keys is None:
@@ -76,6 +79,8 @@ class Plan:
         """The jobs' arguments and their delay. The clock starts now."""
         load = self.load
         jobs = [{"number": number, "seconds": load.seconds} for number in numbers]
+        if load.kind == "10 KB":
+            jobs = [job | {"text": TEXT} for job in jobs]
         now = time.time()
         delay = self._random.uniform(*load.delay) if load.due_at is None else load.due_at - now
         self.due.update(dict.fromkeys(numbers, now + delay))

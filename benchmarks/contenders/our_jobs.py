@@ -8,13 +8,11 @@ from uuid import UUID
 
 import pydantic
 
-from benchmarks.contenders.base import Kind
+from benchmarks.contenders.base import TEXT, Kind
 from benchmarks.job import work, work_async
 from mistral_sched import Limit, Retry, SchedulerJob, current_job
 
-_LIMITS = [Limit(f"customer-{number}", concurrent=5) for number in range(500)]
 _AT_ONCE = Retry(attempts=2, delay=0)
-_TEXT = "lorem ipsum " * 834
 
 
 class Line(pydantic.BaseModel):
@@ -46,16 +44,13 @@ def with_order(number: int, seconds: float, order: Order) -> None:
     work(number, seconds)
 
 
-def with_text(number: int, seconds: float, text: str) -> None:
-    work(number, seconds)
-
-
 def _untyped(number: int, seconds: float) -> SchedulerJob:
     return SchedulerJob(func_name=work, func_args={"number": number, "seconds": seconds})
 
 
 def _limited(number: int, seconds: float) -> SchedulerJob:
-    return SchedulerJob.call(work, number, seconds).options(limit=_LIMITS[number % len(_LIMITS)])
+    limit = Limit(f"customer-{number % 500}", concurrent=5)
+    return SchedulerJob.call(work, number, seconds).options(limit=limit)
 
 
 def _failing(number: int, seconds: float) -> SchedulerJob:
@@ -69,5 +64,5 @@ MAKERS: dict[Kind, Callable[[int, float], SchedulerJob]] = {
     "failing once": _failing,
     "async def": lambda number, seconds: SchedulerJob.call(work_async, number, seconds),
     "nested model": lambda number, seconds: SchedulerJob.call(with_order, number, seconds, _ORDER),
-    "10 KB": lambda number, seconds: SchedulerJob.call(with_text, number, seconds, _TEXT),
+    "10 KB": lambda number, seconds: SchedulerJob.call(work, number, seconds, TEXT),
 }
