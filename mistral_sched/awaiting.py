@@ -5,6 +5,7 @@ asyncio is imported only where it is used: it is slow to import, and most hosts 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import queue
 import sys
@@ -48,28 +49,25 @@ class _Threads(ForkAware):
 
     def _after_fork_in_child(self) -> None:
         self._work: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._unstarted = threading.Semaphore(_THREADS)
+        self._lock = threading.Lock()
+        self._idle = self._started = 0
 
-    def submit(self, work: Callable[[], T]) -> futures.Future[T]:
-        future: futures.Future[T] = futures.Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
-
-        if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="mistral_sched-async", daemon=True).start()
-        self._work.put(run)
-        return future
+    def submit(self, work: Callable[[], object]) -> None:
+        with self._lock:
+            if self._idle <= 0 and self._started < _THREADS:
+                threading.Thread(
+                    target=self._serve, name="mistral_sched-async", daemon=True
+                ).start()
+                self._started += 1
+            else:
+                self._idle -= 1
+        self._work.put(work)
 
     def _serve(self) -> None:
         while True:
             self._work.get()()
-            self._idle.release()
+            with self._lock:
+                self._idle += 1
 
 
 _threads = _Threads()
@@ -79,9 +77,27 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
     """Once begun, the work runs to its end, even if the caller is cancelled."""
     import asyncio
 
-    context = contextvars.copy_context()
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     context.run(bridge.set, None)
-    return asyncio.wrap_future(_threads.submit(lambda: context.run(work)))
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(put: Callable[[Any], None], outcome: object) -> None:
+        if not future.done():
+            put(outcome)
+
+    def run() -> None:
+        outcome: tuple[Callable[[Any], None], object]
+        try:
+            outcome = future.set_result, None if future.cancelled() else context.run(work)
+        except StopIteration as error:  # a future refuses it
+            outcome = future.set_exception, RuntimeError(repr(error))
+        except BaseException as error:
+            outcome = future.set_exception, error
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(settle, *outcome)
+
+    _threads.submit(run)
+    return future
 
 
 async def in_session(session: Any, work: Callable[[Any], T], otherwise: str) -> T:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -18,5 +19,6 @@ def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 def transposed(names: Sequence[str], rows: Iterable[Iterable[Any]]) -> ByColumn:
     """Not `zip(*rows)`, whose iterator for each row would keep the garbage collector busy."""
-    values, width = list(itertools.chain.from_iterable(rows)), len(names)
+    values: list[Any] = functools.reduce(operator.iadd, rows, [])
+    width = len(names)
     return {name: values[place::width] for place, name in enumerate(names)}

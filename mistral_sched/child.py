@@ -188,14 +188,13 @@ class _Server:
         state.started_at = began
         if job.limit_name:
             state.on_start = lambda: self.channel.send(messages.Started())
-        current_job = _ChildJob(state, self)
+        current_job = state.current_job = _ChildJob(state, self)
         self._headers.current = start.headers
-        uncommitted.watch()
         attempt = Attempt(
             job.id, job.func_name, job.queue, job.attempt, start.lateness, start.headers
         )
+        current.active.set(state)
         leave = self._listeners.enter(attempt)
-        current.active.set(current_job)
         threads = threading.enumerate()
         self._family.begin_attempt()
         failure = self._load_main_for(job) or self._invoker.invoke(state)
@@ -208,7 +207,7 @@ class _Server:
         attempt.error = failure.error if failure else None
         attempt.outcome = _ENDINGS.get(type(failure), "failed")
         leave()
-        left_open = uncommitted.left_open()
+        left_open = uncommitted.left_open(state)
         uncommitted.roll_back(left_open)
         for stream in (sys.stdout, sys.stderr):  # a later job may get this process killed
             with contextlib.suppress(Exception):

@@ -9,7 +9,7 @@ import random
 import re
 import reprlib
 from datetime import timedelta
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import DEFAULT_QUEUE, IfWaiting, Limit, Retry, SchedulerJob
@@ -24,6 +24,7 @@ _MAX_CONCURRENT = 10_000
 _MAX_ATTEMPTS = 10**9
 _DEFAULT_MAX_DELAY = 3600.0
 _JITTER = 0.25
+_RETRY_OR_NONE, _LIMIT_OR_NONE = (Retry, type(None)), (Limit, type(None))
 
 
 class Backoff(NamedTuple):
@@ -77,26 +78,64 @@ class Columns(NamedTuple):
 
 
 PLAIN_COLUMNS = Columns()
-_UNSET = (None, "add", False, 0, None, DEFAULT_QUEUE, None, None)
 
 
 def columns_of(job: SchedulerJob) -> Columns:
-    """Check a user's job."""
-    given = (job.retry, job.if_waiting, job.serial, job.priority, job.timeout, job.queue)
-    if (*given, job.limit, job.keep) == _UNSET and type(job.typed) is bool:
-        return _TYPED_COLUMNS if job.typed else PLAIN_COLUMNS
-    options = _checked(job.retry, job.if_waiting, job.timeout, job.limit, job.keep, job.typed)
-    if type(job.serial) is not bool:
-        raise _refuse("serial", job.serial, "True or False")
-    if type(job.priority) is not int or not 0 <= job.priority <= MAX_PRIORITY:
-        raise _refuse("priority", job.priority, f"a whole number from 0 to {MAX_PRIORITY}")
-    if not isinstance(job.queue, str) or not QUEUE_NAME.fullmatch(job.queue):
-        raise _refuse("queue", job.queue, QUEUE_RULE)
+    """Check a user's job. Few differ in more than their limit's name, so the rest is remembered."""
+    retry, limit = job.retry, job.limit
+    given: list[Any] = [
+        job.if_waiting,
+        job.timeout,
+        job.keep,
+        job.typed,
+        job.serial,
+        job.priority,
+        job.queue,
+    ]
+    if retry is not None or limit is not None:
+        if not isinstance(retry, _RETRY_OR_NONE):
+            raise _refuse("retry", retry, "a Retry, such as Retry(attempts=3)")
+        if not isinstance(limit, _LIMIT_OR_NONE):
+            raise _refuse("limit", limit, "a Limit, such as Limit('acme', concurrent=3)")
+        given += (retry is not None, limit is not None)
+        given += (retry.attempts, retry.delay, retry.backoff, retry.max_delay) if retry else ()
+        given += (limit.concurrent, limit.rate, limit.per) if limit else ()
+    try:
+        columns = _remembered_columns(*given)
+    except TypeError:  # a value that cannot be hashed, which the checks will name
+        columns = _columns(*given)
     if job.key is None and (job.serial or job.if_waiting != "add"):
         field = "serial" if job.serial else "if_waiting"
         raise InvalidJob(f"{field} works among the jobs that share a key; give the job a key")
-    limit_name = None if job.limit is None else _limit_name(job.limit.name)
-    return Columns(to_json(options), str.__str__(job.queue), job.priority, job.serial, limit_name)
+    return columns if limit is None else Columns(*columns[:-1], _limit_name(limit.name))
+
+
+def _columns(
+    if_waiting: IfWaiting,
+    timeout: object,
+    keep: object,
+    typed: bool,
+    serial: object,
+    priority: object,
+    queue: object,
+    has_retry: bool = False,
+    has_limit: bool = False,
+    *numbers: Any,
+) -> Columns:
+    retry = Retry(*numbers[:4]) if has_retry else None
+    limit = Limit("", *numbers[-3:]) if has_limit else None
+    options = _checked(retry, if_waiting, timeout, limit, keep, typed)
+    if type(serial) is not bool:
+        raise _refuse("serial", serial, "True or False")
+    if type(priority) is not int or not 0 <= priority <= MAX_PRIORITY:
+        raise _refuse("priority", priority, f"a whole number from 0 to {MAX_PRIORITY}")
+    if not isinstance(queue, str) or not QUEUE_NAME.fullmatch(queue):
+        raise _refuse("queue", queue, QUEUE_RULE)
+    return Columns(to_json(options), str.__str__(queue), priority, serial)
+
+
+# By type too, since True == 1. That is why a Retry and a Limit are passed as their numbers.
+_remembered_columns = functools.lru_cache(1024, typed=True)(_columns)
 
 
 @functools.lru_cache(1024)
@@ -109,9 +148,6 @@ def to_json(options: Options) -> str | None:
     return json.dumps(used, separators=(",", ":")) if used else None
 
 
-_TYPED_COLUMNS = Columns(to_json(Options(typed=True)))
-
-
 @functools.lru_cache(1024)
 def from_json(text: str | None) -> Options:
     """Raises InvalidJob if the text is corrupt, or from a version that knows more options."""
@@ -120,8 +156,10 @@ def from_json(text: str | None) -> Options:
     try:
         stored = PLAIN._asdict() | json.loads(text)
         requested = stored.pop("requested") is True
-        stored["retry"] = stored["retry"] and Retry(**stored["retry"])
-        stored["limit"] = stored["limit"] and Limit("", **stored["limit"])
+        if stored["retry"] is not None:
+            stored["retry"] = Retry(**stored["retry"])
+        if stored["limit"] is not None:
+            stored["limit"] = Limit("", **stored["limit"])
         return _checked(**stored)._replace(requested=requested)
     except (TypeError, ValueError, RecursionError):
         raise InvalidJob("the job's options are corrupt, or need a newer version") from None
@@ -145,7 +183,12 @@ def seconds(field: str, value: object, least: float = 0) -> float:
 
 
 def _checked(
-    retry: object, if_waiting: IfWaiting, timeout: object, limit: object, keep: object, typed: bool
+    retry: Retry | None,
+    if_waiting: IfWaiting,
+    timeout: object,
+    limit: Limit | None,
+    keep: object,
+    typed: bool,
 ) -> Options:
     if if_waiting not in get_args(IfWaiting):
         raise _refuse("if_waiting", if_waiting, "'add', 'skip' or 'replace'")
@@ -161,9 +204,7 @@ def _checked(
     )
 
 
-def _backoff(retry: object) -> Backoff:
-    if not isinstance(retry, Retry):
-        raise _refuse("retry", retry, "a Retry, such as Retry(attempts=3)")
+def _backoff(retry: Retry) -> Backoff:
     if type(retry.attempts) is not int or not 1 <= retry.attempts <= _MAX_ATTEMPTS:
         raise _refuse("retry.attempts", retry.attempts, "a whole number from 1 to a billion")
     if type(retry.backoff) not in (int, float) or not 1 <= retry.backoff <= 1000:
@@ -173,9 +214,7 @@ def _backoff(retry: object) -> Backoff:
     return Backoff(retry.attempts, delay, retry.backoff, seconds("retry.max_delay", most))
 
 
-def _quota(limit: object) -> Quota:
-    if not isinstance(limit, Limit):
-        raise _refuse("limit", limit, "a Limit, such as Limit('acme', concurrent=3)")
+def _quota(limit: Limit) -> Quota:
     if limit.concurrent is None and limit.rate is None:
         raise InvalidJob("a Limit needs concurrent, rate or both")
     for field, most in (("concurrent", _MAX_CONCURRENT), ("rate", _MAX_ATTEMPTS)):

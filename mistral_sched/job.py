@@ -71,6 +71,9 @@ class _Options(TypedDict, total=False):
     keep: float | timedelta | None
 
 
+_OPTION_NAMES = _Options.__annotations__
+
+
 @dataclass(slots=True)
 class SchedulerJob:
     """A call to make later. It is checked when it is scheduled.
@@ -123,14 +126,37 @@ class SchedulerJob:
         Raises:
             InvalidJob: An argument is missing, unknown, of the wrong type, or cannot be stored.
         """
-        return cls(func_name=func, func_args=to_stored(func, args, kwargs), typed=True)
+        return cls(0, None, func, to_stored(func, args, kwargs), typed=True)
 
     def options(self, **options: Unpack[_Options]) -> SchedulerJob:
         """A copy with these fields changed."""
-        if unknown := sorted(options.keys() - _Options.__annotations__):
-            known = ", ".join(_Options.__annotations__)
-            raise InvalidJob(f"a job has no option {unknown[0]}; use {known}")
-        return replace(self, **options)
+        copy = self._copy() if type(self) is SchedulerJob else replace(self)
+        for name, value in options.items():
+            if name not in _OPTION_NAMES:
+                raise InvalidJob(f"a job has no option {name}; use {', '.join(_OPTION_NAMES)}")
+            setattr(copy, name, value)
+        return copy
+
+    def _copy(self) -> SchedulerJob:
+        """`replace` costs three times as much."""
+        return SchedulerJob(
+            self.run_after,
+            self.target_factory_func_name,
+            self.func_name,
+            self.func_args,
+            self.func_arg_serializers,
+            self.key,
+            run_at=self.run_at,
+            retry=self.retry,
+            if_waiting=self.if_waiting,
+            serial=self.serial,
+            priority=self.priority,
+            timeout=self.timeout,
+            queue=self.queue,
+            limit=self.limit,
+            keep=self.keep,
+            typed=self.typed,
+        )
 
 
 @dataclass(slots=True)

@@ -1,18 +1,21 @@
 """What schedulers, engines and stores pass to each other.
 
 Times are seconds since the epoch, on the store's clock. A field has the name of its column.
+
+What is made for every job is a `Struct` that the garbage collector ignores, so it must never be
+part of a cycle. Each object that the collector counts costs a job half a microsecond.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import enum
-import operator
 import os
 import random
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from msgspec import Struct, structs
 
 from mistral_sched.job import DEFAULT_QUEUE
 
@@ -64,8 +67,7 @@ FAILED = (State.FAILED, State.UNLOADABLE)
 NOT_FAILED = tuple(state for state in State if state not in FAILED)
 
 
-@dataclasses.dataclass(slots=True)
-class Job:
+class Job(Struct, gc=False):
     """A row of `scheduled_jobs`: to be inserted, or as it was read."""
 
     id: str
@@ -127,7 +129,7 @@ class Job:
 
     @property
     def timer(self) -> Timer:
-        return tuple.__new__(Timer, (self.run_at, self.id, self.crashes, self.priority, self.tick))
+        return Timer(self.run_at, self.id, self.crashes, self.priority, self.tick)
 
     @property
     def version(self) -> tuple[State, int, bool, str | None]:
@@ -136,7 +138,7 @@ class Job:
 
     def changed(self, changes: Mapping[str, Any]) -> Job:
         """A copy with other values in these columns."""
-        return Job(*_job_fields(self)).update(changes)
+        return structs.replace(self, **changes)
 
     def update(self, changes: Mapping[str, Any]) -> Job:
         """As `changed`, but in place."""
@@ -145,11 +147,11 @@ class Job:
         return self
 
 
-_job_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Job)))
+JOB_DEFAULTS: dict[str, Any] = {field.name: field.default for field in structs.fields(Job)}
+"""By column, in order. Those with no default have a value that no job has."""
 
 
-@dataclasses.dataclass(slots=True)
-class Edit:
+class Edit(Struct, gc=False):
     """A write to a job, which a store makes only if it `applies`."""
 
     job: Job
@@ -171,7 +173,7 @@ class Edit:
         return self.job.changed(self.changes or {})
 
 
-class Timer(NamedTuple):
+class Timer(Struct, gc=False, frozen=True, order=True):
     """All that an engine remembers of a waiting job. Timers sort in due order."""
 
     run_at: float
@@ -246,6 +248,8 @@ class Roster(NamedTuple):
     """The held states that some job is in. For HELD_UNTIL_DUE, it must be due soon."""
     paused: Mapping[str, str]
     """The `pause_id` of each paused queue."""
+    search_took: float = 0
+    """Seconds on the server, where the jobs that have finished may slow the search."""
 
 
 # The small tables. Each row's first field is its key. See `Store.read` and `Store.decide`.
@@ -345,9 +349,8 @@ def new_ids(count: int) -> list[str]:
     """Make rising version 7 UUIDs, so that inserts land at the end of the index."""
     millis, nanos = divmod(time.time_ns(), 1_000_000)
     noise = _noise.getrandbits(64)
-    prefix = (
-        f"{millis >> 16:08x}-{millis & 0xFFFF:04x}-7{nanos * 4096 // 1_000_000:03x}-"
-        f"{0x8000 | noise >> 50:04x}-"
-    )
+    fraction = nanos * 4096 // 1_000_000
+    head = f"{millis << 32 | 0x7000_8000 | fraction << 16 | noise >> 50:020x}"
+    pattern = f"{head[:8]}-{head[8:12]}-{head[12:16]}-{head[16:]}-%012x"
     first = noise & (2**47 - 1)  # one bit short, which leaves room to count
-    return [f"{prefix}{tail:012x}" for tail in range(first, first + count)]
+    return [pattern % tail for tail in range(first, first + count)]

@@ -28,12 +28,17 @@ _MIN_PAUSE, _MAX_PAUSE = 0.01, 0.5
 _POLL = 0.5
 """For a hint that is lost, or a store with none."""
 _MIN_GAP = 0.02
+_FEW = 100
+"""So many awaited jobs are simply read, at every check."""
+_READ_A_SECOND = 2000
+"""More of them are all read so much less often."""
+_WRITTEN_WITHIN = 0.1
 _LINGER = 30.0
 _LONGEST_WAIT = 3600.0
 
 
 class Results(ForkAware):
-    """One statement checks every awaited job. The threads stop when nobody has waited lately."""
+    """One thread checks for all who wait. The threads stop when nobody has waited lately."""
 
     def __init__(self, store: Store, invoker: Invoker) -> None:
         self._store = store
@@ -46,6 +51,8 @@ class Results(ForkAware):
         self._waiters: dict[Future[None], str] = {}
         self._loops: list[Loop] = []
         self._needed_at = 0.0
+        self._unchecked: set[str] = set()
+        self._checked_at = self._check_all_at = -math.inf
 
     def wait_for(self, job_id: str, timeout: float | None) -> Any:
         """See `Scheduler.result`."""
@@ -87,6 +94,7 @@ class Results(ForkAware):
         future: Future[None] = Future()
         with self._lock:
             self._waiters[future] = job_id
+            self._unchecked.add(job_id)
             if not self._loops:
                 self._loops = [_Checker(self._check)]
                 if listen := self._store.notifier.listen:
@@ -97,10 +105,11 @@ class Results(ForkAware):
         self._wake()
         return future
 
-    def note_ended(self) -> None:
+    def note_ended(self, *, failed: bool = False) -> None:
         """Tell those who wait, in any process, that a job which leaves a record has ended."""
-        self._wake()
-        self._store.notifier.send(Hint.ENDED)
+        hint = Hint.FAILED if failed else Hint.ENDED
+        self._on_hint(hint)
+        self._store.notifier.send(hint)
 
     def stop_if_idle(self) -> None:
         with self._lock:
@@ -108,7 +117,9 @@ class Results(ForkAware):
                 self._loops.pop().stop()
 
     def _on_hint(self, hint: Hint) -> None:
-        if hint is Hint.ENDED:
+        if hint is Hint.FAILED:  # it has no record
+            self._check_all_at = -math.inf
+        if hint in (Hint.ENDED, Hint.FAILED):
             self._wake()
 
     def _wake(self) -> None:
@@ -116,17 +127,38 @@ class Results(ForkAware):
             checker.wake()
 
     def _check(self) -> None:
-        if not (waiters := self._waiters.copy()):
+        with self._lock:
+            waiters, new, self._unchecked = self._waiters.copy(), self._unchecked, set()
+        if not waiters:
             if time.monotonic() > self._needed_at + _LINGER:
                 self.stop_if_idle()
             return
         self._needed_at = time.monotonic()
         with contextlib.suppress(SchedulerError):  # a waiter outlasts an outage, to its timeout
-            jobs = self._store.get(set(waiters.values()))
-            unended = {job.id for job in jobs if job.state not in FAILED}
-            for future in (future for future in waiters if waiters[future] not in unended):
+            ended = self._ended(set(waiters.values()), new)
+            for future in (future for future in waiters if waiters[future] in ended):
                 with contextlib.suppress(InvalidStateError):  # it has just been cancelled
                     future.set_result(None)
+
+    def _ended(self, awaited: set[str], new: set[str]) -> set[str]:
+        """While many are awaited, the cost of a check follows the jobs that end."""
+        now, since, ids = time.monotonic(), self._checked_at - _WRITTEN_WITHIN, awaited
+        self._checked_at = self._store.clock.earliest()
+        if now >= self._check_all_at:
+            self._check_all_at = now + len(awaited) / _READ_A_SECOND
+        elif (recorded := self._recorded_since(since, len(awaited))) is not None:
+            ids = awaited & (recorded | new)
+        return ids - {job.id for job in self._store.get(ids) if job.state not in FAILED}
+
+    def _recorded_since(self, since: float, most: int) -> set[str] | None:
+        """None if it is cheaper to read the awaited jobs, of which there are `most`."""
+        limit = 10
+        while most > max(limit, _FEW):
+            records = self._store.history(Lookup(), limit)
+            if len(records) < limit or records[-1].finished_at < since:
+                return {record.id for record in records}
+            limit *= 4
+        return None
 
 
 class _Checker(Loop):

@@ -252,6 +252,7 @@ class Scheduler(ForkAware):
         if tx is not None:
             if engine := self._engine:
                 engine.assign(jobs)
+            tx = self.store.adapt(tx)
             self.store.insert(jobs, tx)
             self.store.after_commit(tx, lambda: self._notify_stored(jobs))
         elif len(jobs) == 1 and jobs[0].state is not State.HELD_NEW:

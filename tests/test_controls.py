@@ -1,12 +1,13 @@
 """Controls that make no sense, or that the scheduler cannot honour, are refused by name."""
 
 import math
+from dataclasses import dataclass, fields, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
 
-from mistral_sched import InvalidJob, Retry, SchedulerJob, create_scheduler
+from mistral_sched import InvalidJob, Limit, Retry, SchedulerJob, create_scheduler
 
 
 def job(**controls):
@@ -101,3 +102,26 @@ def test_the_legacy_scheduler_refuses_each_control(tmp_path):
         legacy.add_recurring("n", job(), every=1)
     assert legacy.list_jobs() == legacy.list_recurring() == []
     legacy.stop()
+
+
+def test_a_value_is_refused_though_an_equal_one_of_another_type_was_taken(manual_scheduler):
+    for good, bad in [
+        ({"priority": 1}, {"priority": True}),
+        ({"retry": Retry(2)}, {"retry": Retry(2.0)}),
+        ({"limit": Limit("a", 1)}, {"limit": Limit("a", True)}),
+    ]:
+        manual_scheduler.schedule(job(**good))
+        with pytest.raises(InvalidJob, match=next(iter(bad))):
+            manual_scheduler.schedule(job(**bad))
+
+
+@dataclass
+class TenantsJob(SchedulerJob):
+    tenant: str = ""
+
+
+@pytest.mark.parametrize("cls", [SchedulerJob, TenantsJob])
+def test_options_copies_every_field(cls):
+    original = cls(**{field.name: object() for field in fields(cls)})
+
+    assert original.options(key="new") == replace(original, key="new") != original

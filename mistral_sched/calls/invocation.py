@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import inspect
-import json
-import traceback
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Callable, Sequence
+from types import CoroutineType, FunctionType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mistral_sched import awaiting, typed
-from mistral_sched.calls import contexts, envelope
+from mistral_sched.calls import contexts, envelope, tracebacks
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER
@@ -19,17 +19,19 @@ from mistral_sched.controls import Options
 from mistral_sched.errors import GiveUp, InvalidJob, RetryAfter
 from mistral_sched.job import JobContext
 from mistral_sched.records import Failure, Job
+from mistral_sched.typed.values import from_text
 
 if TYPE_CHECKING:
     import asyncio
 
+    from mistral_sched.calls.coroutines import Canceller
+
 MAX_ERROR_LENGTH = 16_000
 
 _PLAIN_VALUES = (type(None), bool, int, float, str)
+_NO_CONTEXT = contextlib.nullcontext()
 _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
-
-_decoder = json.JSONDecoder()
 
 
 class _Corrupt(Exception):
@@ -38,10 +40,6 @@ class _Corrupt(Exception):
 
 class _NotLoaded(Exception):
     """The job's function cannot be loaded. An `Unloadable` that the job raises is a failure."""
-
-
-Cancel = Callable[[Callable[[], None]], object]
-"""Cancels a task and, if that was in time, calls its argument."""
 
 
 class Subject(Protocol):
@@ -55,8 +53,8 @@ class Subject(Protocol):
     def note_start(self) -> None:
         """Is told, perhaps twice, that a function with a limit is about to run its first line."""
 
-    def set_task(self, cancel: Cancel) -> None:
-        """Is told how to cancel a job's coroutine, from any thread, before that starts."""
+    def set_task(self, task: Canceller | None) -> None:
+        """Is told how to cancel a job's coroutine, before that starts and after it has ended."""
 
 
 class Postponed(Failure):
@@ -106,11 +104,8 @@ class Invoker:
         return typed.result_from_stored(function, result)
 
     def is_coroutine(self, job: Job) -> bool:
-        """Whether the call is known to be of an `async def` function. This imports it."""
-        with contextlib.suppress(Unloadable):
-            if job.factory_name is None:
-                return inspect.iscoroutinefunction(self._load(job.func_name, job))
-        return False
+        """Whether the call is of an `async def` function. This imports it, which may raise."""
+        return job.factory_name is None and _is_coroutine_function(self._load(job.func_name, job))
 
     def invoke(
         self, subject: Subject, loop: asyncio.AbstractEventLoop | None = None
@@ -131,8 +126,10 @@ class Invoker:
     async def ainvoke(self, subject: Subject) -> Failure | None:
         """As `invoke`, for a coroutine function, in the current task."""
         try:
-            with self._restored(subject.job, self._in_tasks):
-                subject.result = _checked(await _await_all(self._load_and_call(subject), subject))
+            is_bare = self.context is None and subject.job.context is None
+            with _NO_CONTEXT if is_bare else self._restored(subject.job, self._in_tasks):
+                called = self._load_and_call(subject)
+                subject.result = _checked(await _coroutines().await_all(called, subject))
         except GeneratorExit:  # its loop is gone
             raise
         except BaseException as error:
@@ -155,7 +152,7 @@ class Invoker:
                 "it was scheduled with a request context, which this process cannot restore; "
                 "set context_class, or pass context= to create_scheduler"
             )
-        return contextlib.nullcontext()
+        return _NO_CONTEXT
 
     def _load_and_call(self, subject: Subject) -> Any:
         job = subject.job
@@ -169,18 +166,17 @@ class Invoker:
                 self._deserialize(arguments, job)
         except Unloadable as reason:
             raise _NotLoaded(reason) from None
-        if not subject.options.typed:
-            if subject.options.limit:
-                _note_start(function, subject)
-            return function(**arguments)
-        subject.typed_function = function
-        try:
-            typed_call = typed.from_stored(function, arguments)
-        except InvalidJob as reason:  # an engine with other code may yet take it
-            raise _NotLoaded(f"the stored job no longer fits its function: {reason}") from None
-        if subject.options.limit:
-            _note_start(function, subject)
-        return typed_call()
+        args: Sequence[Any] = ()
+        if subject.options.typed:
+            subject.typed_function = function
+            try:
+                args, arguments = typed.from_stored(function, arguments)
+            except InvalidJob as reason:  # an engine with other code may yet take it
+                raise _NotLoaded(f"the stored job no longer fits its function: {reason}") from None
+        # A coroutine starts only when it is awaited.
+        if subject.options.limit and not _is_coroutine_function(function):
+            subject.note_start()
+        return function(*args, **arguments)
 
     def _load(self, path: str, job: Job) -> Callable[..., Any]:
         if path.startswith(MAIN_PREFIXES):
@@ -202,9 +198,10 @@ class Invoker:
             arguments[name] = deserialize(arguments[name])
 
 
-def _note_start(function: object, subject: Subject) -> None:
-    if not inspect.iscoroutinefunction(function):  # which starts only when it is awaited
-        subject.note_start()
+def _is_coroutine_function(function: Any) -> bool:
+    if type(function) is FunctionType and not function.__dict__:  # `inspect` takes longer to tell
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
+    return inspect.iscoroutinefunction(function)
 
 
 def _failure(error: BaseException) -> Failure:
@@ -228,17 +225,15 @@ def _failure(error: BaseException) -> Failure:
 
 def _finish(result: object, subject: Subject, loop: asyncio.AbstractEventLoop | None) -> None:
     if inspect.isawaitable(result):
-        import asyncio  # slow to import, and few jobs need it
-
-        if loop is None:
-            result = asyncio.run(_await_all(result, subject))
-        else:
-            result = awaiting.wait_on(loop, _await_all(result, subject))
-    subject.result = result if type(result) in _PLAIN_VALUES else _checked(result)
+        awaited = _coroutines().await_all(result, subject)
+        result = _coroutines().run(awaited) if loop is None else awaiting.wait_on(loop, awaited)
+    subject.result = _checked(result)
 
 
 def _checked(result: object) -> object:
     """Some functions return before their body has run; that must not pass for success."""
+    if type(result) in _PLAIN_VALUES:
+        return result
     if inspect.isgenerator(result) or inspect.isasyncgen(result):
         raise TypeError("the job returned a generator, which nothing would consume")
     if isinstance(result, _CONTEXT_MANAGERS) and hasattr(result, "gen"):
@@ -248,33 +243,10 @@ def _checked(result: object) -> object:
     return result
 
 
-async def _await_all(result: object, subject: Subject) -> object:
-    """Await until the result is not awaitable: a wrapper may return a coroutine unawaited."""
-    import asyncio
-
-    from mistral_sched.calls import offloading
-
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    offloaded, cancelled = offloading.follow(loop), False
-
-    def cancel(on_cancelled: Callable[[], None]) -> None:
-        nonlocal cancelled
-        if task and task.cancel():
-            cancelled = True
-            on_cancelled()
-
-    subject.set_task(lambda on_cancelled: loop.call_soon_threadsafe(cancel, on_cancelled))
-    subject.note_start()
-    try:
-        last = None
-        while inspect.isawaitable(result) and result is not last:  # a client may return itself
-            last = result
-            result = await last
-        return result
-    finally:
-        task = None  # a late cancel must not hit what the task does next
-        if cancelled and not loop.is_closed():
-            await offloading.wait_for(offloaded)
+@functools.cache
+def _coroutines() -> Any:
+    """An import statement costs a job more than this does."""
+    return importlib.import_module("mistral_sched.calls.coroutines")
 
 
 def _refuse_unstarted_coroutines(collection: Any) -> None:
@@ -289,10 +261,7 @@ def _refuse_unstarted_coroutines(collection: Any) -> None:
 def _parse(field: str, text: str | None, *, any_type: bool = False) -> Any:
     """Unless `any_type` is set, the field must be an object, and null counts as an empty one."""
     try:
-        # We write no blanks around it, and `decode` is slow to search for them.
-        value, end = _decoder.raw_decode(text) if text and text[0] == "{" else (None, 0)
-        if text is not None and not 0 < end == len(text):
-            value = _decoder.decode(text)
+        value = None if text is None else from_text(text)
     except (ValueError, TypeError, RecursionError):
         raise _Corrupt(f"the stored job is corrupt: its {field} field is not JSON") from None
     if any_type or type(value) is dict:
@@ -304,7 +273,7 @@ def _parse(field: str, text: str | None, *, any_type: bool = False) -> Any:
 
 def describe(error: BaseException) -> str:
     try:
-        return _shorten("".join(traceback.format_exception(error)).rstrip())
+        return _shorten(tracebacks.formatted(error))
     except BaseException:
         return f"{type(error).__name__} (its traceback could not be formatted)"
 

@@ -42,6 +42,7 @@ class Loader:
         if not set(MAIN_NAMES).isdisjoint(allowed_modules):
             self._prefixes += MAIN_PREFIXES
         self._found: dict[tuple[int, int], str] = {}
+        self._paths: dict[FunctionType, str] = {}
         self._functions: dict[str, tuple[dict[str, Any], str, Callable[..., Any]]] = {}
         """Each module-level function that was allowed, after its module's globals and its name."""
         self.check_program = functools.lru_cache(1024)(_check_program)
@@ -105,10 +106,19 @@ class Loader:
 
     def path_of(self, field: str, target: object) -> str:
         """The checked path under which another process finds `target`, which may be that path."""
+        # A function that somebody has patched since is no longer found under its name.
+        if (
+            isinstance(target, FunctionType)
+            and (path := self._paths.get(target))
+            and target.__globals__.get(target.__name__) is target
+        ):
+            return path
         path = target if isinstance(target, str) else declared_path(target)
         if path is None:
             return self._search(field, target)
         self.check_path(field, path)
+        if isinstance(target, FunctionType) and len(self._paths) < _MAX_REMEMBERED:
+            self._paths[target] = path
         return path
 
     def _search(self, field: str, target: object) -> str:

@@ -15,7 +15,7 @@ from mistral_sched.calls.invocation import GaveUp, Postponed, Raised, describe
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
 from mistral_sched.errors import SchedulerError
-from mistral_sched.records import UNREAD, Edit, Failure, Job
+from mistral_sched.records import UNREAD, Edit, Failure
 from mistral_sched.rules import outcomes, schedules, states
 from mistral_sched.rules.outcomes import CANCELLED, DONE, INTERRUPTED, TICKED, UNSTARTED, Outcome
 from mistral_sched.stores import schedules as stored_schedules
@@ -24,13 +24,13 @@ from mistral_sched.stores import uncommitted
 if TYPE_CHECKING:
     import asyncio
 
+    from mistral_sched.engine.engine import Engine
     from mistral_sched.engine.queue import Queue
 
 LOG = logging.getLogger(__name__)
 
 _MAX_EARLY = 1.0
 _LINGERING_RECHECK = 1.0
-_NO_EDIT = Edit(Job("", 0, ""), {})
 _OWN_HEADERS = "mistral_sched."
 _LEFT_OPEN = (
     "scheduled or changed jobs in a transaction that it left open, which is now rolled back; "
@@ -49,40 +49,37 @@ class Caller(Protocol):
         """Make the call, and wait for it. Pass on `attempt.should_stop`."""
 
 
-class Attempt(CallState):
+class Attempt(CallState, kw_only=True):
     """A capture that this process holds, until its outcome is stored. Times are monotonic."""
 
+    queue: Queue
+    engine: Engine
+    arrived_at: float
+    confirmed_at: float
+    """When the capture was last known to be fresh."""
+    stored: bool
+    """False until a job that is inserted already captured has been committed."""
+    lost: bool = False
+    """Another engine has the job, or is about to."""
     disruption: str | None = None
     """Why it was told to stop, if that is to cost the job a delivery."""
-    awaits_call = False
+    awaits_call: bool = False
     """A timeout ends the attempt only once its call has ended."""
     saved_progress: str | None = None
 
-    def __init__(self, job: Job, queue: Queue, asked_at: float, stored: bool) -> None:
-        super().__init__(job)
-        self.queue = queue
-        self.engine = engine = queue.engine
-        self.stored = stored
-        """False until a job that is inserted already captured has been committed."""
-        self.arrived_at = asked_at
-        self.confirmed_at = asked_at
-        """When the capture was last known to be fresh."""
-        self.lost = False
-        """Another engine has the job, or is about to."""
+    outcome: Outcome = UNSTARTED
+    edit: Edit | None = None
+    """What the outcome does to the job. The recorder sets it, except for `TICKED`."""
+    exception: BaseException | None = None
+    """What the job raised. It holds the job's frames, so it is dropped once it is logged."""
+    left_open: bool = False
+    """The job left a transaction open in which it had written jobs."""
+    _tell_listeners: Callable[[Outcome], None] | None = None
 
-        self.outcome = UNSTARTED
-        self.edit = _NO_EDIT
-        """What the outcome does to the job. The recorder sets it, except for `TICKED`."""
-        self.exception: BaseException | None = None
-        """What the job raised. It holds the job's frames, so it is dropped once it is logged."""
-        self.left_open = False
-        """The job left a transaction open in which it had written jobs."""
-
-        self._clock = engine.store.clock
-        self._caller: Caller | None = None
-        self._tell_listeners: Callable[[Outcome], None] | None = None
-        may_linger = job.attempt > 1 and self.options.timeout is not None
-        self._must_read = job.tick or may_linger or job.arguments == UNREAD
+    def view(self) -> CurrentJob:
+        """Made only for a job that asks."""
+        view = self.current_job = self.current_job or CurrentJob(self, self.engine)
+        return view
 
     @property
     def blocks_others(self) -> bool:
@@ -100,31 +97,32 @@ class Attempt(CallState):
         Without a `caller`, the call is made in this thread. A coroutine is then run on `loop`, or
         else on a new loop of its own.
         """
-        self._caller = caller
         try:
-            outcome = contextvars.copy_context().run(self._run_in_thread, loop)
+            outcome = contextvars.copy_context().run(self._run_in_thread, caller, loop)
         except self.engine.invoker.fatal:
             raise
         except BaseException as error:
             outcome = self._broken(error)
         self._finish(outcome)
 
-    def _run_in_thread(self, loop: asyncio.AbstractEventLoop | None) -> Outcome:
-        job, clock = self.job, self._clock
-        while 0 < (early := job.run_at - clock.earliest()) < _MAX_EARLY:  # it was captured ahead
+    def _run_in_thread(
+        self, caller: Caller | None, loop: asyncio.AbstractEventLoop | None
+    ) -> Outcome:
+        engine, clock = self.engine, self.engine.clock
+        while 0 < (early := self.job.run_at - clock.earliest()) < _MAX_EARLY:  # captured ahead
             clock.local.sleep(early)
         if refusal := self._refuse(early):
             return refusal
-        if self._must_read and (outcome := self._read() or self._refuse(early)):
+        if self._must_read() and (outcome := self._read() or self._refuse(early)):
             return outcome
-        failure = self._begin(-early)
-        if failure is None and self._caller:
-            failure = self._caller.call(self)
-        elif failure is None:
+        if caller:
+            self.awaits_call = True
+            failure = self._begin(-early) or caller.call(self)
+        else:
             self.cancel_on_stop = loop is not None
-            failure = self.engine.invoker.invoke(self, loop)
+            failure = self._begin(-early) or engine.invoker.invoke(self, loop)
         outcome = self._judge(failure)
-        if sessions := uncommitted.left_open():  # only now: a listener may have committed
+        if self.sessions and (sessions := uncommitted.left_open(self)):  # a listener may commit
             self.left_open = True
             uncommitted.roll_back(sessions)
         return self._report_left_open(outcome) if self.left_open else outcome
@@ -140,20 +138,20 @@ class Attempt(CallState):
         self._finish(outcome)
 
     async def _run_in_task(self) -> Outcome:
-        import asyncio
+        while 0 < (early := self.job.run_at - self.engine.clock.earliest()) < _MAX_EARLY:
+            import asyncio
 
-        while 0 < (early := self.job.run_at - self._clock.earliest()) < _MAX_EARLY:
             await asyncio.sleep(early)
         if refusal := self._refuse(early):
             return refusal
-        if self._must_read and (
+        if self._must_read() and (
             outcome := await awaiting.in_thread(self._read) or self._refuse(early)
         ):
             return outcome
         self.cancel_on_stop = True
         failure = self._begin(-early) or await self.engine.invoker.ainvoke(self)
         outcome = self._judge(failure)
-        if sessions := uncommitted.left_open():
+        if self.sessions and (sessions := uncommitted.left_open(self)):
             await uncommitted.aroll_back(sessions)
             return self._report_left_open(outcome)
         return outcome
@@ -172,6 +170,11 @@ class Attempt(CallState):
             return UNSTARTED
         return None
 
+    def _must_read(self) -> bool:
+        job = self.job
+        may_linger = job.attempt > 1 and self.options.timeout is not None
+        return job.tick or may_linger or job.arguments == UNREAD
+
     def _read(self) -> Outcome | None:
         """Read what the capture did not bring. Return an outcome if there is to be no call."""
         job = self.job
@@ -179,7 +182,7 @@ class Attempt(CallState):
             if job.tick:
                 return self._tick()
             if self.engine.timeouts.lingers(job):
-                retry_at = self._clock.latest() + _LINGERING_RECHECK
+                retry_at = self.engine.clock.latest() + _LINGERING_RECHECK
                 failure = self._timeout()._replace(started=False, retry_at=retry_at)
                 return Outcome("put_off", failure)
             return None if job.arguments != UNREAD or self.read_call() else UNSTARTED
@@ -197,7 +200,7 @@ class Attempt(CallState):
     def _tick(self) -> Outcome:
         schedule = stored_schedules.read(self.engine.store, self.job.schedule or "")
         try:
-            self.edit = schedules.tick(self.job, schedule, self._clock.earliest())
+            self.edit = schedules.tick(self.job, schedule, self.engine.clock.earliest())
         except (ValueError, TypeError, ArithmeticError) as error:
             return Outcome.of(Failure(str(error), started=False, unloadable=True))
         return TICKED
@@ -208,11 +211,10 @@ class Attempt(CallState):
         if job.limit_name is not None:
             self.on_start = functools.partial(engine.releaser.note_start, job)
         engine.membership.report.lateness.append(lateness)
-        uncommitted.watch()
+        current.active.set(self)
         if engine.listeners.listeners:
             self._enter_listeners(lateness)
-        current.active.set(CurrentJob(self, engine))
-        self.started_at = self._clock.local.monotonic()
+        self.started_at = engine.clock.local.monotonic()
         if job.crashes > engine.settings.max_deliveries:
             return Failure(
                 f"its engine died or stalled {job.crashes} times while running it "
@@ -220,7 +222,7 @@ class Attempt(CallState):
                 started=False,
             )
         if timeout := self.options.timeout:
-            self.awaits_call |= self._caller is not None or self.blocks_others
+            self.awaits_call |= self.blocks_others
             engine.timeouts.watch(self, timeout)
         return None
 
@@ -234,7 +236,7 @@ class Attempt(CallState):
             self._tell_listeners = None
             assert self.started_at is not None
             assert outcome.ending not in ("unstarted", "put_off", "ticked")
-            shown.duration = self._clock.local.monotonic() - self.started_at
+            shown.duration = self.engine.clock.local.monotonic() - self.started_at
             shown.outcome = "interrupted" if outcome.ending == "crashed" else outcome.ending
             failure = None if outcome.ending == "postponed" else outcome.failure
             shown.error = failure.error if failure else None
@@ -283,7 +285,7 @@ class Attempt(CallState):
         if isinstance(failure, GaveUp):
             return Outcome("gave_up", Failure(*failure))
         if isinstance(failure, Postponed):
-            retry_at = self._clock.latest() + failure.seconds
+            retry_at = self.engine.clock.latest() + failure.seconds
             postponed = Outcome("postponed", Failure(failure.error, retry_at=retry_at))
             return CANCELLED if job.cancelled else postponed
         if isinstance(failure, Raised):
@@ -297,7 +299,7 @@ class Attempt(CallState):
         return self._failed(Failure(*failure))
 
     def _failed(self, failure: Failure) -> Outcome:
-        return outcomes.failed(self.job, failure, self._clock.latest())
+        return outcomes.failed(self.job, failure, self.engine.clock.latest())
 
     def _broken(self, error: BaseException) -> Outcome:
         """A step of ours has raised."""
@@ -315,13 +317,14 @@ class Attempt(CallState):
     # Ending.
 
     def _finish(self, outcome: Outcome) -> None:
+        self.current_job = None  # it refers back to this attempt
         if self.timed_out and not self.awaits_call:  # it has ended already
             self.engine.timeouts.set_lingering(self, lingering=False)
         else:
             self.end(outcome)
 
     def end(self, outcome: Outcome) -> None:
-        self.outcome, self.finished_at = outcome, self._clock.local.monotonic()
+        self.outcome, self.finished_at = outcome, self.engine.clock.local.monotonic()
         if self.on_start:  # it never got as far as its function
             self.note_start()
         self.queue.on_ended(self)
@@ -341,7 +344,7 @@ class Attempt(CallState):
             self.end(self.outcome)
             return
         self.engine.recorder.show_timeout(self)
-        if self._caller is None:
+        if not self.queue.pool.kills:
             LOG.warning(
                 "Job %s keeps its key or its limit, and its worker, until it returns", self.job.id
             )

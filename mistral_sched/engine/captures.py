@@ -93,9 +93,8 @@ class Captures(Loop):
         now = self._clock.monotonic()
         if attempt.lost or now - attempt.confirmed_at > self._start_within:
             return False
-        if not self.is_open(attempt.job.queue, now):
-            return False
-        return self.lease is None or attempt.job.owner == self.lease.owner
+        job, lease = attempt.job, self.lease
+        return self.is_open(job.queue, now) and (lease is None or job.owner == lease.owner)
 
     def wait_until_empty(self, timeout: float) -> int:
         """Return how many are left."""

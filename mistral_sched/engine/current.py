@@ -7,27 +7,29 @@ import functools
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import Struct
 
 from mistral_sched import awaiting
 from mistral_sched.calls.encoding import encode_value
-from mistral_sched.calls.invocation import Cancel
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import PLAIN, from_json
+from mistral_sched.controls import PLAIN, Options, from_json
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.records import Edit, Finished, Job
 from mistral_sched.rules import outcomes
-from mistral_sched.stores import schedules
+from mistral_sched.stores import schedules, uncommitted
 from mistral_sched.stores.base import Store, Transaction
 
 if TYPE_CHECKING:
     from mistral_sched.aio import AsyncScheduler
+    from mistral_sched.calls.coroutines import Canceller
     from mistral_sched.engine.engine import Engine
     from mistral_sched.scheduler import Scheduler
 
 _MAX_PROGRESS = 4096
 
-active: ContextVar[CurrentJob | None] = ContextVar("mistral_sched.run", default=None)
+active: ContextVar[CallState | None] = uncommitted.running
 
 
 class Now(NamedTuple):
@@ -37,49 +39,53 @@ class Now(NamedTuple):
     monotonic: float
 
 
-class CallState:
-    """What a job's call and its engine tell each other. A child process has a copy of its own.
+class CallState(Struct, eq=False):
+    """What a job's call and its engine tell each other. A child process has a copy of its own."""
 
-    What every job uses is set in `__init__`. Adding an attribute later costs the object a dict.
-    """
+    job: Job
+    options: Options = PLAIN
+    corrupt: str | None = None
+    """Why its options cannot be read."""
+    started_at: float | None = None
+    finished_at: float = 0
+    on_start: Callable[[], None] | None = None
+    """Tells the job's limit that its function starts."""
 
-    completing = False
+    should_stop: bool = False
+    told_to_stop: bool = False
+    """The job has seen `should_stop`, or its task was cancelled."""
+    timed_out: bool = False
+    cancel_on_stop: bool = False
+    """Any reason to stop cancels its task, and not only a timeout."""
+    _task: Canceller | None = None
+
+    result: object = None
+    """What the job returned. Once the attempt has ended, it is encoded or dropped."""
+    typed_function: Callable[..., object] | None = None
+    """Of a typed call. Its result is encoded by the classes that this names."""
+    completing: bool = False
     """The job has called `complete`, whatever came of that."""
-    completed = False
-    conflicted = False
+    completed: bool = False
+    conflicted: bool = False
     """The job raised because its transaction lost to a write of the scheduler's."""
+    sessions: dict[Any, Any] | None = None
+    """See `stores.uncommitted`."""
     progress: str | None = None
     progress_refusal: str | None = None
     """Why its progress could not be stored."""
-    _cancel_task: Cancel | None = None
+    current_job: CurrentJob | None = None
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.started_at: float | None = None
-        self.finished_at = 0.0
-        self.on_start: Callable[[], None] | None = None
-        """Tells the job's limit that its function starts."""
+    def __post_init__(self) -> None:
+        self.should_stop = self.job.cancelled
+        try:
+            self.options = from_json(self.job.options)
+        except InvalidJob as error:
+            self.corrupt = str(error)
 
-        self.should_stop = job.cancelled
-        self.told_to_stop = False
-        """The job has seen `should_stop`, or its task was cancelled."""
-        self.timed_out = False
-        self.cancel_on_stop = False
-        """Any reason to stop cancels its task, and not only a timeout."""
-
-        self.result: object = None
-        """What the job returned. Once the attempt has ended, it is encoded or dropped."""
-        self.typed_function: Callable[..., object] | None = None
-        """Of a typed call. Its result is encoded by the classes that this names."""
-
-        self.options = PLAIN
-        self.corrupt: str | None = None
-        """Why its options cannot be read."""
-        if job.options is not None:
-            try:
-                self.options = from_json(job.options)
-            except InvalidJob as error:
-                self.corrupt = str(error)
+    def view(self) -> CurrentJob:
+        """What `current_job()` returns."""
+        assert self.current_job is not None
+        return self.current_job
 
     def summary(self, outcome: str, result: object, settings: Settings, now: Now) -> Finished:
         """How the call ended, or is ending now, in the store's time."""
@@ -115,16 +121,16 @@ class CallState:
         if self.cancel_on_stop and not told:
             self._cancel()
 
-    def set_task(self, cancel: Cancel) -> None:
+    def set_task(self, task: Canceller | None) -> None:
         """The job is a coroutine, which a timeout cancels."""
-        self._cancel_task = cancel
+        self._task = task
         if self.timed_out or (self.cancel_on_stop and self.should_stop):
             self._cancel()
 
     def _cancel(self) -> None:
-        if self._cancel_task:
+        if task := self._task:
             with contextlib.suppress(RuntimeError):  # its loop has just closed
-                self._cancel_task(self._note_told)
+                task.cancel(self._note_told)
 
     def _note_told(self) -> None:
         self.told_to_stop = True
@@ -234,12 +240,12 @@ class CurrentJob:
 
 def current_job() -> CurrentJob:
     """The job that is running in this thread or task."""
-    if (job := active.get()) is None:
+    if (state := active.get()) is None:
         raise SchedulerError("current_job() works only inside a job, in the job's own thread")
-    return job
+    return state.view()
 
 
 def running_engine() -> Engine | None:
     """The engine whose job is running in this thread or task, if there is one."""
-    job = active.get()
-    return job._engine if job else None
+    state = active.get()
+    return state.view()._engine if state else None

@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.calls.invocation import Invoker
@@ -17,7 +17,7 @@ from mistral_sched.engine import current, holds, signals
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.captures import Captures
 from mistral_sched.engine.drivers import Driver
-from mistral_sched.engine.hints import HintReceiver, announce_jobs, due_soon
+from mistral_sched.engine.hints import HintReceiver, announce_jobs
 from mistral_sched.engine.intake import Intake
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.membership import Membership
@@ -69,6 +69,7 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.store = store = scheduler.store
+        self.clock = store.clock
         self.settings = settings = settings or scheduler.settings
         self.invoker = invoker or scheduler.invoker
         self.listeners = scheduler.listeners
@@ -106,8 +107,8 @@ class Engine:
     def _add_loops(self, drivers: Drivers | None, *, listen: bool) -> None:
         store, settings = self.store, self.settings
         self.lasting_loops += [self.releaser, self.membership]
-        if listen and store.notifier.listen:
-            self._hints = HintReceiver(store.notifier.listen, self.on_hint)
+        if listen and (open_session := store.notifier.listen):
+            self._hints = HintReceiver(open_session, self.on_hint)
             self.lasting_loops.append(self._hints)
         for name, size in settings.workers_by_queue.items():
             driver = drivers.of(name) if drivers else Driver(store, settings)
@@ -141,6 +142,7 @@ class Engine:
         """Store jobs, and see them started. For each that is skipped, return the id that waits."""
         ours = self.assign(jobs, keyed_too=True)
         reserved = {queue: taken for queue, own in ours.items() if (taken := queue.reserve(own))}
+        limited = self._queue_for_limits(jobs)
         available: list[Job] = []
         skipped: dict[str, str] = {}
         try:
@@ -156,11 +158,26 @@ class Engine:
                 queue.drop(reserved.get(queue, []))
                 queue.arm([job.timer for job in own])  # they may have been stored all the same
             raise
+        finally:
+            if limited:
+                self.releaser.note_changed(limited)
         for queue, attempts in reserved.items():
             queue.start_reserved(attempts)
         if waiting := [job for job in jobs if job.captured_at is None] + available:
             self.notify_jobs_available(waiting)
         return skipped
+
+    def _queue_for_limits(self, jobs: Sequence[Job]) -> list[Job]:
+        """A new job that is due need not be held until then, which saves it a write."""
+        # An insert that was refused may have left a job in the second state.
+        limited = [job for job in jobs if job.state in (State.HELD_UNTIL_DUE, State.HELD_LIMIT)]
+        if not limited or not self.served or self.captures.closed:
+            return []
+        now = self.clock.earliest()
+        limited = [job for job in limited if job.run_at <= now]
+        for job in limited:
+            job.state = State.HELD_LIMIT
+        return limited
 
     def assign(self, jobs: Sequence[Job], *, keyed_too: bool = False) -> dict[Queue, list[Job]]:
         """Become the owner of the new jobs that this engine can run. Return them by queue.
@@ -195,24 +212,33 @@ class Engine:
         for queue, own in timers.items():
             queue.arm(own)
         if unowned:
-            self.adopt_soon({job.queue for job in due_soon(self.store, self.settings, unowned)})
+            self._adopt_or_announce(unowned)
 
-    def adopt_soon(self, queues: Collection[str]) -> None:
-        """These queues have jobs with no owner. Peers are told unless there is room here."""
-        has_room = [name in self.served and self.served[name].adopt_soon() for name in queues]
-        if not all(has_room):
-            self.store.notifier.send(Hint.JOBS)
+    def _adopt_or_announce(self, jobs: Sequence[Job]) -> None:
+        """These jobs have no owner. Peers are told unless there is room here."""
+        soon = self.clock.latest() + 2 * self.settings.heartbeat_interval
+        by_queue: dict[str, list[Job]] = defaultdict(list)
+        for job in jobs:
+            if job.run_at <= soon:
+                by_queue[job.queue].append(job)
+        for name, waiting in by_queue.items():
+            if not (name in self.served and self.served[name].adopt_soon(waiting)):
+                announce_jobs(self.store, self.settings, waiting)
 
     def _owner_for(self, name: str) -> str | None:
         """This engine takes a released job if no peer could start it sooner."""
         queue = self.served.get(name)
-        if queue is None or self.captures.closed or queue.poller.has_backlog:
+        if queue is None or self.captures.closed or queue.backlog.is_long:
             return None
         return self.node_id if self.membership.alone_in(name) or queue.jobs_wanted() else None
 
+    @property
+    def hears_hints(self) -> bool:
+        return self._hints is not None and self._hints.works
+
     def _watch_peers(self) -> None:
         """Without hints, a job that a peer releases would keep its slot idle until a heartbeat."""
-        if not (self._hints and self._hints.works):
+        if not self.hears_hints:
             for queue in self.served.values():
                 queue.poller.watch()
 
@@ -223,14 +249,11 @@ class Engine:
             self.membership.wake()
         elif hint is Hint.CANCEL:
             self.check_captures()
-        elif hint is Hint.JOBS:
-            for queue in self.served.values():
-                queue.poller.want_adoption()
-        elif hint is Hint.NEW_JOBS:
-            for queue in self.served.values():
-                queue.poller.want_new_jobs()
         elif hint is Hint.HELD and self.served:
             self.releaser.expect(0)
+        else:
+            for queue in self.served.values():
+                queue.poller.on_hint(hint)
 
     def on_heartbeat(self, roster: Roster) -> None:
         self.releaser.on_heartbeat(roster)

@@ -13,20 +13,20 @@ from mistral_sched.stores.sessions import NEW_FOR, Hint, Notifications, SessionL
 LOG = logging.getLogger(__name__)
 
 
-def due_soon(store: Store, settings: Settings, jobs: Sequence[Job]) -> list[Job]:
-    """Heartbeats find the others in good time."""
-    soon = store.clock.latest() + 2 * settings.heartbeat_interval
-    return [job for job in jobs if job.run_at <= soon]
-
-
 def announce_jobs(store: Store, settings: Settings, jobs: Sequence[Job]) -> None:
     """Tell the engines of stored jobs that this process will not start."""
-    jobs = due_soon(store, settings, jobs)
-    if due := [job.run_at for job in jobs if job.state is State.READY]:
-        are_new = min(due) >= store.clock.latest() - NEW_FOR
-        store.notifier.send(Hint.NEW_JOBS if are_new else Hint.JOBS)
-    if any(job.state is State.HELD_UNTIL_DUE for job in jobs):
-        store.notifier.send(Hint.HELD)
+    now = store.clock.latest()
+    soon = now + 2 * settings.heartbeat_interval  # heartbeats find the others in good time
+    for hint in filter(None, {_hint_for(job, now) for job in jobs if job.run_at <= soon}):
+        store.notifier.send(hint)
+
+
+def _hint_for(job: Job, now: float) -> Hint | None:
+    if job.state is not State.READY:
+        return Hint.HELD if job.state is State.HELD_UNTIL_DUE else None
+    if job.run_at > now:
+        return Hint.DUE_SOON
+    return Hint.ARRIVED if job.run_at >= now - NEW_FOR else Hint.JOBS
 
 
 class HintReceiver(SessionLoop[Notifications]):
@@ -47,3 +47,6 @@ class HintReceiver(SessionLoop[Notifications]):
         for hint in session.receive():
             self._on_hint(hint)
         return 0
+
+    def session_closed(self, *, lost: bool) -> None:
+        self.works = False

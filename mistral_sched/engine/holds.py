@@ -6,6 +6,7 @@ Any process may do this. An engine does it in its `Releaser`, which also makes u
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -154,9 +155,11 @@ class KeyStep:
         self._changes, self._verdict = Changes(), key_rule.Verdict({}, {})
         self._unfinished: list[str] = []
         self._passed_over: set[str] = set()
-        new, stored = _by_key(self._new), self._read(view)
+        stored = self._read(view)
         room = self._store.max_edits - len(self._keys)
-        for key in self._keys:
+        keys = self._pass_lone_arrivals(stored)
+        new = _by_key(job for job in self._new if job.key in keys)
+        for key in keys:
             jobs = stored.get(key, ())
             verdict, is_whole = self._judge(jobs, new.get(key, ()))
             edits = [
@@ -179,6 +182,15 @@ class KeyStep:
         ]
         return self._changes
 
+    def _pass_lone_arrivals(self, stored: Collection[str]) -> Collection[str]:
+        """A new job that has its key to itself needs no rule. Return the other keys."""
+        counts, keys = Counter([job.key for job in self._new]), dict.fromkeys(self._keys)
+        for job in self._new:
+            if job.key in keys and counts[job.key] == 1 and job.key not in stored:
+                self._verdict.states[job.id] = states.past_key(job)
+                del keys[job.key]
+        return keys
+
     def _read(self, view: View) -> dict[str, list[Job]]:
         """Of each key's jobs, only those that the rule needs."""
 
@@ -197,7 +209,7 @@ class KeyStep:
         # They come in due order and are judged in the order of ids, so a full page is not enough.
         crowded = (key for key, jobs in _by_key(arrived).items() if len(jobs) == self._page)
         arrived += first(crowded, _ARRIVED, _ALL)
-        arrivals = [*arrived, *(job for job in self._new if job.state is State.HELD_NEW)]
+        arrivals = arrived + [j for j in self._new if j.key in in_use and j.state is State.HELD_NEW]
         held = first(in_use, _HELD_FOR_TURN)
         turns = first((job.key for job in (*held, *arrivals) if job.serial), _HAS_TURN)
         merging = defaultdict(set)
@@ -232,7 +244,8 @@ class KeyStep:
         for job in (job for job in self._new if job.state is State.HELD_NEW):
             state = states.get(job.id, job.state)
             job.update(_entering(State.HELD_NEW if state is None else state))
-            let_through += [] if job.owner else [job]
+            if not job.owner:
+                let_through.append(job)
         self.released += [job for job in let_through if job.state in key_rule.PAST_KEY]
         self.skipped |= self._verdict.skipped
         self.limits |= limits_to_visit(edit.job for edit in edits)
@@ -353,6 +366,7 @@ class LimitStep:
         return dict(held)
 
 
+@functools.cache
 def _entering(state: State) -> dict[str, Any]:
     return {"state": state} if state is State.READY else {"state": state, **_NO_OWNER}
 

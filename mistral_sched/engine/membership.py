@@ -28,6 +28,10 @@ LOG = logging.getLogger(__name__)
 
 _LOST_KEPT_FOR = 3600.0
 _LOST_MAX_ROWS = 2000  # a lost node's jobs wait while they are looked for
+_TURN = 0.05
+_SLOW_SEARCH = 0.01
+_SEARCH_SHARE = 0.001
+"""Of the time, for heartbeats that search all jobs. See `Membership._ask`."""
 _MIN_REPORT_SPAN = 1.0  # heartbeats come in quick succession when the cluster changes
 
 
@@ -56,6 +60,8 @@ class Membership(Loop):
         )  # who was last seen in the registry, and when
         self._last_beat = self._joined_at = -math.inf
         self._outage_ended_at = -math.inf
+        self._search_all_at = -math.inf
+        self._searched_for: object = None
 
     def join_cluster(self) -> None:
         self._coordinator = open_coordinator(self._store, self._settings)
@@ -67,6 +73,14 @@ class Membership(Loop):
     def alone_in(self, queue: str) -> bool:
         """Whether, at the last heartbeat, no other engine served the queue."""
         return not any(queue in peer.queues for peer in self._peers)
+
+    def until_turn_in(self, queue: str) -> float:
+        """The engines of a queue take turns, by the store's clock. 0 means that it is ours now."""
+        me, peers = self._engine.node_id, [peer.id for peer in self._peers if queue in peer.queues]
+        start = _TURN * sum(peer < me for peer in peers)
+        cycle = _TURN * (len(peers) + 1)
+        past_start = (self._store.clock.earliest() - start) % cycle
+        return 0 if past_start <= _TURN else cycle - past_start
 
     def _see_peers(self, nodes: list[Node]) -> None:
         others = (node for node in nodes if node.id != self._engine.node_id and not node.stopping)
@@ -170,7 +184,7 @@ class Membership(Loop):
             )
             asked_at = self._store.clock.local.monotonic()
             try:
-                roster = self._store.heartbeat(node, 2 * self._settings.heartbeat_interval)
+                roster = self._ask(node)
             except SchedulerError:
                 self.note_outage()
                 raise
@@ -183,6 +197,22 @@ class Membership(Loop):
                 listed = any(other.id == node.id for other in roster.nodes)
                 self._renew_lease((node.id, asked_at if listed else -math.inf))
             return roster
+
+    def _ask(self, node: Node) -> Roster:
+        """Behind somebody's old snapshot, a search of all jobs reads every finished one too.
+
+        While that is slow, only recent jobs are searched. Hints and polls find the others.
+        """
+        clock, soon = self._store.clock.local, 2 * self._settings.heartbeat_interval
+        if clock.monotonic() < self._search_all_at and self._engine.hears_hints:
+            roster = self._store.heartbeat(node, soon, self._last_beat - soon / 2)
+            if _cluster_in(roster) == self._searched_for:
+                return roster
+        roster = self._store.heartbeat(node, soon)
+        pause = roster.search_took / _SEARCH_SHARE if roster.search_took > _SLOW_SEARCH else 0
+        self._search_all_at = clock.monotonic() + min(pause, self._settings.fixed_delay)
+        self._searched_for = _cluster_in(roster)
+        return roster
 
     def read_pauses(self) -> None:
         with self._beating:
@@ -204,6 +234,10 @@ class Membership(Loop):
         self._captures.lose(self._captures.valid())
         self._coordinator.leave()
         self._register(new_ids(1)[0])
+
+
+def _cluster_in(roster: Roster) -> object:
+    return {(node.id, node.stopping) for node in roster.nodes}, roster.paused
 
 
 class Report:

@@ -15,7 +15,7 @@ from mistral_sched.loop import Loop
 from mistral_sched.records import State, Timer
 from mistral_sched.rules import outcomes
 from mistral_sched.stores import schedules
-from mistral_sched.stores.base import Overdue, Unowned, Urgent
+from mistral_sched.stores.base import Overdue, Unowned
 from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sessions import NEW_FOR, Hint
 
@@ -26,7 +26,10 @@ LOG = logging.getLogger(__name__)
 
 BALANCE_EVERY = 0.2
 WATCH_EVERY = 0.25
+_LEFT_TO_PEERS = 0.02
 _NEVER = 1e18  # not every database has an infinity
+
+Step = Callable[[], object]
 
 
 class Poller(Loop):
@@ -37,10 +40,9 @@ class Poller(Loop):
 
     def __init__(self, queue: Queue) -> None:
         super().__init__()
-        self.has_backlog = False
-        """Whether due jobs may have no owner. Every engine takes those only as it gets room."""
         self._queue = queue
         self._timers = queue.timers
+        self._backlog = queue.backlog
         self._engine = queue.engine
         self._store = queue.engine.store
         self._listeners = queue.engine.listeners
@@ -52,18 +54,18 @@ class Poller(Loop):
         self._poll_at = -math.inf
         self._watch_at = math.inf
         self._watch_until = -math.inf
-        self._complete_at = FIRST.run_at
-        """When the last search began that left no unowned job behind."""
-        self._has_urgent_backlog = False
-        self._ask_again_after = FIRST
+        self._later: dict[Step, float] = {}
+        """Steps that are wanted at a certain time."""
         self._loaders: Sequence[str] = ()
-        self._wanted: set[Callable[[], None]] = set()
-        self._steps = (
+        self._wanted: set[Step] = set()
+        self._steps: Sequence[Step] = (
             self._refill,
             self._drop_missed_runs,  # before any tick, while schedules still show that it is due
             self._adopt,
-            self._adopt_new,
-            self._adopt_backlog,
+            self._adopt_due_soon,
+            self._take_share,
+            self._take_rest,
+            self._backlog.look_for_new,
             self._steal,
             self._revive,
             self._recover,
@@ -79,22 +81,44 @@ class Poller(Loop):
         self._watch_at, self._watch_until = now, now + 1.5 * self._settings.heartbeat_interval
         self.wake()
 
-    def want_new_jobs(self) -> None:
-        self._want(self._adopt_new)
+    def want_due_soon(self) -> None:
+        self._want(self._adopt_due_soon)
+
+    def on_hint(self, hint: Hint) -> None:
+        if hint is Hint.JOBS:
+            self.want_adoption()
+        elif hint is Hint.NEW_JOBS:
+            self._backlog.look_for_new()
+        elif hint is Hint.MANY_SOON:
+            self._want(self._take_share)
+        elif hint in (Hint.ARRIVED, Hint.DUE_SOON):
+            self._look_in_turn(hint)
+
+    def _look_in_turn(self, hint: Hint) -> None:
+        """If all looked at once, each engine would add a statement to every job.
+
+        The others look when their turns come, in case the one before them has stalled.
+        """
+        queue, membership = self._queue, self._engine.membership
+        if wait := membership.until_turn_in(queue.name):
+            is_due = hint is Hint.ARRIVED
+            self._want_in(wait, self._backlog.look_for_new if is_due else self._adopt_due_soon)
+        elif hint is Hint.DUE_SOON:
+            self.want_due_soon()
+        else:
+            is_full = self._backlog.is_long or not queue.room()
+            self._backlog.look_for_new()
+            if is_full and not (queue.paused or membership.alone_in(queue.name)):
+                self._store.notifier.send(Hint.NEW_JOBS)
 
     def want_reread(self) -> None:
         """The store may have given us jobs whose reply was lost."""
         self._want(self._reread)
 
-    def note_backlog(self) -> None:
-        self._want(self._adopt_backlog)
-
     def top_up(self) -> None:
         """Fetch more jobs, if the timers that have fired have made room."""
         if self._needs_refill():
             self._want(self._refill)
-        if self.has_backlog and self._backlog_wanted():
-            self._want(self._adopt_backlog)
 
     def run_once(self) -> float:
         settings, clock = self._settings, self._store.clock.local
@@ -107,6 +131,10 @@ class Poller(Loop):
             self._watch_at = now + WATCH_EVERY if now < self._watch_until else math.inf
             if self._queue.room():
                 self._wanted.add(self._adopt)
+        for step, at in self._later.copy().items():
+            if at <= now:
+                del self._later[step]
+                self._wanted.add(step)
         failures = []
         for step in self._steps:
             if step in self._wanted and not self.stopping:
@@ -119,13 +147,18 @@ class Poller(Loop):
                     self._wanted |= {step, self._reread}
         if failures:
             raise failures[0]
-        return min(self._poll_at, self._watch_at) - clock.monotonic()
+        return min(self._poll_at, self._watch_at, *self._later.copy().values()) - clock.monotonic()
 
-    def _want(self, step: Callable[[], None]) -> None:
+    def _want(self, step: Step) -> None:
         self._wanted.add(step)
         self.wake()
 
-    def _take(self, which: Unowned | Urgent | Overdue, limit: int) -> list[Timer]:
+    def _want_in(self, seconds: float, step: Step) -> None:
+        if step not in self._later:
+            self._later[step] = self._store.clock.local.monotonic() + seconds
+            self.wake()
+
+    def _take(self, which: Unowned | Overdue, limit: int) -> list[Timer]:
         return self._store.take(self._engine.node_id, self._queue.name, which, limit)
 
     def _take_all(self, take: Callable[[int], list[Timer]]) -> int:
@@ -139,60 +172,43 @@ class Poller(Loop):
                 break
         return total
 
-    def _adopt_new(self) -> None:
-        """Skip what the last search covered. On PostgreSQL that may be many finished jobs."""
-        self._adopt(FIRST.run_at if self.has_backlog else self._complete_at - 2 * NEW_FOR)
+    def _adopt(self) -> None:
+        self._take_share(self._horizon)
+        self._backlog.look()
 
-    def _adopt(self, oldest: float = FIRST.run_at) -> None:
-        """Take the jobs that have no owner, but leave to any peers those that would wait here."""
-        since = began = self._store.clock.earliest()
-        until = since + self._horizon
+    def _adopt_due_soon(self) -> None:
+        if self._take_share():
+            self._store.notifier.send(Hint.MANY_SOON)
+        self._backlog.look_for_new()  # for those that have fallen due meanwhile
+
+    def _take_share(self, within: float = 0) -> bool:
+        """Take jobs that are not yet due. Return whether some were left to peers for a moment."""
+        queue, within = self._queue, within or 2 * self._settings.heartbeat_interval + NEW_FOR
+        if self._engine.membership.alone_in(queue.name):
+            self._take_rest(within)
+        elif self._take_rest not in self._later:
+            now = math.nextafter(self._store.clock.latest(), math.inf)
+            share = min(queue.jobs_wanted(), self._settings.batch_size)
+            timers = self._take(Unowned(now, now + within), share) if share else []
+            queue.arm(timers)
+            self._listeners.count("adopted", len(timers))
+            if len(timers) == share:
+                self._want_in(_LEFT_TO_PEERS, self._take_rest)
+                return True
+        return False
+
+    def _take_rest(self, within: float = 0) -> None:
+        since = math.nextafter(self._store.clock.latest(), math.inf)
+        until = since + (within or self._horizon)
 
         def take(limit: int) -> list[Timer]:
             nonlocal since
             timers = self._take(Unowned(since, until), limit)
             since = timers[-1].run_at if timers else since
-            if len(timers) == limit and since <= self._store.clock.earliest():
-                self._adopt_urgent(limit)  # it would wait for the whole backlog to be adopted
             return timers
 
-        if self._engine.membership.alone_in(self._queue.name):
-            since, self.has_backlog = oldest, False
-            self._listeners.count("adopted", self._take_all(take))
-        elif not self._adopt_first(oldest, until):
-            self._listeners.count("adopted", self._take_all(take))
-        self._complete_at = FIRST.run_at if self.has_backlog else began
-
-    def _adopt_urgent(self, limit: int) -> None:
-        urgent = self._take(Urgent(), limit)
-        self._queue.arm(urgent)
-        self._listeners.count("adopted", len(urgent))
-
-    def _adopt_backlog(self) -> None:
-        self._adopt_first(FIRST.run_at, self._store.clock.earliest())
-
-    def _adopt_first(self, since: float, until: float) -> bool:
-        """Take as many as are wanted. Return whether that was all there was."""
-        batch = self._settings.batch_size
-        limit = 0 if self._has_urgent_backlog else min(self._backlog_wanted(), batch)
-        timers = self._take(Unowned(since, until), limit) if limit else []
-        now = self._store.clock.earliest()
-        due = [timer for timer in timers if timer.run_at <= now]
-        self.has_backlog = len(due) == limit
-        urgent = []
-        if self.has_backlog and (most := min(self._queue.jobs_wanted(), batch)):
-            urgent = self._take(Urgent(), most)
-            self._has_urgent_backlog = len(urgent) == most
-        if taken := sorted(urgent or due, key=lambda timer: -timer.priority):
-            self._ask_again_after = taken[(len(taken) - 1) // 2]  # ask again before running out
-        self._queue.arm(timers + urgent)
-        self._listeners.count("adopted", len(timers) + len(urgent))
-        self.top_up()
-        return len(timers) < limit
-
-    def _backlog_wanted(self) -> int:
-        # Only adopted jobs count, or an engine's own new jobs would starve the older backlog.
-        return self._queue.jobs_wanted() if self._timers.is_past(self._ask_again_after) else 0
+        self._listeners.count("adopted", self._take_all(take))
+        self._backlog.look_for_new()  # for those that have fallen due meanwhile
 
     def _expiry(self) -> float:
         """After an outage every capture looks expired, until its engine has had time to renew."""
@@ -302,7 +318,7 @@ class Balancer(Loop):
                 gone = engine.store.give_up(engine.node_id, [timer.id for timer in batch])
                 given |= gone
                 engine.store.notifier.send(Hint.JOBS)
-                self._queue.poller.note_backlog()
+                self._queue.backlog.look(min(batch).run_at)
                 engine.listeners.count("given_up", len(gone))
         finally:
             self._queue.arm(timer for timer in surplus if timer.id not in given)

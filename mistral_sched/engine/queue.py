@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
+import operator
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.batches import batched
 from mistral_sched.engine.attempt import Attempt
+from mistral_sched.engine.backlog import Backlog
 from mistral_sched.engine.drivers import Executor
 from mistral_sched.engine.poller import Balancer, Poller
 from mistral_sched.engine.pool import Pool
 from mistral_sched.engine.timers import StartRate, TimerQueue
-from mistral_sched.loop import Loop
+from mistral_sched.loop import Backoff, Loop
 from mistral_sched.records import LARGE_CALL, Edit, Failure, Job, Roster, State, Timer
 from mistral_sched.rules import outcomes
 from mistral_sched.rules.outcomes import UNSTARTED, Outcome
@@ -28,13 +29,17 @@ LOG = logging.getLogger(__name__)
 LEAD = 0.01
 """Jobs are captured this long before they are due, or up to twice that to share a statement.
 The capture's commit then costs them no lateness; the worker waits out the rest."""
-_RETRY = 0.2
+_FIRST_RETRY, _RETRY = 0.005, 0.2
+"""For a job that could not be captured. A peer's search may lock one for a moment."""
 _MAX_SLEEP = 1.0  # the store's clock may be stepped while we sleep
 _SOON = 0.5
 _CLOCK_AGE = 5.0
 """The older a reading of the store's clock is, the wider its margin, and the later jobs are."""
 _PREFETCH = 0.05
 """Beyond a job for each worker, capture as many as will start in this many seconds."""
+_STORM = 25
+"""After so many failures, a queue takes so many jobs at a time. A failure costs several times what
+a success does, and the other queues share the recorder and the GIL."""
 _INSTANT = 0.0001
 _MAX_QUEUED = 1.0
 """A job that waits longer than this for a worker is given back."""
@@ -56,6 +61,7 @@ class Queue(Loop):
         self.feeder: Loop = self
         """The loop that brings it due jobs, and so is woken when there is room again."""
         self.timers: TimerQueue = TimerQueue(engine.settings.max_in_memory_jobs)
+        self.backlog: Backlog = Backlog(self)
         self.poller = Poller(self)
         self.balancer = Balancer(self)
         self._store = engine.store
@@ -65,6 +71,7 @@ class Queue(Loop):
 
         self._missed: list[Timer] = []
         self._retry_at = 0.0
+        self._retry = Backoff(_FIRST_RETRY, _RETRY)
         self._rate = StartRate()
         self._suspects: dict[str, Timer] = {}
         self._isolated_job_id = ""
@@ -75,6 +82,8 @@ class Queue(Loop):
         self._reserving = threading.Lock()
         self._resizing = threading.Lock()
         self._room_wanted = False
+        self._failing = 0
+        """By how many its latest failures outnumber its successes."""
         self._duration = _MAX_QUEUED  # of a typical job; assume the worst until one has run
 
     # Setting timers.
@@ -83,16 +92,21 @@ class Queue(Loop):
         if self.timers.add(timers, keep=keep):
             self.wake()
 
-    def adopt_soon(self) -> bool:
-        """Look for jobs with no owner. Return whether there is room for one."""
-        self.poller.want_adoption()
-        return not self.poller.has_backlog and self.room() > 0
+    def adopt_soon(self, jobs: Sequence[Job]) -> bool:
+        """Look for these jobs, which have no owner. Return whether there is room for one."""
+        due = [job.run_at for job in jobs]
+        if max(due) > self._store.clock.earliest():
+            self.poller.want_due_soon()
+        self.backlog.look(min(due))
+        return not self.backlog.is_long and self.room() > 0
 
     def on_heartbeat(self, roster: Roster) -> None:
         if self.executor:
             self.executor.on_heartbeat(roster)
         if roster.unowned_jobs:
             self.poller.want_adoption()
+        else:
+            self.backlog.note_empty(roster.now)
         self.balancer.wake()
         self.wake()  # a pause may have ended
 
@@ -101,6 +115,8 @@ class Queue(Loop):
     def run_once(self) -> float:
         if self._missed and self._clock.monotonic() >= self._retry_at:
             self._rearm_missed()
+        if self.backlog.waits and (room := self.room()):
+            self.backlog.pull(room)
         now, room, timers = self._store.clock.earliest(), self.room(), self.timers
         due = timers.pop_due(now + 2 * LEAD, room) if timers.next_at <= now + LEAD else []
         if (room and self._suspects) or any(timer.crashes for timer in due):
@@ -113,7 +129,8 @@ class Queue(Loop):
         if room and timers.next_at - LEAD - now <= _MAX_SLEEP:  # an idle engine does not pay
             self._store.clock.sync(_CLOCK_AGE)
         delay = max(timers.next_at - LEAD - self._store.clock.earliest(), 0) if room else math.inf
-        return min(delay, _RETRY if self._missed else _MAX_SLEEP)
+        retry_in = max(self._retry_at - self._clock.monotonic(), 0) if self._missed else _MAX_SLEEP
+        return min(delay, retry_in)
 
     def dispatch(self, due: list[Timer]) -> None:
         try:
@@ -124,7 +141,9 @@ class Queue(Loop):
         now = self._clock.monotonic()
         self._rate.note(now, len(due) - len(missed))
         if missed and not self._missed:
-            self._retry_at = now + _RETRY
+            if now > self._retry_at + _RETRY:
+                self._retry.reset()
+            self._retry_at = now + self._retry.fail()
         self._missed += missed
 
     def capture(self, due: Sequence[Timer]) -> list[Timer]:
@@ -136,6 +155,12 @@ class Queue(Loop):
         taken = {job.id: job for job in captured}
         self.submit(self.hold(list(filter(None, map(taken.get, ids))), asked_at))
         return [] if len(taken) == len(due) else [t for t in due if t.id not in taken]
+
+    def start_claimed(self, jobs: list[Job], asked_at: float) -> None:
+        for field in ("id", "run_at", "priority"):  # quicker than one sort by tuples
+            jobs.sort(key=operator.attrgetter(field), reverse=field == "priority")
+        self.submit(self.hold(jobs, asked_at))
+        self._rate.note(self._clock.monotonic(), len(jobs))
 
     def _send(self, executor: Executor, due: list[Timer]) -> list[Timer]:
         """Ticks stay here, since they run no user code."""
@@ -181,18 +206,24 @@ class Queue(Loop):
     def reserve(self, jobs: Sequence[Job]) -> list[Attempt]:
         """Mark as captured the new jobs that are due and have a worker: one write, not two."""
         now = self._store.clock.earliest()
-        behind = self.poller.has_backlog or self.timers.next_at <= now  # older jobs go first
-        in_order = len(jobs) == 1 or not any(j.priority or j.state is State.HELD_NEW for j in jobs)
-        if self.executor or behind or not in_order:
+        older = self.timers.count_due(now) if self.timers.next_at <= now else 0
+        if self.executor or self.backlog.waits or (older and self.pool.size == 1):
             return []
-        due = [job for job in jobs if job.run_at <= now][: self._batch_size]
-        # Those past the first large call are captured later, and read only when they start.
-        due = list(itertools.takewhile(_is_small, due))
-        if not due:
+        if len(jobs) > 1 and not _start_in_order(jobs):
             return []
+        due: list[Job] = []
         with self._reserving:
-            reserved = self.hold(due[: self.room()], self._clock.monotonic(), stored=False)
-        for job in due[: len(reserved)]:
+            room = self.room() - older
+            for job in jobs:
+                if (
+                    len(due) >= room
+                    or len(job.arguments or "") + len(job.context or "") > LARGE_CALL
+                ):
+                    break  # a large call is captured later, and read only when it starts
+                if job.run_at <= now:
+                    due.append(job)
+            reserved = self.hold(due, self._clock.monotonic(), stored=False) if due else []
+        for job in due:
             job.captured_at, job.token, job.attempt = now, 1, 1
         return reserved
 
@@ -227,6 +258,8 @@ class Queue(Loop):
 
     def _room_in_pool(self) -> int:
         workers, batch = self.pool.capacity(), self._batch_size
+        if self._failing >= _STORM and len(self.engine.queues) > 1:
+            batch = min(batch, _STORM)
         if self._stuck:  # each has a spare thread, up to as many as there are workers
             workers = min(workers, 2 * self.pool.size - len(self._stuck))
         if len(self._unrecorded) >= workers + 4 * batch:  # the store is not keeping up
@@ -252,7 +285,18 @@ class Queue(Loop):
 
     def hold(self, jobs: Sequence[Job], asked_at: float, *, stored: bool = True) -> list[Attempt]:
         """Take charge of jobs whose capture was asked for at the monotonic time `asked_at`."""
-        attempts = [Attempt(job, self, asked_at, stored) for job in jobs]
+        engine = self.engine
+        attempts = [
+            Attempt(
+                job,
+                queue=self,
+                engine=engine,
+                arrived_at=asked_at,
+                confirmed_at=asked_at,
+                stored=stored,
+            )
+            for job in jobs
+        ]
         self._unfinished.update(attempts)
         self._unrecorded.update(attempts)
         self._captures.add(attempts)
@@ -274,8 +318,10 @@ class Queue(Loop):
         if attempt.started_at is not None:
             self._duration += (attempt.finished_at - attempt.started_at + 1e-6 - self._duration) / 8
             self.pool.instant = self._duration < _INSTANT
+        if self._failing > 0 or attempt.outcome.failure:
+            self._failing = min(self._failing + (1 if attempt.outcome.failure else -1), 2 * _STORM)
         self._unfinished.discard(attempt)
-        if len(self._unfinished) < self.pool.size + self._batch_size:  # else there is no room
+        if self._room_wanted and len(self._unfinished) < self.pool.size + self._batch_size:
             self.offer_room()
 
     def forget(self, attempts: Sequence[Attempt]) -> None:
@@ -347,5 +393,9 @@ class Queue(Loop):
         return self.pool.trouble()
 
 
-def _is_small(job: Job) -> bool:
-    return len(job.arguments or "") + len(job.context or "") <= LARGE_CALL
+def _start_in_order(new: Sequence[Job]) -> bool:
+    """Whether none of the jobs can pass, skip or replace one before it."""
+    if any(job.priority for job in new):
+        return False
+    keys = [job.key for job in new if job.key is not None]
+    return len(set(keys)) == len(keys) or State.HELD_NEW not in [job.state for job in new]

@@ -98,7 +98,7 @@ class Recorder(Loop):
         """Return those whose jobs are locked. Edits are fenced, so repeating them is harmless."""
         locked = self._write(attempts)
         recorded = [a for a in attempts if a not in locked] if locked else attempts
-        edits = [attempt.edit for attempt in recorded]
+        edits = [attempt.edit for attempt in recorded if attempt.edit]
         if any([edit.record for edit in edits]):  # noqa: C419 - quicker than a generator
             self._engine.scheduler.results.note_ended()
         self.tally.update([attempt.outcome.ending for attempt in recorded])
@@ -109,11 +109,13 @@ class Recorder(Loop):
 
     def _write(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         now = Now(self._clock.earliest(), self._clock.local.monotonic())
+        edits = []
         for attempt in attempts:
-            attempt.edit = self._edit_for(attempt, now)
+            attempt.edit = edit = self._edit_for(attempt, now)
+            edits.append(edit)
         if runs := [a for a in attempts if a.job.schedule is not None and not a.job.tick]:
             self._note_last_runs(runs, now)
-        written = self._change([attempt.edit for attempt in attempts])
+        written = self._change(edits)
         is_whole = len(written) == len(attempts)
         missed = [] if is_whole else [a for a in attempts if a.job.id not in written]
         stored = {j.id: j for j in self._store.get([a.job.id for a in missed])} if missed else {}
@@ -121,7 +123,7 @@ class Recorder(Loop):
         for attempt in missed:
             job = stored.get(attempt.job.id)
             if job is None or job.version != attempt.job.version:
-                if job and _shows(job, attempt.edit):  # an earlier try got through after all
+                if job and attempt.edit and _shows(job, attempt.edit):  # an earlier try landed
                     written.add(job.id)
                 elif attempt.outcome.failure:
                     _log(attempt, logging.WARNING, "raised, but is complete or another engine's")
@@ -144,7 +146,7 @@ class Recorder(Loop):
                 return Edit(job, None)
             result = attempt.result if outcome is DONE else None
             return Edit(job, None, attempt.summary(ending, result, self._settings, now))
-        if ending == "ticked":
+        if ending == "ticked" and attempt.edit:
             return attempt.edit
         changes = outcomes.changes_for(job, outcome, now.in_store, self.launched_by)
         if attempt.queue.name not in self._engine.served:  # with no timers, it must not own jobs
@@ -219,7 +221,7 @@ class Recorder(Loop):
             if failure.unloadable and job.schedule is not None and not job.tick:
                 unloadable_runs.add(job.func_name)
         if awaited:
-            self._engine.scheduler.results.note_ended()
+            self._engine.scheduler.results.note_ended(failed=True)
         for func_name in unloadable_runs:
             self._drop_missed_runs(func_name)
 

@@ -6,6 +6,7 @@ the job's `lingers_on` names this node, and no retry starts anywhere while the n
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from typing import TYPE_CHECKING
@@ -34,25 +35,30 @@ class Timeouts(Loop):
         self._clock = engine.store.clock.local
         self._lock = threading.Lock()
         self._deadlines: dict[Attempt, float] = {}
+        self._look_at = math.inf
 
     def watch(self, attempt: Attempt, seconds: float) -> None:
         with self._lock:
-            self._deadlines[attempt] = self._clock.monotonic() + seconds
-        self.wake()
+            self._deadlines[attempt] = deadline = self._clock.monotonic() + seconds
+            if deadline < self._look_at:
+                self._look_at = deadline
+                self.wake()
 
     def unwatch(self, attempt: Attempt) -> None:
         """On return, the attempt has timed out, or never will."""
         with self._lock:
             self._deadlines.pop(attempt, None)
 
-    def run_once(self) -> float | None:
+    def run_once(self) -> float:
         with self._lock:
             now = self._clock.monotonic()
             for attempt, deadline in list(self._deadlines.items()):
                 if deadline <= now:
                     del self._deadlines[attempt]
                     attempt.on_deadline()
-            return min((deadline - now for deadline in self._deadlines.values()), default=None)
+            if self._deadlines or self._look_at <= now:  # or every quick job would wake it
+                self._look_at = min(self._deadlines.values(), default=math.inf)
+            return self._look_at - now
 
     def set_lingering(self, attempt: Attempt, *, lingering: bool) -> None:
         """The attempt has timed out while its call goes on, or that call has returned."""

@@ -40,11 +40,9 @@ class TimerQueue:
     def __len__(self) -> int:
         return self._count
 
-    def is_past(self, mark: Timer) -> bool:
-        """Whether every timer of its priority up to `mark` has fired."""
+    def count_due(self, until: float) -> int:
         with self._lock:
-            timers = self._by_priority.get(mark.priority)
-            return not timers or timers[0] > mark
+            return sum(_due_by(timers, until) for timers in self._by_priority.values())
 
     @property
     def refill_at(self) -> float:

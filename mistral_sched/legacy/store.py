@@ -140,8 +140,9 @@ class TwoTableStore(SqlStore):
         due, soon = self._legacy.due, sa.bindparam("soon_at", type_=InSeconds)
         return [when.any_row(self._calls, [due], due <= soon, ~self._calls.c.processing)]
 
-    def heartbeat(self, node: Node, soon: float) -> Roster:
-        roster, [is_due] = self._nodes.heartbeat(node, soon, soon_at=self.clock.earliest() + soon)
+    def heartbeat(self, node: Node, soon: float, since: float = -math.inf) -> Roster:
+        soon_at = self.clock.earliest() + soon
+        roster, [is_due] = self._nodes.heartbeat(node, soon, since, soon_at=soon_at)
         if not ((is_due or self._is_handing_over) and DEFAULT_QUEUE in node.queues):
             return roster
         self._should_hand_over = True
@@ -153,8 +154,12 @@ class TwoTableStore(SqlStore):
         if queue == DEFAULT_QUEUE:
             if isinstance(which, Overdue):  # each poll asks for those once, and nothing else does
                 self._should_hand_over = True
-            elif self._should_hand_over and isinstance(which, Unowned) and which.since <= 0:
-                self._hand_over()  # a search that begins later would miss the overdue jobs
+            elif (
+                self._should_hand_over
+                and isinstance(which, Unowned)
+                and which.until > self.clock.latest()
+            ):
+                self._hand_over()  # only the poller looks ahead, and no timer waits for that
         return super().take(owner, queue, which, limit)
 
     def _hand_over(self) -> None:

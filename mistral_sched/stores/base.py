@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
@@ -168,6 +169,10 @@ class Store(abc.ABC):
         """
 
     @abc.abstractmethod
+    def claim(self, owner: str, queue: str, which: Unowned, limit: int) -> list[Job]:
+        """As `take` and then `capture`, for jobs that are due. It should cost one write."""
+
+    @abc.abstractmethod
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         """Leave with no owner those of the owner's jobs that wait."""
 
@@ -245,10 +250,11 @@ class Store(abc.ABC):
         """Add a node. Doing so twice is harmless."""
 
     @abc.abstractmethod
-    def heartbeat(self, node: Node, soon: float) -> Roster:
+    def heartbeat(self, node: Node, soon: float, since: float = -math.inf) -> Roster:
         """Write the node's time, `stopping` and `report`, if it is listed, and look for work.
 
-        A stopping engine keeps its captures, but its waiting jobs count as unowned.
+        A stopping engine keeps its captures, but its waiting jobs count as unowned. Jobs that fell
+        due before `since` may be overlooked.
         """
 
     @abc.abstractmethod
@@ -260,6 +266,10 @@ class Store(abc.ABC):
         """With `heartbeat_at`, only if the node has had no heartbeat since that one."""
 
     # The connection.
+
+    def adapt(self, tx: Transaction) -> Transaction:
+        """What may stand for `tx` in the next few calls, which then cost less."""
+        return tx
 
     @abc.abstractmethod
     def after_commit(self, tx: Transaction, callback: Callable[[], None]) -> None:

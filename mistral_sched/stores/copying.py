@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -147,7 +146,7 @@ def _get(store: Store, ids: list[str]) -> list[Job]:
 
 def _without_owner(job: Job) -> Job:
     """A job that was running has lost its engine, which counts as a crash."""
-    return dataclasses.replace(job, owner=None, captured_at=None, crashes=job.crashes + job.running)
+    return job.changed({"owner": None, "captured_at": None, "crashes": job.crashes + job.running})
 
 
 def _add(write: Callable[[Sequence[T]], object], batch: Sequence[T]) -> None:

@@ -21,6 +21,12 @@ class Hint(enum.Enum):
     """There are jobs with no owner."""
     NEW_JOBS = "new-jobs"
     """As JOBS, but none has been due for longer than `NEW_FOR`, which narrows the search."""
+    MANY_SOON = "many-soon"
+    """More jobs with no owner are due soon than one engine has room for."""
+    ARRIVED = "arrived"
+    """As NEW_JOBS, but only the engine whose turn it is need look at once."""
+    DUE_SOON = "due-soon"
+    """Jobs with no owner are due soon. Only the engine whose turn it is need look at once."""
     NODES = "nodes"
     """An engine came or went, or a queue was paused or resumed."""
     CANCEL = "cancel"
@@ -28,7 +34,9 @@ class Hint(enum.Enum):
     HELD = "held"
     """A job with a limit is held until it is due, which is soon."""
     ENDED = "ended"
-    """A job that leaves a record has ended, or failed."""
+    """A job has left a record."""
+    FAILED = "failed"
+    """A job that would have left a record is kept as failed."""
 
 
 class DedicatedSession(abc.ABC):

@@ -5,29 +5,31 @@ from __future__ import annotations
 import contextlib
 import inspect
 from contextvars import ContextVar
-from typing import Any
-
-_sessions: ContextVar[dict[Any, Any] | None] = ContextVar("mistral_sched.sessions", default=None)
+from typing import Any, Protocol
 
 
-def watch() -> None:
-    """Begin to keep track in the current context, which must be one job's own."""
-    _sessions.set({})
+class Watched(Protocol):
+    sessions: dict[Any, Any] | None
+    """By transaction, once the job has written in one."""
+
+
+running: ContextVar[Any] = ContextVar("mistral_sched.running", default=None)
+"""The `Watched` state of the job that runs in this context, if any."""
 
 
 def note(transaction: Any, session: Any) -> None:
     """`transaction` has `is_active`, and `session` has `rollback()`."""
-    sessions = _sessions.get()
-    if sessions is not None and transaction not in sessions:
-        for ended in [known for known in list(sessions) if not known.is_active]:
-            sessions.pop(ended, None)
-        sessions[transaction] = session
+    if (job := running.get()) is not None:
+        sessions = job.sessions = job.sessions or {}
+        if transaction not in sessions:
+            for ended in [known for known in list(sessions) if not known.is_active]:
+                sessions.pop(ended, None)
+            sessions[transaction] = session
 
 
-def left_open() -> list[Any]:
+def left_open(job: Watched) -> list[Any]:
     """The sessions whose transactions were noted and have not ended."""
-    sessions = _sessions.get()
-    return [session for known, session in sessions.items() if known.is_active] if sessions else []
+    return [session for known, session in (job.sessions or {}).items() if known.is_active]
 
 
 def roll_back(sessions: list[Any]) -> None:

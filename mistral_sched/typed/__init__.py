@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import functools
 import marshal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from math import isfinite
 from typing import Any
 
 from mistral_sched.errors import InvalidJob
@@ -38,22 +39,25 @@ class Arguments(dict[str, Any]):
     """As JSON."""
 
 
-def to_stored(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    signature, values, refusals = signature_of(func), (*args, *kwargs.values()), []
+def to_stored(func: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
+    signature, refusal = signature_of(func), None
     if NOTES in kwargs:
         raise signature.refusal(f"the keyword {NOTES} is reserved")
+    values = (*args, *kwargs.values()) if kwargs else args
     for binding in signature.bindings(len(args), tuple(kwargs)):
         try:
-            return _write(signature, binding, values, len(args))
-        except InvalidJob as refusal:
-            refusals.append(refusal)
-    raise refusals[0]
+            return _write(signature, binding, values)
+        except InvalidJob as error:
+            refusal = refusal or error
+    raise refusal or AssertionError
 
 
-def _write(signature: Signature, binding: Binding, values: Sequence[Any], count: int) -> Arguments:
-    stored, notes, types, writer = Arguments(), f'{{"args":{count}}}', {}, None
-    for name, hint, value in zip(binding.names, binding.hints, values, strict=True):
-        if type(value) in hint.plain:
+def _write(signature: Signature, binding: Binding, values: Sequence[Any]) -> Arguments:
+    stored, types, writer = Arguments(), {}, None
+    names, hints, _, notes = binding
+    for index, value in enumerate(values):
+        name, hint, kind = names[index], hints[index], type(value)
+        if kind in hint.plain and (kind is not float or isfinite(value)):
             stored[name] = value
             continue
         writer = writer or Writer(signature.classes, strict=True)
@@ -64,34 +68,36 @@ def _write(signature: Signature, binding: Binding, values: Sequence[Any], count:
             raise _unfit(signature, name, error) from None
         if note:
             types[name] = note
-    if writer or binding.order:
-        more = {"order": binding.order, "types": types, "odd": writer and sorted(writer.odd)}
-        notes = to_text({"args": count} | {key: more[key] for key in more if more[key]})
+    if writer and (types or writer.odd):
+        more = {"types": types, "odd": sorted(writer.odd)}
+        notes = f"{notes[:-1]},{to_text({key: more[key] for key in more if more[key]})[1:]}"
     stored.notes = notes
     return stored
 
 
-def from_stored(func: Function, stored: dict[str, Any]) -> Callable[[], object]:
-    """The call to make. Raises InvalidJob, naming the argument, if one no longer fits."""
+def from_stored(func: Function, stored: dict[str, Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The arguments and keywords to call it with. Raises InvalidJob if one no longer fits."""
     signature = signature_of(func)
     if (notes := stored.pop(NOTES, None)) is None:
-        return _from_plain_json(func, signature, stored)
+        return _from_plain_json(signature, stored)
     frozen = marshal.dumps(notes, 2)  # hashable, and in this version alike for equal values
     plan = _shared_plan if len(frozen) <= _MAX_SHARED_NOTES else _plan
-    positional, reads = plan(signature, tuple(stored), frozen)
+    positional, reads = plan(signature, frozen, *stored)
+    args = []
     for name, plain, read in reads:
         if type(stored[name]) not in plain:
             try:
                 stored[name] = read(stored[name])
             except Exception as error:
                 raise _unfit(signature, name, error) from None
-    args = list(map(stored.pop, positional))
-    return functools.partial(func, *args, **stored)
+        if name in positional:
+            args.append(stored.pop(name))
+    return args, stored
 
 
 def _plan(
-    signature: Signature, names: tuple[str, ...], frozen_notes: bytes
-) -> tuple[tuple[str, ...], list[tuple[str, Collection[type], Read]]]:
+    signature: Signature, frozen_notes: bytes, *names: str
+) -> tuple[set[str], list[tuple[str, Collection[type], Read]]]:
     """The arguments to pass by position; and for each argument, what needs reading, and how."""
     notes, reads = marshal.loads(frozen_notes), []
     try:
@@ -106,15 +112,15 @@ def _plan(
             reads.append((name, plain, reader.checked(types.get(name), hint)))
         except Exception as error:
             raise _unfit(signature, name, error) from None
-    return names[:count], reads
+    return set(names[:count]), reads
 
 
 _shared_plan = functools.lru_cache(1024)(_plan)
 
 
 def _from_plain_json(
-    func: Function, signature: Signature, stored: dict[str, Any]
-) -> Callable[[], object]:
+    signature: Signature, stored: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
     """For `SchedulerJob(typed=True)`, where `*args` is a list and `**kwargs` may be a dict."""
     if type(stored.get(signature.more or NOTES)) is dict:
         stored |= stored.pop(signature.more or NOTES)
@@ -137,7 +143,7 @@ def _from_plain_json(
     for name, data in stored.items():
         parameter = name if name in signature.keywords else signature.more
         stored[name] = _convert(signature, name, parameter, data)
-    return functools.partial(func, *args, **stored)
+    return args, stored
 
 
 def _convert(signature: Signature, name: str, parameter: str | None, data: Any) -> Any:

@@ -23,6 +23,7 @@ Check = Callable[[Any, set[str]], None]
 
 _NONE = type(None)
 ALWAYS_JSON: frozenset[type] = frozenset({str, int, bool, _NONE})
+_JSON_SCALARS = ALWAYS_JSON | {float}
 _NUMBERS: dict[type, tuple[type, ...]] = {float: (int, float), complex: (int, float, complex)}
 _COLLECTION_MODULES = ("builtins", "collections", "collections.abc")
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
@@ -43,8 +44,9 @@ class Hint:
         options = get_args(self.annotation) if _is_union(self.annotation) else [self.annotation]
         self.sure = frozenset(option for option in options if isinstance(option, type))
         """Values of exactly these types need no check."""
-        self.plain = ALWAYS_JSON if self.check is _anything else ALWAYS_JSON & self.sure
-        """Nor do these need a note."""
+        allowed = {*self.sure, *(_NUMBERS[float] if float in self.sure else ())}
+        self.plain = _JSON_SCALARS if self.check is _anything else _JSON_SCALARS & allowed
+        """Nor do these need a note, except for NaN and the infinities."""
 
     def _resolve(self, annotation: Any, names: dict[str, Any]) -> Any:
         holder = types.SimpleNamespace(__annotations__={"it": annotation})

@@ -33,6 +33,8 @@ class Binding(NamedTuple):
     hints: tuple[Hint, ...]
     order: int
     """Which of `Signature.orders` it follows."""
+    notes: str
+    """Of a call whose arguments are all plain JSON."""
 
 
 class Signature:
@@ -111,7 +113,8 @@ class Signature:
             raise self.refusal(f"a keyword may not begin with {_UNNAMED}")
         parameters = named + [self.rest] * (count - len(named))
         parameters += [name if name in self.keywords else self.more for name in keywords]
-        return Binding((*names, *keywords), tuple(map(self.hint, parameters)), order)
+        notes = f'{{"args":{count},"order":{order}}}' if order else f'{{"args":{count}}}'
+        return Binding((*names, *keywords), tuple(map(self.hint, parameters)), order, notes)
 
     def rebind(self, names: tuple[str, ...], count: int, order: int) -> tuple[Binding, int]:
         """For a stored call, with how many arguments to pass by position.

@@ -19,12 +19,14 @@ from __future__ import annotations
 import enum
 import functools
 import json
-import math
 import operator
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from math import isfinite
 from typing import Any
+
+import msgspec
 
 from mistral_sched.typed import by_pydantic, scalars, subclasses
 from mistral_sched.typed.by_pydantic import MAX_PARTS, Unfit
@@ -49,6 +51,13 @@ Read = Callable[[Any], Any]
 
 # ASCII output keeps NUL and unpaired surrogates away from the database.
 to_text = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
+
+
+def from_text(text: str) -> Any:
+    try:
+        return msgspec.json.decode(str(text))  # not a subclass, such as `Secret`
+    except (msgspec.DecodeError, UnicodeError):  # it refuses an unpaired surrogate
+        return json.loads(text)
 
 
 class _PastLimit(Unfit):
@@ -76,7 +85,7 @@ class Writer:
         kind = type(value)
         if kind is str and len(value) > _PART:
             self._spend(len(value) // _PART, 1)
-        if kind in ALWAYS_JSON or (kind is float and math.isfinite(value)):
+        if kind in ALWAYS_JSON or (kind is float and isfinite(value)):
             return value, None
         if write_scalar := scalars.WRITERS.get(kind):
             written = write_scalar(value)
@@ -177,7 +186,9 @@ class Writer:
             hint, key, _ = fields.get(name, _UNDECLARED)
             key = name if name in extras else key
             data, note = item, None
-            if type(item) not in hint.plain or (type(item) is str and len(item) > _PART):
+            kind = type(item)
+            is_unusual = len(item) > _PART if kind is str else kind is float and not isfinite(item)
+            if is_unusual or kind not in hint.plain:
                 data, note = self._field(layout, name, item, hint, depth)
             if key is None:
                 hidden[name] = data, note

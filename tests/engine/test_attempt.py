@@ -205,3 +205,13 @@ def test_an_engine_has_one_renewer_recorder_and_timeout_watcher(url):
 
     loops = ("renewer", "recorder", "timeouts", "dispatcher")
     assert [names.count(f"mistral_sched-{loop}") for loop in loops] == [1, 1, 1, 3]
+
+
+def ask_twice():
+    assert current_job() is current_job()
+
+
+def test_a_job_is_always_given_the_same_view_of_itself(manual_scheduler):
+    manual_scheduler.wait(manual_scheduler.schedule(SchedulerJob.call(ask_twice)).id)
+
+    assert manual_scheduler.list_jobs() == []

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mistral_sched import Limit, Listener, SchedulerJob, create_scheduler
+from mistral_sched.calls import coroutines
 from tests.support.manual import ManualClock, ManualEngine
 from tests.support.waiting import wait_until
 
@@ -87,8 +88,8 @@ def pass_time(seconds, *engines, idle=()):
 )
 def test_a_slow_step_brings_no_two_starts_together(engines, step, seconds, monkeypatch):
     peer, slow = engines[0], engines[2 if step == "listener" else 1]
-    run = asyncio.run
-    monkeypatch.setattr(asyncio, "run", lambda main: slow_step() or run(main))
+    run = coroutines.run
+    monkeypatch.setattr(coroutines, "run", lambda main: slow_step() or run(main))
     slow.scheduler.schedule(SchedulerJob(limit=LIMIT, **JOBS[step]))
 
     def delay():

@@ -311,6 +311,10 @@ class Comparison:
         self.take_each(owner, queue, Unowned(since, self.at(span[1])), limit)
 
     @rule(owner=numbers, queue=queues, limit=limits)
+    def claim(self, owner, queue, limit):
+        self.take_each(owner, queue, Unowned(-math.inf, self.at(0)), limit, "claim")
+
+    @rule(owner=numbers, queue=queues, limit=limits)
     def take_urgent(self, owner, queue, limit):
         self.take_each(owner, queue, Urgent(), limit)
 
@@ -321,7 +325,7 @@ class Comparison:
         self.give_up_for_the_dead()
         self.same_jobs()
 
-    def take_each(self, number, queue, which, limit):
+    def take_each(self, number, queue, which, limit, method="take"):
         # A node that is stopping, or gone, would find again the jobs that it has just taken.
         live = [node.id for node in sorted(self.reference.nodes()) if not node.stopping]
         if not live:
@@ -330,7 +334,10 @@ class Comparison:
         if len({job.run_at for job in ready}) < len(ready):
             limit = ALL  # of jobs that are due together, any may be first
         owner = live[number % len(live)]
-        self.same(lambda store: store.take(owner, queue, which, limit), "take", type(which))
+        if method == "claim":
+            self.seen += self.same(lambda s: by_id(s.claim(owner, queue, which, limit)), "claim")
+        else:
+            self.same(lambda store: store.take(owner, queue, which, limit), "take", type(which))
         self.same_jobs()
 
     def give_up_for_the_dead(self):
@@ -496,7 +503,7 @@ class Comparison:
             found = store.heartbeat(node, soon)
             nodes = sorted(each._replace(report=None) for each in found.nodes)
             assert found.unowned_jobs or not self.has_unowned_jobs(node, nodes, soon)
-            return found._replace(nodes=nodes, unowned_jobs=None)
+            return found._replace(nodes=nodes, unowned_jobs=None, search_took=0)
 
         self.same(roster, "heartbeat")
         self.nodes()

@@ -22,7 +22,6 @@ read returns in order. A job's entries follow from its fields, and change in the
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import operator
 import struct
@@ -33,7 +32,17 @@ from urllib.parse import quote
 
 from mistral_sched import records
 from mistral_sched.controls import MAX_PRIORITY
-from mistral_sched.records import UNREAD, Call, Finished, Job, Node, Row, Secret, State
+from mistral_sched.records import (
+    JOB_DEFAULTS,
+    UNREAD,
+    Call,
+    Finished,
+    Job,
+    Node,
+    Row,
+    Secret,
+    State,
+)
 from mistral_sched.rules.keys import PAST_KEY
 from mistral_sched.stores.etcd.ops import END, Item, Span, to_json
 from mistral_sched.stores.migrations import REVISION
@@ -64,7 +73,7 @@ _MAX_MARKS = 64
 _TIME_WIDTH = 16
 _SIGN, _ALL_BITS = 1 << 63, (1 << 64) - 1
 
-_NAMES, _DEFAULTS = zip(*((f.name, f.default) for f in dataclasses.fields(Job)[1:]), strict=True)
+_NAMES, _DEFAULTS = zip(*list(JOB_DEFAULTS.items())[1:], strict=True)
 _fields_of = operator.attrgetter(*_NAMES)
 
 

@@ -124,6 +124,10 @@ class EtcdStore(Store):
     ) -> list[Timer]:
         return self._owners.take(owner, queue, which, limit)
 
+    def claim(self, owner: str, queue: str, which: Unowned, limit: int) -> list[Job]:
+        ids = [timer.id for timer in self.take(owner, queue, which, limit)]
+        return self.capture(owner, ids, math.inf) if ids else []
+
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         def rule(job: Job) -> Edit | None:
             return Edit(job, {"owner": None}) if job.owner == owner and not job.running else None
@@ -232,7 +236,7 @@ class EtcdStore(Store):
     def register(self, node: Node) -> None:
         self._owners.register(node)
 
-    def heartbeat(self, node: Node, soon: float) -> Roster:
+    def heartbeat(self, node: Node, soon: float, since: float = -math.inf) -> Roster:
         return self._owners.heartbeat(node, soon)
 
     def nodes(self) -> list[Node]:

@@ -18,7 +18,7 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.forking import ForkAware
 from mistral_sched.pacing import Pacer
 from mistral_sched.stores.sql.database import off_loop
-from mistral_sched.stores.sql.dialects.base import Dialect
+from mistral_sched.stores.sql.dialects.base import Dialect, numbered
 from mistral_sched.stores.sql.pool import Params
 
 LOG = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class SqlAlchemyAdapter(Adapter):
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> object:
         if self._connection.dialect.paramstyle == "numeric_dollar":  # asyncpg
-            sql = sql % tuple(f"${place}" for place in range(1, len(rows[0]) + 1))
+            sql = numbered(sql, len(rows[0]))
         return self._connection.exec_driver_sql(sql, list(rows))
 
     def current(self) -> sa.Transaction | None:

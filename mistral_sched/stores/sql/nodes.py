@@ -24,11 +24,12 @@ class Nodes:
     def __init__(self, db: Database, extra_columns: Sequence[Expression]) -> None:
         self._db = db
         is_due_soon = jobs.c.run_at <= db.now + when.seconds("soon")
+        is_recent = jobs.c.run_at >= when.seconds("since")
         served = jobs.c.queue.in_(sa.bindparam("served", expanding=True))
         first = force_index(
             sa.select(sa.case((served & when.unowned(db.now), 1)).label("free"))
             .select_from(jobs)
-            .where(when.READY, is_due_soon)
+            .where(when.READY, is_due_soon, is_recent)
             .order_by(jobs.c.run_at)
             .limit(MAX_ROWS),
             jobs,
@@ -40,6 +41,7 @@ class Nodes:
                 jobs,
                 [jobs.c.run_at],
                 when.in_states([state]),
+                is_recent,
                 is_due_soon if state is State.HELD_UNTIL_DUE else sa.true(),
             )
             for state in _HELD
@@ -50,6 +52,7 @@ class Nodes:
             sa.select(queues.c.name).exists(),
             *held,
             *extra_columns,
+            db.dialect.elapsed(),
         )
         survey = sa.select(*(each.label(f"c{n}") for n, each in enumerate(findings))).subquery()
         self._heartbeat = db.dialect.write_then_read(
@@ -74,20 +77,24 @@ class Nodes:
 
         self._db.for_engine(work)
 
-    def heartbeat(self, node: Node, soon: float, **more: Any) -> tuple[Roster, Sequence[Any]]:
+    def heartbeat(
+        self, node: Node, soon: float, since: float, **more: Any
+    ) -> tuple[Roster, Sequence[Any]]:
         """Return the extra columns too. `more` has their parameters."""
         params = {"me": node.id, "is_stopping": node.stopping, "news": node.report}
         given = {**params, "served": list(node.queues), "soon": soon, **more}
+        given["since"] = when.finite(since)
 
         def beat(conn: Connection) -> tuple[Roster, Sequence[Any]]:
             rows = self._heartbeat(conn, given)
-            now, unowned, any_paused, *rest = rows[0][len(_LISTED) :]
+            now, unowned, any_paused, *rest, took = rows[0][len(_LISTED) :]
             now = float(now)  # PostgreSQL hands back the time of a given clock as a Decimal
             self._db.clock.observe(now, conn.asked_at)
             members = sorted(_node(row[: len(_LISTED)]) for row in rows if row[0] is not None)
             held = frozenset(state for state, found in zip(_HELD, rest, strict=False) if found)
             paused = {row[0]: row[1] for row in conn.tuples(queues.select())} if any_paused else {}
-            return Roster(now, members, bool(unowned), held, paused), rest[len(_HELD) :]
+            roster = Roster(now, members, bool(unowned), held, paused, took)
+            return roster, rest[len(_HELD) :]
 
         return self._db.for_engine(beat)
 

@@ -27,6 +27,11 @@ _TIMER = [*jobs.c["id", "run_at", "crashes", "priority", "tick"]]
 _MY_QUEUE = jobs.c.queue == when.text("my_queue")
 _IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
 _QUEUE_INDEX = "scheduled_jobs_queue"
+_TAKEN: dict[str, Any] = {
+    "crashes": jobs.c.crashes + sa.case((CAPTURED, number(1)), else_=number(0)),
+    "captured_at": None,
+    "owner": ME,
+}
 
 
 class Ownership(NamedTuple):
@@ -34,6 +39,7 @@ class Ownership(NamedTuple):
 
     capture: Statement
     capture_from_anyone: Statement
+    claim: Statement
     renew: Statement
     give_up: Statement
     take: dict[type[Any], Statement]
@@ -47,6 +53,11 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     is_new = sa.case((WAITING, number(1)), else_=number(0))
     captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
     fields = captured_columns(JOBS, dialect)
+    claimed = _TAKEN | {name: jobs.c[name] + number(1) for name in ("token", "attempt")}
+    unowned = READY & _MY_QUEUE & _IN_SPAN & when.unowned(now)
+    claim = Change(
+        jobs, unowned, claimed | {"captured_at": now}, fields, [jobs.c.run_at], _QUEUE_INDEX
+    )
     anyones = when.unindexed_state(number(State.READY)) & (WAITING | MINE)
     held = MINE & CAPTURED & (jobs.c.token == sa.bindparam("old_token"))
     timers = (
@@ -59,6 +70,7 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     return Ownership(
         dialect.changer(Change(jobs, MINE & due, captured, fields)),
         dialect.changer(Change(jobs, anyones & due, captured | {"owner": ME}, fields)),
+        dialect.changer(claim),
         dialect.changer(Change(jobs, held, {"captured_at": now}, [jobs.c.cancelled])),
         dialect.changer(Change(jobs, MINE & WAITING, {"owner": None})),
         _searches(dialect, now),
@@ -68,11 +80,9 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
 
 def _searches(dialect: Dialect, now: Expression) -> dict[type[Any], Statement]:
     def take(where: Expression, index: str, *first_by: Expression) -> Statement:
-        crashes = jobs.c.crashes + sa.case((CAPTURED, number(1)), else_=number(0))
-        values = {"crashes": crashes, "captured_at": None, "owner": ME}
         order = (*first_by, jobs.c.run_at)
         where = READY & _MY_QUEUE & where
-        return dialect.changer(Change(jobs, where, values, _TIMER[1:], order, index))
+        return dialect.changer(Change(jobs, where, _TAKEN, _TIMER[1:], order, index))
 
     urgent = sa.and_(
         # Each priority by name, so that its index is read only as far as the jobs are due.

@@ -14,6 +14,7 @@ import selectors
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
@@ -83,6 +84,10 @@ class Connection:
         """When the last statement was begun."""
         self.needs_transaction = False
         """Whether its settings hold only within a transaction, as behind a pooler."""
+        self.can_prepare = False
+        self.uses = Counter[str]()
+        self.prepared: dict[str, str] = {}
+        """For each statement that its session keeps, the SQL that runs it."""
         self.raw: Any = None
         """The driver's own connection, once there is one."""
         self._dialect = dialect

@@ -288,6 +288,7 @@ def _by_best_index(query: Query, source: Source, shape: Shape, state: State, ord
         index = "key"
     elif order == "limit_name" or "limit_name" in shape.given:
         index = "limit"
+        query = query.where(jobs.c.limit_name.is_not(None))  # or SQLite refuses the partial index
     elif order == "key" and state is not State.HELD_NEW:  # those are few, and quicker to sort
         index = "key"
     return force_index(query, jobs, f"scheduled_jobs_{index}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import operator
@@ -10,24 +9,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from msgspec.structs import astuple
 
 from mistral_sched.batches import ByColumn, transposed
-from mistral_sched.records import LARGE_CALL, UNREAD, Call, Job, Secret, State
-from mistral_sched.stores.sql.dialects.base import Dialect, Expression, all_alike
+from mistral_sched.records import JOB_DEFAULTS, LARGE_CALL, UNREAD, Call, Job, Secret, State
+from mistral_sched.stores.sql.dialects.base import Dialect, Expression
 from mistral_sched.stores.sql.pool import Rows
 from mistral_sched.stores.sql.schema import jobs
 
-_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Job)}
 _STATES = {int(state): state for state in State}
 
-COLUMNS = tuple(_DEFAULTS)
+COLUMNS, _DEFAULTS = tuple(JOB_DEFAULTS), tuple(JOB_DEFAULTS.values())
 BRIEF_COLUMNS = tuple(n for n in COLUMNS if n not in (*Call._fields[1:], "error", "progress"))
 """All but those that may be large."""
-
-_OWN = ("id", "run_at", "arguments", "key")
-"""The jobs of one call seldom differ in any others."""
-_all_of, _own_of = operator.attrgetter(*COLUMNS), operator.attrgetter(*_OWN)
-_shared_of = operator.attrgetter(*(name for name in COLUMNS if name not in _OWN))
 
 _LEADING = COLUMNS.index("queue") + 1
 _RARE = (
@@ -53,12 +47,12 @@ JOBS = Source(jobs, dict(jobs.c.items()), jobs.c.run_at, tuple(State))
 
 def by_column(new: Sequence[Job]) -> ByColumn:
     """The columns in which any of the jobs differs from the default. The first is the id."""
-    first, count = zip(COLUMNS, _all_of(new[0]), _DEFAULTS.values(), strict=True), len(new)
-    columns = {name: [value] * count for name, value, default in first if value != default}
-    if count > 1:
-        differ = any(map(_shared_of(new[0]).__ne__, map(_shared_of, new)))
-        each = transposed(COLUMNS if differ else _OWN, map(_all_of if differ else _own_of, new))
-        columns |= {name: values for name, values in each.items() if not all_alike(values)}
+    if len(new) == 1:
+        each = zip(COLUMNS, astuple(new[0]), _DEFAULTS, strict=True)
+        columns = {name: [value] for name, value, default in each if value != default}
+    else:
+        every = zip(transposed(COLUMNS, map(astuple, new)).items(), _DEFAULTS, strict=True)
+        columns = {n: values for (n, values), default in every if values.count(default) < len(new)}
     if "state" in columns:
         columns["state"] = list(map(int, columns["state"]))  # drivers may send an enum's name
     return columns
@@ -89,7 +83,7 @@ def captured_columns(source: Source, dialect: Dialect) -> list[Expression]:
     is_small = operator.add(*lengths) <= LARGE_CALL
     columns["arguments"] = sa.case((is_small, arguments), else_=UNREAD)
     columns["context"] = sa.case((is_small, context))
-    is_set = sa.or_(*(_differs(columns[name], _DEFAULTS[name]) for name in _RARE))
+    is_set = sa.or_(*(_differs(columns[name], JOB_DEFAULTS[name]) for name in _RARE))
     rare = sa.case((is_set, dialect.json_array(*(columns[name] for name in _RARE))))
     names = (*COLUMNS[1:_LEADING], "token", "attempt", "failed_at", "limit_name")
     return [*(columns[name] for name in names), rare]
@@ -119,7 +113,8 @@ def _differs(column: Expression, default: object) -> Expression:
 @functools.lru_cache(256)
 def _unpacked(rare: str) -> dict[str, Any]:
     values = zip(_RARE, json.loads(rare), strict=True)
-    return {n: bool(v) if _DEFAULTS[n] is False else v for n, v in values if v != _DEFAULTS[n]}
+    given = {name: value for name, value in values if value != JOB_DEFAULTS[name]}
+    return {name: bool(v) if JOB_DEFAULTS[name] is False else v for name, v in given.items()}
 
 
 def _text(name: str | bytes) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import random
 import time
 from collections import defaultdict
@@ -31,9 +32,9 @@ from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page,
 from mistral_sched.stores.sql import engines, migrate, ownership, schema, writes
 from mistral_sched.stores.sql.conditions import finite
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.dialects.base import Change, Expression
+from mistral_sched.stores.sql.dialects.base import Change, Expression, Statement
 from mistral_sched.stores.sql.nodes import Nodes
-from mistral_sched.stores.sql.pool import AnyConnection, Connection, Rollback
+from mistral_sched.stores.sql.pool import AnyConnection, Connection, Rollback, Rows
 from mistral_sched.stores.sql.reads import PER_STATEMENT, Reader
 from mistral_sched.stores.sql.rows import JOBS, Source, read_captured
 from mistral_sched.stores.sql.transactions import Transactions
@@ -172,10 +173,19 @@ class SqlStore(Store):
     def take(
         self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
     ) -> list[Timer]:
+        rows = self._search(self._ownership.take[type(which)], owner, queue, which, limit)
+        return ownership.read_timers(rows)
+
+    def claim(self, owner: str, queue: str, which: Unowned, limit: int) -> list[Job]:
+        rows = self._search(self._ownership.claim, owner, queue, which, limit)
+        return read_captured(rows, owner, self.clock.earliest())
+
+    def _search(
+        self, run: Statement, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
+    ) -> Rows:
         times = {name: finite(value) for name, value in which._asdict().items()}
         params = {**times, "me": owner, "my_queue": queue, "limit": limit}
-        run = self._ownership.take[type(which)]
-        return ownership.read_timers(self._db.for_engine(lambda conn: run(conn, params)))
+        return self._db.for_engine(lambda conn: run(conn, params))
 
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:
         params = {"me": owner, "ids": ids}
@@ -304,8 +314,8 @@ class SqlStore(Store):
         self._db.expect_engine()
         self._nodes.register(node)
 
-    def heartbeat(self, node: Node, soon: float) -> Roster:
-        return self._nodes.heartbeat(node, soon)[0]
+    def heartbeat(self, node: Node, soon: float, since: float = -math.inf) -> Roster:
+        return self._nodes.heartbeat(node, soon, since)[0]
 
     def nodes(self) -> list[Node]:
         return self._nodes.all()
@@ -314,6 +324,9 @@ class SqlStore(Store):
         return self._nodes.remove(node_id, heartbeat_at)
 
     # The connection.
+
+    def adapt(self, tx: Transaction) -> Transaction:
+        return self._transactions.adapt(tx)
 
     def after_commit(self, tx: Transaction, callback: Callable[[], None]) -> None:
         self._transactions.adapt(tx).on_commit(callback)

@@ -7,11 +7,11 @@ import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from operator import length_hint
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from mistral_sched.batches import ByColumn, transposed
 from mistral_sched.errors import InvalidJob
@@ -64,7 +64,8 @@ def insert_if_key_unused(dialect: Dialect, conn: Connection, job: Job) -> bool:
     columns = by_column([job])
     _chunks(dialect, [*columns.values()], 1)  # checks its size
     sql, row = dialect.cached(_guarded_insert, (*columns,)), [v for [v] in columns.values()]
-    return dialect.send_together(conn, _lock(dialect, [job.key or ""]), sql, (*row, job.key)) == 1
+    first = dialect.cached(_lock, dialect.placeholder)
+    return dialect.send_together(conn, first, _lock_of(job.key or ""), sql, (*row, job.key)) == 1
 
 
 def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> str:
@@ -73,20 +74,23 @@ def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> str:
     return (
         f"{dialect.insert_into(jobs, columns, None)} SELECT {', '.join([mark] * len(columns))} "
         f"WHERE NOT EXISTS (SELECT 1 FROM {dialect.qualified(jobs)} AS rivals "
-        f"WHERE {key} = {mark} AND state IN ({states}))"
+        f"WHERE {key} = {mark} AND state + 0 IN ({states}))"  # only the index of keys will do
     )
 
 
 def lock(dialect: Dialect, conn: Connection, names: Iterable[str]) -> None:
     """Until the transaction ends. By a write, because Galera sees only writes conflict."""
-    conn.send(dialect.follow_indexes + _lock(dialect, names), [()])
+    rows = "), (".join(map(str, sorted(set(map(_lock_of, names)))))
+    conn.send(dialect.follow_indexes + _lock(dialect, rows), [()])
 
 
-def _lock(dialect: Dialect, names: Iterable[str]) -> str:
-    rows = sorted({zlib.crc32(name.encode()) % _LOCKS for name in names})
-    values = ", ".join(f"({row})" for row in rows)
+def _lock_of(name: str) -> int:
+    return zlib.crc32(name.encode()) % _LOCKS
+
+
+def _lock(dialect: Dialect, rows: str) -> str:
     return (
-        f"INSERT INTO {dialect.qualified(locks)} (id) VALUES {values} "
+        f"INSERT INTO {dialect.qualified(locks)} (id) VALUES ({rows}) "
         f"{dialect.on_conflict} turn = NOT {locks.name}.turn"
     )
 

@@ -228,7 +228,7 @@ def _by_id(jobs):
 def _comparable(roster):
     """A roster may leave out reports, and may tell of unowned jobs when there are none."""
     nodes = sorted(node._replace(report=None) for node in roster.nodes)
-    return roster._replace(nodes=nodes, unowned_jobs=None)
+    return roster._replace(search_took=0, nodes=nodes, unowned_jobs=None)
 
 
 def _tallies(counts):

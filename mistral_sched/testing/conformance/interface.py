@@ -111,6 +111,22 @@ def test_a_capture_returns_each_column_that_is_set(bare_store):
         assert type(getattr(captured[job.id], job.id)) is type(values[job.id])
 
 
+def test_a_claim_captures_the_first_due_jobs_that_have_no_live_owner(bare_store):
+    orphan = new_job("orphan", -3, owner="dead", captured_at=NOW - 1, token=1, attempt=1)
+    others = [new_job("peers", -4, owner="peer"), new_job("mail", -4, queue="mail")]
+    bare_store.insert([orphan, new_job("new", -2), new_job("third", -1), *others])
+
+    claimed = bare_store.claim("me", "default", Unowned(0, NOW), 2)
+
+    assert {job.id: (job.token, job.attempt, job.crashes) for job in claimed} == {
+        "orphan": (2, 2, 1),
+        "new": (1, 1, 0),
+    }
+    assert [job.call for job in claimed] == [CALL, CALL]
+    assert bare_store.renew(claimed) == {"orphan": False, "new": False}
+    assert ids(bare_store.claim("peer", "default", Unowned(0, NOW), 9)) == ["third"]
+
+
 def test_a_lost_capture_can_be_neither_renewed_nor_ended(bare_store):
     bare_store.insert([new_job("a", owner="me")])
     [lost] = bare_store.capture("me", ["a"], 0)

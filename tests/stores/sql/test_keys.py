@@ -168,11 +168,11 @@ def test_a_sweep_reads_no_more_as_keys_grow(url, engine):
 def test_a_search_for_new_jobs_begins_where_the_last_one_did(url, engine, monkeypatch):
     """What lies before may be finished jobs that a long snapshot keeps in PostgreSQL's index."""
     client, store = manual_client(url, engine.clock), engine.scheduler.store
-    hints, spans, take = [], [], store.take
+    hints, spans, claim = [], [], store.claim
     engine.turn()
     searched_at = engine.clock.now
     monkeypatch.setattr(client.store.notifier, "send", hints.append)
-    monkeypatch.setattr(store, "take", lambda *args: spans.append(args[2].since) or take(*args))
+    monkeypatch.setattr(store, "claim", lambda *args: spans.append(args[2].since) or claim(*args))
 
     client.schedule(job("new"))
     engine.clock.sleep(3)  # the hint is late

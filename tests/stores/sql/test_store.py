@@ -32,7 +32,7 @@ from mistral_sched.stores.sql.adapters import Adapter
 from mistral_sched.stores.sql.dialects import mysql
 from mistral_sched.stores.sql.pool import compile_for_driver
 from tests.support.databases import engine_for, reused_url, url  # noqa: F401
-from tests.support.rows import CALL, NOW, new_jobs, record_of, statements
+from tests.support.rows import CALL, NOW, analyze, new_jobs, record_of, rows_read, statements
 from tests.support.servers import connect, fresh_database
 
 on_servers = pytest.mark.stores("postgresql", "mysql")
@@ -408,3 +408,31 @@ def test_an_engine_waits_behind_no_caller(store):
         assert store.renew([running]) == {job.id: False}
         assert store.get([job.id], whole=True) == [running]
         assert store.change([Edit(running, None)]) == {job.id}
+
+
+@pytest.mark.parametrize("texts", [["a\x1eb", "c"], ["", "\\'\"{,}NULL"], [None, "é"], ["", ""]])
+def test_the_texts_of_a_batch_stay_apart(store, texts):
+    jobs = new_jobs(2, key=texts.__getitem__, arguments=texts.__getitem__)
+    store.insert(jobs)
+
+    assert sorted(store.get(ids(jobs), whole=True), key=lambda job: job.id) == jobs
+
+
+@pytest.mark.stores("postgresql")
+def test_a_prepared_insert_stays_cheap_when_the_table_fills(store):
+    analyze(store.url)
+    with statements() as seen:
+        for job in new_jobs(30, key=str):
+            assert store.insert([job], if_key_unused=True)
+    assert seen[-1].startswith("EXECUTE")
+    store.insert(new_jobs(5000, key="other"))
+    free, taken = new_jobs(2, key=["free", "7"].__getitem__)
+
+    assert rows_read(store, lambda: store.insert([free], if_key_unused=True)) < 100
+    assert not store.insert([taken], if_key_unused=True)
+
+
+def test_a_bounded_search_by_limit(store):
+    jobs = stored(store, 2, limit_name="a")
+
+    assert ids(store.find(Filter(limit_name="a"), 9, max_rows=5).jobs) == ids(jobs)

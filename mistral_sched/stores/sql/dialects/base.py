@@ -44,6 +44,12 @@ def force_index(query: Query, table: sa.FromClause, index: str) -> Query:
     return query if index == "PRIMARY" else query.with_hint(table, f"INDEXED BY {index}", "sqlite")
 
 
+@functools.lru_cache(256)
+def numbered(sql: str, count: int) -> str:
+    """With PostgreSQL's own placeholders in place of `%s`."""
+    return sql % tuple(f"${place + 1}" for place in range(count))
+
+
 def padded(count: int) -> int:
     """The size of statement to use for so many values. Few sizes mean few statements to build."""
     return next(size for size in (1, 4, 16, 64, MAX_PADDED) if size >= count)
@@ -299,6 +305,10 @@ class Dialect(abc.ABC):
     def epoch(self, column: Expression) -> Expression:
         """A column of naive UTC datetimes, as seconds since the epoch."""
 
+    def elapsed(self) -> Expression:
+        """Seconds since the statement began, if dead rows can slow it."""
+        return sa.literal_column("0")
+
     def length(self, column: Expression) -> Expression:
         """Of a text, found as cheaply as the database can."""
         return sa.func.length(column)
@@ -358,10 +368,12 @@ class Dialect(abc.ABC):
         """One statement that removes rows, and adds to `table` those given for their ids."""
         raise NotImplementedError
 
-    def send_together(self, conn: Connection, first: str, sql: str, row: Sequence[Any]) -> int:
-        """Run two statements as one transaction, and return the second's count of rows."""
+    def send_together(
+        self, conn: Connection, first: str, lock: int, sql: str, row: Sequence[Any]
+    ) -> int:
+        """Take a lock with the first statement, and return the second's count of rows."""
         with conn.transaction():
-            conn.send(first, [()])
+            conn.send(first, [(lock,)])
             return int(conn.send(sql, [row]).rowcount)
 
     def write_then_read(self, write: sa.Update, read: Query) -> Statement:

@@ -235,9 +235,14 @@ class MySQL(Dialect):
     def _by_id(self, change: Change) -> Statement:
         """With no UPDATE ... RETURNING, lock and read the rows as they will be, then write."""
         table, values = change.table, change.values or {}
-        after = [values.get(getattr(column, "name", ""), column) for column in change.returning]
+
+        def written(element: Any, **_: Any) -> Any:
+            is_set = isinstance(element, sa.Column) and element.name in values
+            return _as_expression(values[element.name]) if is_set else None
+
+        after = [visitors.replacement_traverse(each, {}, written) for each in change.returning]
         lock = (
-            sa.select(table.c.id, *(_as_expression(value).label(None) for value in after))
+            sa.select(table.c.id, *(value.label(None) for value in after))
             .with_hint(table, _BY_PRIMARY_KEY)
             .where(self.in_ids(table), change.where)
             .with_for_update(skip_locked=not change.wait)

@@ -74,7 +74,7 @@ class KillNotifier(Relay):
     def close(self) -> None:
         """Wait for the last hint, whose connection the store is about to close."""
         if thread := self._thread:
-            thread.join()
+            thread.join(1)
 
     def _locks_for(self, conn: Connection) -> Locks | None:
         """None, and no more hints, where a lock may pass to a stranger or miss other nodes."""

@@ -10,9 +10,9 @@ import math
 import re
 import sys
 from collections.abc import Hashable, Mapping, Sequence
-from datetime import datetime
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
@@ -32,6 +32,7 @@ from mistral_sched.stores.sql.dialects.base import (
     Query,
     Statement,
     all_alike,
+    numbered,
 )
 from mistral_sched.stores.sql.dialects.postgresql_hosts import Primary, count_hosts
 from mistral_sched.stores.sql.dialects.postgresql_sessions import AdvisoryLocks, PgNotifier
@@ -60,6 +61,8 @@ _ONLY_ASYNCPG = (
     "statement_cache_size",
     "prepared_statement_cache_size",
 )
+_PREPARE_AT, _MAX_PREPARED = 10, 100
+_SEPARATOR = "\x1e"
 _OLDEST = 9_06_00
 _LEAST_CONNECT_TIMEOUT = 2  # libpq's own
 
@@ -73,6 +76,8 @@ AND query !~* '^(auto)?vacuum' AND (
     xact_start < now() - interval '5 min'
     OR age(COALESCE(backend_xmin, backend_xid)) > 100 AND xact_start < now() - interval '30 s'
 ) ORDER BY xact_start LIMIT 1"""
+_MAY_USE_LZ4 = """(SELECT source = 'default' AND 'lz4' = ANY (enumvals) FROM pg_settings
+WHERE name = 'default_toast_compression')"""
 _EXACT_FLOATS = "extra_float_digits = 3"
 # Statistics cannot tell that a limit has few ready jobs, and a backlog is often newer than they.
 # Each setting has the first version on which to turn it off. Before 13, an index that gives only
@@ -85,9 +90,11 @@ _NOT_BY_INDEX = {
 }
 _SESSION_TIMEOUTS = ("idle_session_timeout", "transaction_timeout")
 
-_to_json = json.JSONEncoder(
-    separators=(",", ":"), ensure_ascii=False, check_circular=False, default=datetime.isoformat
-).encode
+_encode = msgspec.json.Encoder(enc_hook=str).encode  # the hook is for a `Secret`
+
+
+def _to_json(value: object) -> str:
+    return _encode(value).decode()
 
 
 class _TextArray(sa.TypeDecorator[Sequence[str]]):
@@ -158,19 +165,24 @@ class PostgreSQL(Dialect):
         self._name_schemas(conn)
         names = ("extra_float_digits", *_SESSION_TIMEOUTS)
         settings = ", ".join(f"current_setting('{name}', true)" for name in names)
-        question = f"SELECT pg_backend_pid(), {_STARTED_AT}, {settings}"
-        pid, started_at, digits, *timeouts = conn.rows(question)[0]
+        question = f"SELECT pg_backend_pid(), {_STARTED_AT}, {_MAY_USE_LZ4}, {settings}"
+        pid, started_at, has_lz4, digits, *timeouts = conn.rows(question)[0]
         if self._hosts > 1:
             self._primary.note(conn, started_at)
         rounds = int(digits) < (1 if version >= 12_00_00 else 3)
         if pid != raw.info.backend_pid:  # a pooler, which would give our settings to others
             conn.needs_transaction = rounds
             return
-        if rounds:
-            conn.execute(f"SET {_EXACT_FLOATS}")
-        for name, value in zip(_SESSION_TIMEOUTS, timeouts, strict=True):
-            if value not in (None, "0"):  # it would end the sessions that hold locks, or listen
-                conn.execute(f"SET {name} = 0")
+        conn.can_prepare = self.engine.dialect.driver == "psycopg2"
+        # A timeout would end the sessions that hold locks, or listen.
+        changes = {
+            f"{n} = 0": v not in (None, "0")
+            for n, v in zip(_SESSION_TIMEOUTS, timeouts, strict=True)
+        }
+        # The default method takes longer to compress large arguments than all else to store them.
+        changes |= {_EXACT_FLOATS: rounds, "default_toast_compression = lz4": has_lz4}
+        if wanted := [f"SET {change}" for change in changes if changes[change]]:
+            conn.execute("; ".join(wanted))
 
     def _name_schemas(self, conn: Connection) -> None:
         if self.schema is None:
@@ -235,6 +247,9 @@ class PostgreSQL(Dialect):
     def epoch(self, column: Expression) -> Expression:
         return sa.func.date_part(sa.literal_column("'epoch'"), column, type_=sa.Double)
 
+    def elapsed(self) -> Expression:
+        return self.epoch(sa.func.clock_timestamp() - sa.func.statement_timestamp())
+
     def length(self, column: Expression) -> Expression:
         return sa.func.octet_length(column)  # unlike length(), this does not read a large value
 
@@ -262,10 +277,14 @@ class PostgreSQL(Dialect):
         objects = {name: dict(zip(ids, column, strict=True)) for name, column in values.items()}
         return 0, {name: Secret(_to_json(by_id)) for name, by_id in objects.items()}
 
-    def send_together(self, conn: Connection, first: str, sql: str, row: Sequence[Any]) -> int:
+    def send_together(
+        self, conn: Connection, first: str, lock: int, sql: str, row: Sequence[Any]
+    ) -> int:
         if self.engine.dialect.driver != "psycopg2":  # psycopg 3 sends one statement at a time
-            return super().send_together(conn, first, sql, row)
-        return int(conn.send(f"{first}; {sql}", [row]).rowcount)
+            return super().send_together(conn, first, lock, sql, row)
+        # A plan that is kept must suit a large table, though it was made for an empty one.
+        both = f"{_prepared(conn, first)}; SET LOCAL enable_seqscan = off; {_prepared(conn, sql)}"
+        return int(conn.send(both, [(lock, *row)]).rowcount)
 
     def changer(self, change: Change) -> Statement:
         statement = self._write(change)
@@ -341,24 +360,47 @@ class PostgreSQL(Dialect):
         return lambda conn, params: conn.tuples(statement, params)
 
     def _inserter(self, into: str, table: sa.Table, columns: Sequence[str]) -> Inserter:
-        """What rows share is sent once, and each other column as a JSON array: cheap to parse."""
+        """What rows share is sent once, and each other column as one value: cheap to parse."""
         insert_one = f"{into} VALUES ({', '.join(['%s'] * len(columns))})"
         types = [_uncollated(table.c[name].type).compile(self.engine.dialect) for name in columns]
 
         def insert(conn: AnyConnection, columns: Sequence[Sequence[Any]]) -> object:
             if len(columns[0]) == 1:
-                return conn.send(insert_one, [*zip(*columns, strict=True)])
+                return conn.send(_prepared(conn, insert_one), [*zip(*columns, strict=True)])
             fields, given = list[str](), []
             for kind, values in zip(types, columns, strict=True):
                 if fields and all_alike(values):  # the first column gives the number of rows
                     fields.append(f"%s::{kind}")
                     given.append(values[0])
+                elif kind == "TEXT" and (joined := _joined(values)):
+                    fields.append(f"unnest(string_to_array(%s, chr({ord(_SEPARATOR)})))")
+                    given.append(joined)
                 else:
                     fields.append(f"json_array_elements_text(%s::json)::{kind}")
                     given.append(Secret(_to_json(values)))
             return conn.send(f"{into} SELECT {', '.join(fields)}", [tuple(given)])
 
         return insert
+
+
+def _joined(texts: Sequence[Any]) -> Secret | None:
+    """Long texts are split apart far sooner than they are read from JSON."""
+    if None in texts:
+        return None
+    joined = _SEPARATOR.join(texts)
+    return Secret(joined) if joined.count(_SEPARATOR) == len(texts) - 1 else None
+
+
+def _prepared(conn: AnyConnection, sql: str) -> str:
+    """Parsing and planning are a tenth of the time that it takes to store one job."""
+    if not (isinstance(conn, Connection) and conn.can_prepare):
+        return sql
+    conn.uses[sql] += 1
+    if conn.uses[sql] == _PREPARE_AT and len(conn.prepared) < _MAX_PREPARED:
+        name, count = f"mistral_sched_{len(conn.prepared)}", sql.replace("%%", "").count("%s")
+        conn.send(f"PREPARE {name} AS {numbered(sql, count)}", [()])
+        conn.prepared[sql] = f"EXECUTE {name} ({', '.join(['%s'] * count)})"
+    return conn.prepared.get(sql, sql)
 
 
 def _jsonb(name: str) -> Expression:

@@ -23,6 +23,8 @@ from mistral_sched.stores.sql.sessions import (
 LOG = logging.getLogger(__name__)
 
 CHANNEL = "mistral_sched"
+_GAP = 0.002
+_AGAIN = "+"
 
 # A waiting statement holds a snapshot, which holds back vacuum and CREATE INDEX CONCURRENTLY. So
 # the block waits in short steps, and commits after each. Errors are caught in it, so that a wait
@@ -80,19 +82,32 @@ def _key(name: str) -> int:
 
 
 class PgNotifier(Notifier):
+    """In a stream, one hint stands for all of the next `_GAP`: it asks to be reported again then.
+
+    So no hint is left to send later, when the process may have exited.
+    """
+
     def __init__(self, dialect: Server, on_own: OnOwnConnection) -> None:
         self.listen = functools.partial(ListenSession, dialect)
         self._on_own = on_own
+        self._last: dict[Hint, tuple[float, bool]] = {}
+        """When each was sent, and whether that was in a stream."""
 
     def send(self, hint: Hint) -> None:
+        now, (sent_at, covers_gap) = time.monotonic(), self._last.get(hint, (-math.inf, False))
+        if covers_gap and now - sent_at < _GAP:
+            return
+        in_stream = now - sent_at < _GAP * (1 + covers_gap)
+        self._last[hint], payload = (now, in_stream), hint.value + _AGAIN * in_stream
         try:
-            self._on_own(lambda c: c.send("SELECT pg_notify(%s, %s)", [(CHANNEL, hint.value)]))
+            self._on_own(lambda c: c.send("SELECT pg_notify(%s, %s)", [(CHANNEL, payload)]))
         except (SchedulerError, RuntimeError) as error:  # a connection needs a thread to watch it
             LOG.debug("A hint was lost: %s", error)
 
 
 class ListenSession(_DirectSession, Notifications):
     _payloads: list[str] | None = None
+    _again: frozenset[Hint] = frozenset()
 
     def receive(self) -> set[Hint]:
         with self._session() as conn:
@@ -102,12 +117,15 @@ class ListenSession(_DirectSession, Notifications):
                     conn.raw.add_notify_handler(lambda notice: payloads.append(notice.payload))
                 conn.execute(f"LISTEN {CHANNEL}")
                 return set(Hint)
-            if not conn.readable(PING_AFTER):
+            if again := self._again:
+                time.sleep(_GAP)
+            elif not conn.readable(PING_AFTER):
                 conn.execute("SELECT 1")
             with conn.bounded():
                 heard = {*_read(conn), *self._payloads}
             self._payloads.clear()
-            return {hint for hint in Hint if hint.value in heard}
+            self._again = frozenset(hint for hint in Hint if hint.value + _AGAIN in heard)
+            return {hint for hint in Hint if hint.value in heard} | self._again | again
 
 
 def _read(conn: Connection) -> list[str]:
