@@ -40,7 +40,8 @@ class Ours(Threaded):
         self.scheduler.stop(graceful=True)
 
     def produce(self, plan: Plan) -> None:
-        self._make = MAKERS[plan.load.kind]
+        is_legacy = self.options.get("scheduler_type") == "legacy"  # it has no typed calls
+        self._make = MAKERS["untyped" if is_legacy else plan.load.kind]
         super().produce(plan)
 
     def schedule(self, jobs: Sequence[Arguments], delay: float) -> None:
