@@ -50,7 +50,8 @@ class Recorder(Loop):
         self._timed_out: deque[Attempt] = deque()
         self._returned: deque[Job] = deque()
         self._idle = True
-        self._hurried = False
+        self._hurried = 0
+        """For how many outcomes. Other queues' are no reason to pause."""
         self._pacer = Pacer(_STREAM_PAUSE, self._clock.local.monotonic)
         self._last_batch = 0
 
@@ -64,7 +65,7 @@ class Recorder(Loop):
 
     def hurry(self) -> None:
         """Write what there is without waiting for more."""
-        self._hurried = True
+        self._hurried += 1
         self.wake()
 
     def run_once(self) -> float | None:
@@ -78,10 +79,9 @@ class Recorder(Loop):
             return _LOCKED_RETRY if self._returned else None
         self._idle = False
         if self._hurried:
-            self._hurried = False
             if self._pacer.should_pause(self._last_batch):
                 self._clock.local.sleep(self._pacer.pause)
-            self._last_batch = len(finished)
+            self._last_batch, self._hurried = self._hurried, 0
         elif 0 < len(finished) < batch_size:
             wait = finished[0].finished_at + LINGER - self._clock.local.monotonic()
             if wait > 0:

@@ -239,3 +239,17 @@ def test_slow_heartbeats_search_all_jobs_only_now_and_then(start, clock, monkeyp
 
     store.register(store.nodes()[0]._replace(id="peer"))
     assert beat(1) == [False, True]
+
+
+def test_outcomes_that_nobody_waits_for_do_not_slow_a_serial_chain(start, clock):
+    engine, pauses = start(), 0
+    for _ in range(40):
+        engine.scheduler.schedule_many([job("plain")] * 5)
+        while engine.run_job():
+            pass
+        began = clock.now
+        engine.engine.recorder.hurry()  # as one serial job does
+        engine.engine.recorder.run_once()
+        pauses += clock.now > began
+
+    assert pauses <= 3
