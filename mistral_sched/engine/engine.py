@@ -17,7 +17,7 @@ from mistral_sched.engine import current, holds, signals
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.captures import Captures
 from mistral_sched.engine.drivers import Driver
-from mistral_sched.engine.hints import HintReceiver, announce_jobs
+from mistral_sched.engine.hints import HintReceiver, announce_jobs, due_soon
 from mistral_sched.engine.intake import Intake
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.membership import Membership
@@ -216,11 +216,9 @@ class Engine:
 
     def _adopt_or_announce(self, jobs: Sequence[Job]) -> None:
         """These jobs have no owner. Peers are told unless there is room here."""
-        soon = self.clock.latest() + 2 * self.settings.heartbeat_interval
         by_queue: dict[str, list[Job]] = defaultdict(list)
-        for job in jobs:
-            if job.run_at <= soon:
-                by_queue[job.queue].append(job)
+        for job in due_soon(self.store, self.settings, jobs):
+            by_queue[job.queue].append(job)
         for name, waiting in by_queue.items():
             if not (name in self.served and self.served[name].adopt_soon(waiting)):
                 announce_jobs(self.store, self.settings, waiting)

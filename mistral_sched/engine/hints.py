@@ -13,11 +13,16 @@ from mistral_sched.stores.sessions import NEW_FOR, Hint, Notifications, SessionL
 LOG = logging.getLogger(__name__)
 
 
+def due_soon(store: Store, settings: Settings, jobs: Sequence[Job]) -> list[Job]:
+    """Heartbeats find the others in good time."""
+    soon = store.clock.latest() + 2 * settings.heartbeat_interval
+    return [job for job in jobs if job.run_at <= soon]
+
+
 def announce_jobs(store: Store, settings: Settings, jobs: Sequence[Job]) -> None:
     """Tell the engines of stored jobs that this process will not start."""
     now = store.clock.latest()
-    soon = now + 2 * settings.heartbeat_interval  # heartbeats find the others in good time
-    for hint in filter(None, {_hint_for(job, now) for job in jobs if job.run_at <= soon}):
+    for hint in filter(None, {_hint_for(job, now) for job in due_soon(store, settings, jobs)}):
         store.notifier.send(hint)
 
 
