@@ -25,6 +25,7 @@ _LOST_BY_0002 = (
     ("scheduled_jobs", "id", f"arguments {_NOTED}", "the typed call of job"),
     ("scheduler_schedules", "name", f"arguments {_NOTED}", "the typed call of schedule"),
     ("scheduler_history", "id", f"typed AND result {_NOTED}", "the typed result of job"),
+    ("scheduler_history", "id", "outcome = 'expired'", "the record of the expired job"),
     # 0.2.0 would retry such a job, with the mark for its context.
     ("scheduled_jobs", "id", "context LIKE '%mistral_sched.erased%'", "the erased context of job"),
 )
@@ -65,10 +66,13 @@ def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
 def _lost_of(row: Mapping[str, Any], to: str) -> Iterator[str]:
     if (state := row.get("state", row.get("status", 0))) not in _STATES:
         yield f"state {state}"
+    options = parse(row.get("options", row.get("controls"))) or {}
     if to == "0001":
-        options = parse(row.get("options", row.get("controls")))
-        yield from (f"option {name}" for name in options or () if name not in _KNOWN_TO_0001)
-    elif row.get("limit_name") and len(row["queue"].rpartition("~")[2]) > _LONGEST_LIMITED_QUEUE:
+        yield from (f"option {name}" for name in options if name not in _KNOWN_TO_0001)
+        return
+    if "expire_after" in options:
+        yield "option expire_after"
+    if row.get("limit_name") and len(row["queue"].rpartition("~")[2]) > _LONGEST_LIMITED_QUEUE:
         yield f"a limit, in a queue whose name has over {_LONGEST_LIMITED_QUEUE} characters"
 
 

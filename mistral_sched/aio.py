@@ -19,13 +19,16 @@ from mistral_sched.config.settings import is_set, load_settings
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import JobContext
 from mistral_sched.listeners import Listener
-from mistral_sched.results import pause_for, raise_if_cancelled
+from mistral_sched.results import pause_for, raise_unless_done
 from mistral_sched.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from oslo_config import cfg
     from sqlalchemy import Engine
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession
+    from typing_extensions import Unpack
+
+    from mistral_sched.config.keywords import Keywords
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,7 +41,7 @@ def create_async_scheduler(
     session_provider: Callable[[], AsyncSession | AsyncConnection | None] | None = None,
     context: JobContext | None = None,
     listeners: Iterable[Listener] = (),
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> AsyncScheduler:
     """As `create_scheduler`, with `asyncio` as the default executor.
 
@@ -150,7 +153,7 @@ class AsyncScheduler:
         began = time.monotonic()
         while job := await self.get(id):
             await asyncio.sleep(pause_for(job, began, timeout))
-        await awaiting.in_thread(lambda: raise_if_cancelled(self.sync.store, id))
+        await awaiting.in_thread(lambda: raise_unless_done(self.sync.store, id))
 
     async def result(self, id: str, timeout: float | None = None) -> Any:
         """As `Scheduler.result`, with no thread held meanwhile."""

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from oslo_config import cfg
     from sqlalchemy import Connection, Engine
     from sqlalchemy.orm import Session
+    from typing_extensions import Unpack
+
+    from mistral_sched.config.keywords import Keywords
 
 DEFAULT_CONNECTION = "sqlite:///mistral_sched.db"
 SCHEDULERS = {"default": Scheduler, "legacy": LegacyScheduler}
@@ -34,7 +37,7 @@ def create_scheduler(
     session_provider: Callable[[], Session | Connection | None] | None = None,
     context: JobContext | None = None,
     listeners: Iterable[Listener] = (),
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Scheduler:
     """Make a scheduler. Until it is started it is a client, which runs nothing.
 
@@ -63,11 +66,12 @@ def create_scheduler(
     url: object = connection
     if hasattr(url, "render_as_string"):  # a URL. SQLAlchemy is imported only by its store
         url = url.render_as_string(hide_password=False)
+    given: dict[str, Any] = {**options}
     if url is not None:  # an Engine has its connection_parameters already
-        options["connection"] = url if isinstance(url, str) else None
+        given["connection"] = url if isinstance(url, str) else None
     if conf is not None:
         warn_of_misspelt(conf)
-    settings = load_settings(conf, **options).for_application(calling_package())
+    settings = load_settings(conf, **given).for_application(calling_package())
     connection = settings.connection or connection
     if not connection:
         raise ConfigError("no database is named; set [database] connection, or pass a URL")

@@ -21,10 +21,12 @@ import types
 from pathlib import Path
 from typing import Any
 
+from mistral_sched import importing
 from mistral_sched.api import scheduler_from_settings
 from mistral_sched.calls.encoding import encode_value
+from mistral_sched.calls.exceptions import PackedException
 from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
-from mistral_sched.calls.loading import Loader
+from mistral_sched.calls.loading import ImportFailed, Loader, import_modules
 from mistral_sched.engine import current, signals
 from mistral_sched.engine.current import CallState, CurrentJob
 from mistral_sched.engine.engine import Engine
@@ -46,6 +48,7 @@ _UNGUARDED = (
     "a child process has imported the script to find a job or a hook, and the script starts or "
     'schedules as it is imported; put that under `if __name__ == "__main__":`'
 )
+_STARTS_ON_IMPORT = "a module that every child process imports must not start or schedule"
 
 
 def main(channel_fd: int, family: Family) -> None:
@@ -63,6 +66,9 @@ def main(channel_fd: int, family: Family) -> None:
         logs.forward(set_up.logs, channel.send)
         try:
             server = _Server(channel, set_up, family)
+        except ImportFailed as error:
+            raised = PackedException.of(error.__cause__ or error)
+            channel.send(messages.Ready(f"in a child process, {error}", raised))
         except ConfigError as error:
             channel.send(messages.Ready(str(error)))
         else:
@@ -92,6 +98,8 @@ class _Server:
         self._set_up = set_up
         self._main_is_loaded = False
         sys.argv[:], sys.path[:] = set_up.argv, set_up.path
+        with importing.guarded(_STARTS_ON_IMPORT, skip=importing.SCHEDULES):
+            import_modules(set_up.settings.imports)
         hooks = {name: self._load_hook(name, data) for name, data in set_up.hooks.items()}
         self._connect = hooks.pop("Engine", str)
         self._context = hooks.pop("context", None)
@@ -116,14 +124,11 @@ class _Server:
         if self._main_is_loaded or not where:
             return
         # An unguarded script would schedule its jobs again in each child, without end.
-        Scheduler.refusal = _UNGUARDED
-        try:
+        with importing.guarded(_UNGUARDED, skip=importing.SCHEDULES):
             if "name" in where:
                 names = runpy.run_module(where["name"], run_name="__mp_main__", alter_sys=True)
             else:
                 names = runpy.run_path(where["path"], run_name="__mp_main__")
-        finally:
-            Scheduler.refusal = None
         module = types.ModuleType("__mp_main__")
         vars(module).update(names)
         sys.modules["__main__"] = sys.modules["__mp_main__"] = module
@@ -225,7 +230,7 @@ class _Server:
             left_open=bool(left_open),
             used_scheduler=current_job.used_scheduler,
             memory=_resident_memory() if settings.process_max_memory else 0,
-            exception=None if raised is None else messages.PackedException.of(raised),
+            exception=None if raised is None else PackedException.of(raised),
             left_running=self._left_running(threads) if stopped else None,
         )
 

@@ -12,7 +12,14 @@ from datetime import timedelta
 from typing import Any, NamedTuple, get_args
 
 from mistral_sched.errors import MAX_SECONDS, InvalidJob
-from mistral_sched.job import DEFAULT_QUEUE, IfWaiting, Limit, Retry, SchedulerJob
+from mistral_sched.job import (
+    DEFAULT_MAX_DELAY,
+    DEFAULT_QUEUE,
+    IfWaiting,
+    Limit,
+    Retry,
+    SchedulerJob,
+)
 
 MAX_PRIORITY = 100
 MIN_EVERY = 0.1
@@ -22,7 +29,6 @@ QUEUE_RULE = "1 to 64 lower-case letters, digits, dots, dashes and underscores"
 _MAX_LIMIT_NAME = 250
 _MAX_CONCURRENT = 10_000
 _MAX_ATTEMPTS = 10**9
-_DEFAULT_MAX_DELAY = 3600.0
 _JITTER = 0.25
 _RETRY_OR_NONE, _LIMIT_OR_NONE = (Retry, type(None)), (Limit, type(None))
 
@@ -60,6 +66,7 @@ class Options(NamedTuple):
     limit: Quota | None = None
     keep: float | None = None
     typed: bool = False
+    expire_after: float | None = None
     requested: bool = False
     """It is a run that `run_recurring` made, and no tick's."""
 
@@ -88,6 +95,7 @@ def columns_of(job: SchedulerJob) -> Columns:
         job.timeout,
         job.keep,
         job.typed,
+        job.expire_after,
         job.serial,
         job.priority,
         job.queue,
@@ -115,6 +123,7 @@ def _columns(
     timeout: object,
     keep: object,
     typed: bool,
+    expire_after: object,
     serial: object,
     priority: object,
     queue: object,
@@ -124,7 +133,7 @@ def _columns(
 ) -> Columns:
     retry = Retry(*numbers[:4]) if has_retry else None
     limit = Limit("", *numbers[-3:]) if has_limit else None
-    options = _checked(retry, if_waiting, timeout, limit, keep, typed)
+    options = _checked(retry, if_waiting, timeout, limit, keep, typed, expire_after)
     if type(serial) is not bool:
         raise _refuse("serial", serial, "True or False")
     if type(priority) is not int or not 0 <= priority <= MAX_PRIORITY:
@@ -189,6 +198,7 @@ def _checked(
     limit: Limit | None,
     keep: object,
     typed: bool,
+    expire_after: object,
 ) -> Options:
     if if_waiting not in get_args(IfWaiting):
         raise _refuse("if_waiting", if_waiting, "'add', 'skip' or 'replace'")
@@ -201,6 +211,7 @@ def _checked(
         None if limit is None else _quota(limit),
         None if keep is None else seconds("keep", keep),
         typed,
+        None if expire_after is None else seconds("expire_after", expire_after, least=0.001),
     )
 
 
@@ -210,7 +221,7 @@ def _backoff(retry: Retry) -> Backoff:
     if type(retry.backoff) not in (int, float) or not 1 <= retry.backoff <= 1000:
         raise _refuse("retry.backoff", retry.backoff, "a number from 1 to 1000")
     delay = seconds("retry.delay", retry.delay)
-    most = max(delay, _DEFAULT_MAX_DELAY) if retry.max_delay is None else retry.max_delay
+    most = max(delay, DEFAULT_MAX_DELAY) if retry.max_delay is None else retry.max_delay
     return Backoff(retry.attempts, delay, retry.backoff, seconds("retry.max_delay", most))
 
 

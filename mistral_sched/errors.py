@@ -50,6 +50,18 @@ class JobCancelled(SchedulerError):
     """The job that was waited for was cancelled."""
 
 
+class JobExpired(SchedulerError):
+    """The job that was waited for did not start within its `expire_after`."""
+
+
+class JobCrashed(SchedulerError):
+    """For `Listener.failed`: what the job ran in has died under it."""
+
+
+class JobUnloadable(SchedulerError):
+    """For `Listener.failed`: the job's code is missing, is not allowed, or no longer fits it."""
+
+
 class JobNotFound(SchedulerError, LookupError):
     """There is neither such a job nor a record of one."""
 

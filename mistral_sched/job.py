@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, dataclass, field, replace
-from datetime import datetime, timedelta
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime, timedelta, timezone
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypedDict
 
 from mistral_sched.errors import InvalidJob
+from mistral_sched.reprs import shown
 from mistral_sched.typed import NOTES, to_stored
 
 if TYPE_CHECKING:
@@ -21,10 +25,32 @@ State = Literal["waiting", "running", "failed"]
 IfWaiting = Literal["add", "skip", "replace"]
 
 DEFAULT_QUEUE = "default"
+DEFAULT_MAX_DELAY = 3600.0
+DECLARED = "__job_defaults__"
+"""The attribute of a function in which `job_defaults` leaves its options."""
 
 
-@dataclass(frozen=True, slots=True)
-class Retry:
+class _ByMeaning:
+    """A stored option equals the one that was given, though that may have had a timedelta."""
+
+    __slots__ = ()
+
+    def _meaning(self) -> tuple[object, ...]:
+        raise NotImplementedError
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByMeaning) and self._meaning() == other._meaning()
+
+    def __hash__(self) -> int:
+        return hash(self._meaning())
+
+
+def _seconds(span: Any) -> Any:
+    return span.total_seconds() if isinstance(span, timedelta) else span
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Retry(_ByMeaning):
     """When to try again a job that raises or times out.
 
     Attributes:
@@ -39,9 +65,15 @@ class Retry:
     backoff: float = 2
     max_delay: float | timedelta | None = None
 
+    def _meaning(self) -> tuple[object, ...]:
+        delay, most = _seconds(self.delay), _seconds(self.max_delay)
+        if most is None and isinstance(delay, int | float):
+            most = max(delay, DEFAULT_MAX_DELAY)
+        return Retry, self.attempts, delay, self.backoff, most
 
-@dataclass(frozen=True, slots=True)
-class Limit:
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Limit(_ByMeaning):
     """Bounds, across the whole cluster, the jobs that share a name. Give one number or both.
 
     Attributes:
@@ -56,27 +88,52 @@ class Limit:
     rate: int | None = None
     per: float | timedelta = 1
 
+    def _meaning(self) -> tuple[object, ...]:
+        return Limit, self.name, self.concurrent, self.rate, _seconds(self.per)
 
-class _Options(TypedDict, total=False):
-    run_after: float | timedelta
-    run_at: datetime | None
-    key: str | None
-    retry: Retry | None
-    if_waiting: IfWaiting
-    serial: bool
-    priority: int
-    timeout: float | timedelta | None
+
+class Defaults(TypedDict, total=False):
+    """The options that a function can declare."""
+
     queue: str
+    retry: Retry | None
+    timeout: float | timedelta | None
+    priority: int
     limit: Limit | None
     keep: float | timedelta | None
+    expire_after: float | timedelta | None
+
+
+class _Keywords(Defaults, total=False):
+    run_at: datetime | None
+    if_waiting: IfWaiting
+    serial: bool
+
+
+class _Options(_Keywords, total=False):
+    run_after: float | timedelta
+    key: str | None
 
 
 _OPTION_NAMES = _Options.__annotations__
 
 
-@dataclass(slots=True)
+def declared_on(target: object) -> Mapping[str, Any]:
+    """A partial, or a decorator's object, has the defaults of the function that it holds."""
+    if hasattr(target, DECLARED):
+        return getattr(target, DECLARED, {})
+    if isinstance(target, functools.partial):
+        return declared_on(target.func)
+    if not (callable(target) and hasattr(target, "__wrapped__")):
+        return getattr(type(target).__call__, DECLARED, {})
+    return getattr(inspect.unwrap(target, stop=lambda f: hasattr(f, DECLARED)), DECLARED, {})
+
+
+@dataclass(init=False, repr=False)
 class SchedulerJob:
     """A call to make later. It is checked when it is scheduled.
+
+    An option that is not given comes from the function's `job_defaults`, or else from this class.
 
     Attributes:
         run_after: The delay, in seconds or as a timedelta. A negative one means now.
@@ -98,6 +155,7 @@ class SchedulerJob:
         limit: The job waits, holding no worker, until this lets it start.
         keep: For how long to keep a record of how it ended, with its result. By default,
             `finished_job_retention` in the process that ends it.
+        expire_after: No attempt starts once so long has passed since the job was first due.
         typed: `func_args` become the types that the function's annotations name. See `call`.
     """
 
@@ -117,7 +175,37 @@ class SchedulerJob:
     queue: str = DEFAULT_QUEUE
     limit: Limit | None = None
     keep: float | timedelta | None = None
+    expire_after: float | timedelta | None = None
     typed: bool = False
+
+    __repr__ = shown
+
+    def __init__(
+        self,
+        run_after: float | timedelta = 0,
+        target_factory_func_name: str | Callable[[], object] | None = None,
+        func_name: str | Callable[..., object] | None = None,
+        func_args: Mapping[str, Any] | None = None,
+        func_arg_serializers: Mapping[str, str | Callable[[], object]] | None = None,
+        key: str | None = None,
+        *,
+        typed: bool = False,
+        **options: Unpack[_Keywords],
+    ) -> None:
+        """Only the options that are set become attributes of the instance."""
+        self.run_after = run_after
+        self.target_factory_func_name = target_factory_func_name
+        self.func_name = func_name
+        self.func_args = func_args
+        self.func_arg_serializers = func_arg_serializers
+        self.key = key
+        self.typed = typed
+        if func_name.__dict__ if type(func_name) is FunctionType else callable(func_name):
+            options = {**declared_on(func_name), **options}  # type: ignore[typeddict-item]
+        for name in options:
+            if name not in _OPTION_NAMES:
+                raise TypeError(f"SchedulerJob has no argument {name!r}")
+            setattr(self, name, options[name])  # type: ignore[literal-required]
 
     @classmethod
     def call(cls, func: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> SchedulerJob:
@@ -130,36 +218,46 @@ class SchedulerJob:
 
     def options(self, **options: Unpack[_Options]) -> SchedulerJob:
         """A copy with these fields changed."""
-        copy = self._copy() if type(self) is SchedulerJob else replace(self)
-        for name, value in options.items():
+        for name in options:
             if name not in _OPTION_NAMES:
                 raise InvalidJob(f"a job has no option {name}; use {', '.join(_OPTION_NAMES)}")
-            setattr(copy, name, value)
+        copy = object.__new__(type(self))
+        copy.__dict__ = {**self.__dict__, **options}
         return copy
 
-    def _copy(self) -> SchedulerJob:
-        """`replace` costs three times as much."""
-        return SchedulerJob(
-            self.run_after,
-            self.target_factory_func_name,
-            self.func_name,
-            self.func_args,
-            self.func_arg_serializers,
-            self.key,
-            run_at=self.run_at,
-            retry=self.retry,
-            if_waiting=self.if_waiting,
-            serial=self.serial,
-            priority=self.priority,
-            timeout=self.timeout,
-            queue=self.queue,
-            limit=self.limit,
-            keep=self.keep,
-            typed=self.typed,
-        )
+
+@dataclass(frozen=True, slots=True)
+class FailedAttempt:
+    """One of a job's `errors`."""
+
+    attempt: int
+    failed_at: datetime
+    node: str
+    exception_class: str
+    """As a traceback names it, such as "ValueError" or "httpx.ReadTimeout"."""
+    traceback: str = field(repr=False)
+    """If nothing was raised, as after a crash, the reason."""
 
 
-@dataclass(slots=True)
+def errors_in(text: str | None) -> list[FailedAttempt]:
+    """From the column `errors`. If that is corrupt, the rest of the job is still worth seeing."""
+    try:
+        return [
+            FailedAttempt(**entry | {"failed_at": datetime.fromtimestamp(at, timezone.utc)})
+            for entry in json.loads(text or "[]")
+            for at in [entry["failed_at"]]
+        ]
+    except (ValueError, TypeError, LookupError, ArithmeticError, OSError, RecursionError):
+        return []
+
+
+def arguments_in(text: str | None) -> dict[str, Any]:
+    arguments = dict(json.loads(text or "{}") or {})
+    arguments.pop(NOTES, None)
+    return arguments
+
+
+@dataclass(slots=True, repr=False)
 class StoredJob:
     """A job as the store held it at one moment. Its context is never exposed."""
 
@@ -190,21 +288,34 @@ class StoredJob:
     """What the job last reported, as of its last renewal."""
     cancelled: bool = False
     """It was cancelled as it ran, and so is told to stop."""
+    retry: Retry | None = None
+    if_waiting: IfWaiting = "add"
+    timeout: float | None = None
+    keep: float | None = None
+    expire_after: float | None = None
+    typed: bool = False
+    expires_at: datetime | None = None
+    _errors: str | None = field(default=None, repr=False)
+
+    __repr__ = shown
 
     @property
     def func_args(self) -> dict[str, Any]:
         """The arguments as stored, that is, after their serializers."""
-        arguments = dict(json.loads(self._arguments or "{}") or {})
-        arguments.pop(NOTES, None)
-        return arguments
+        return arguments_in(self._arguments)
+
+    @property
+    def errors(self) -> list[FailedAttempt]:
+        """Its last ten failed attempts, the latest last."""
+        return errors_in(self._errors)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class FinishedJob:
     """How a job ended."""
 
     id: str
-    outcome: Literal["done", "cancelled", "failed"]
+    outcome: Literal["done", "cancelled", "expired", "failed"]
     """Only a schedule's `last_run` can be "failed": a failed job is still a `StoredJob`."""
     result: Any = field(repr=False)
     """As JSON values."""
@@ -223,6 +334,13 @@ class FinishedJob:
     """Why its result was not kept, or in one line why it failed."""
     node_id: str | None = None
     """It tells apart processes with one name. A job that was cancelled as it waited has none."""
+    func_args: dict[str, Any] | None = field(default=None, repr=False)
+    """As `StoredJob` has them. None for a `last_run`, and if the store had no room for them."""
+    scheduled_at: datetime | None = None
+    errors: list[FailedAttempt] = field(default_factory=list)
+    """Its last ten failed attempts, the latest last."""
+
+    __repr__ = shown
 
 
 @dataclass(slots=True)

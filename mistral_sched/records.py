@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
+from mistral_sched.errors import SchedulerError
 from mistral_sched.job import DEFAULT_QUEUE
 
 UNREAD = ""
@@ -109,8 +110,13 @@ class Job(Struct, gc=False):
     """The ids of the nodes that could not load it, with spaces between."""
     failed_at: float | None = None
     """A revived job keeps this and its error until it starts, or fails again."""
+    expires_at: float | None = None
+    scheduled_at: float | None = None
+    """Set only if its id does not tell, which saves most jobs a column. See `time_in`."""
     error: str | None = None
     progress: str | None = None
+    errors: str | None = None
+    """Its last failed attempts, as a JSON array. See `FailedAttempt`."""
 
     @property
     def call(self) -> Call:
@@ -191,10 +197,12 @@ class Failure(NamedTuple):
     """The job's code is missing on this engine; another engine may have it."""
     retry_at: float | None = None
     """If set, the job is not kept as failed: it waits until then."""
+    kind: type[Exception] = SchedulerError
+    """Stands for the cause, if the job raised nothing."""
 
 
 class Finished(NamedTuple):
-    """A row of `scheduler_history`: the record of a job that is done or cancelled."""
+    """A row of `scheduler_history`: the record of a job that is done, cancelled or expired."""
 
     id: str
     outcome: str
@@ -212,6 +220,9 @@ class Finished(NamedTuple):
     error: str | None = None
     node_id: str | None = None
     key: str | None = None
+    arguments: str | None = None
+    scheduled_at: float | None = None
+    errors: str | None = None
 
 
 class Node(NamedTuple):
@@ -250,6 +261,8 @@ class Roster(NamedTuple):
     """The `pause_id` of each paused queue."""
     search_took: float = 0
     """Seconds on the server, where the jobs that have finished may slow the search."""
+    expiring: bool = False
+    """A job that waits, in any queue, has expired or soon will."""
 
 
 # The small tables. Each row's first field is its key. See `Store.read` and `Store.decide`.
@@ -354,3 +367,13 @@ def new_ids(count: int) -> list[str]:
     pattern = f"{head[:8]}-{head[8:12]}-{head[12:16]}-{head[16:]}-%012x"
     first = noise & (2**47 - 1)  # one bit short, which leaves room to count
     return [pattern % tail for tail in range(first, first + count)]
+
+
+def time_in(job_id: str) -> float | None:
+    """When the id was made, by its maker's clock. None for an id that is not ours."""
+    try:
+        if job_id[13:15] == "-7":
+            return (int(job_id[:8] + job_id[9:13] + job_id[15:18], 16) / 4096) / 1000
+    except ValueError:
+        pass
+    return None

@@ -14,11 +14,18 @@ from typing import Any
 from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.engine.hints import HintReceiver
-from mistral_sched.errors import InvalidJob, JobCancelled, JobFailed, JobNotFound, SchedulerError
+from mistral_sched.errors import (
+    InvalidJob,
+    JobCancelled,
+    JobExpired,
+    JobFailed,
+    JobNotFound,
+    SchedulerError,
+)
 from mistral_sched.forking import ForkAware
 from mistral_sched.job import StoredJob
 from mistral_sched.loop import Loop
-from mistral_sched.records import FAILED
+from mistral_sched.records import FAILED, Finished
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.queries import Lookup
 from mistral_sched.stores.sessions import Hint
@@ -74,8 +81,7 @@ class Results(ForkAware):
                 f"there is no job {job_id}, and no record of one. A job leaves a record only with "
                 "keep= or finished_job_retention, and only for that long"
             )
-        if record.outcome == "cancelled":
-            raise JobCancelled(f"job {job_id} was cancelled")
+        _raise_for(record)
         if record.error:
             raise SchedulerError(f"job {job_id} is done, but {record.error}")
         result = value_in(record.result)
@@ -178,11 +184,17 @@ def pause_for(job: StoredJob, began: float, timeout: float | None) -> float:
     return min(pause, _time_left(job, began, timeout))
 
 
-def raise_if_cancelled(store: Store, job_id: str) -> None:
+def raise_unless_done(store: Store, job_id: str) -> None:
     """For a job that is gone. Only its record, if it left one, tells how it ended."""
-    records = store.history(Lookup(storable(job_id)), 1)
-    if records and records[0].outcome == "cancelled":
-        raise JobCancelled(f"job {job_id} was cancelled")
+    for record in store.history(Lookup(storable(job_id)), 1):
+        _raise_for(record)
+
+
+def _raise_for(record: Finished) -> None:
+    if record.outcome == "cancelled":
+        raise JobCancelled(f"job {record.id} was cancelled")
+    if record.outcome == "expired":
+        raise JobExpired(f"job {record.id} has expired: it could not start within its expire_after")
 
 
 def _time_left(job: StoredJob, began: float, timeout: float | None) -> float:

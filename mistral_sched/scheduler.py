@@ -10,9 +10,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime, timedelta, tzinfo
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from mistral_sched import awaiting, pauses, views
+from mistral_sched import awaiting, importing, pauses, views
 from mistral_sched import job as public
 from mistral_sched.batches import batched
 from mistral_sched.calls.contexts import make_context, refuse_thread_local
@@ -20,7 +20,7 @@ from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
 from mistral_sched.config.settings import Settings
-from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, columns_of, seconds
+from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, from_json, seconds
 from mistral_sched.engine import holds
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.hints import announce_jobs
@@ -31,8 +31,8 @@ from mistral_sched.group_commit import GroupCommit
 from mistral_sched.job import FinishedJob, Health, JobContext, RecurringJob, SchedulerJob, StoredJob
 from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, Schedule, State, new_ids
-from mistral_sched.results import Results, pause_for, raise_if_cancelled
-from mistral_sched.rules import changes, states
+from mistral_sched.results import Results, pause_for, raise_unless_done
+from mistral_sched.rules import changes, expiry, states
 from mistral_sched.rules.schedules import check_name, check_times, run_of
 from mistral_sched.stores import schedules
 from mistral_sched.stores.base import NO_SESSIONS, Store, Transaction
@@ -47,6 +47,7 @@ LOG = logging.getLogger(__name__)
 
 _MAX_COUNTED = 10_000
 _CLOCK_SYNC_AGE = 5.0
+_MAX_SKEW = 0.02
 _BATCH = 1000
 """Jobs changed in one transaction. It is short, so that no engine waits long for its locks."""
 
@@ -59,9 +60,6 @@ class Scheduler(ForkAware):
     Every method may be called from any thread. In a forked child, the object is a client again
     until the child starts it. The attributes are for this package's own use.
     """
-
-    refusal: ClassVar[str | None] = None
-    """Why no scheduler in this process may start or schedule for now."""
 
     def __init__(
         self,
@@ -84,11 +82,11 @@ class Scheduler(ForkAware):
         self.settings = settings
         self.session_provider = session_provider
         self.context = context
-        self.listeners = Listeners(listeners)
+        self.listeners = Listeners(listeners, store.clock.local)
         self.invoker = Invoker(loader, context)
         self.drivers = Drivers(store, settings)
         self.results = Results(store, self.invoker)
-        self._encoder = Encoder(loader.for_scheduling(), settings.max_job_size, context)
+        self._encoder = Encoder(loader, settings, context)
         self._after_fork_in_child()
         self._watch_forks()
         self.listeners.attach(self)
@@ -118,8 +116,8 @@ class Scheduler(ForkAware):
 
     def start_on(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """For `AsyncScheduler`: start, with a loop for tasks. Return whether it was stopped."""
-        if self.refusal:
-            raise ConfigError(self.refusal)
+        if not importing.check("start"):
+            return False
         with self._lifecycle:
             earlier = self._engine.host_loop if self._engine else None
             if loop and earlier and earlier is not loop and _runs_tasks(self.settings):
@@ -200,8 +198,7 @@ class Scheduler(ForkAware):
         self, jobs: Iterable[SchedulerJob], *, session: Transaction = None
     ) -> list[StoredJob]:
         """Store all of the jobs or none, as `schedule` does one."""
-        if self.refusal:
-            raise ConfigError(self.refusal)
+        importing.check()
         try:
             return self._store_jobs(self._encode(list(jobs)), self._transaction(session))
         except StoreUnavailable:
@@ -226,9 +223,15 @@ class Scheduler(ForkAware):
             # Delays count from the call, not from whenever connecting and encoding were done.
             elapsed = clock.local.monotonic() - called_at
             earliest, latest = clock.earliest() - elapsed, clock.latest() - elapsed
+            # An id has the time on this host, so the store's is stored only if that differs.
+            in_step = earliest - _MAX_SKEW <= time.time() - elapsed <= latest + _MAX_SKEW
+            scheduled_at = None if in_step and clock.local is time else earliest
             for index, job_id in enumerate(new_ids(len(jobs))):
                 row = new[index]
                 row.id, row.run_at = job_id, due_time(jobs[index], earliest, latest)
+                row.scheduled_at = scheduled_at
+                if from_json(row.options).expire_after is not None:
+                    row.expires_at = expiry.counted_from(row, row.run_at)
                 if row.key is not None or row.limit_name is not None:  # nothing else holds a job
                     row.state = states.on_arrival(row)
         except InvalidJob as error:
@@ -355,19 +358,34 @@ class Scheduler(ForkAware):
         where, tx = self._filter(FAILED, key, queue, func_name), self._transaction(session)
         return self._retry(self.store.find(where, None, tx).jobs, tx)
 
-    def purge(self, older_than: float | timedelta = 0) -> int:
-        """Remove the jobs that failed at least so long ago. Return how many."""
+    def purge(
+        self,
+        older_than: float | timedelta = 0,
+        *,
+        key: str | None = None,
+        queue: str | None = None,
+        func_name: str | Callable[..., object] | None = None,
+    ) -> int:
+        """Remove the jobs that failed at least so long ago and match the filters. Say how many."""
+        importing.check()
         age, total = seconds("older_than", older_than), 0
+        where = self._filter(FAILED, key, queue, func_name, required=False)
         self.store.clock.sync(_CLOCK_SYNC_AGE)
-        while count := purge_failed(self.store, age, self.settings.batch_size):
+        while count := purge_failed(self.store, age, self.settings.batch_size, where):
             LOG.info("Purged %d failed job(s), on request", count)
             total += count
         return total
 
     def _filter(
-        self, among: tuple[State, ...], key: object, queue: object, func_name: object
+        self,
+        among: tuple[State, ...],
+        key: object,
+        queue: object,
+        func_name: object,
+        *,
+        required: bool = True,
     ) -> Filter:
-        if (key, queue, func_name) == (None, None, None):
+        if required and (key, queue, func_name) == (None, None, None):
             raise InvalidJob("that would change every job; give a key, a queue or a function")
         return Filter(
             states=among,
@@ -391,6 +409,7 @@ class Scheduler(ForkAware):
         self, jobs: Sequence[Job], rule: Callable[[Job], Edit | None], tx: Transaction
     ) -> list[Edit]:
         """Return the edits made. Those concerned are told, even if a later batch fails."""
+        importing.check()
         made: list[Edit] = []
         try:
             for index, some in enumerate(batched(jobs, _BATCH)):
@@ -411,8 +430,10 @@ class Scheduler(ForkAware):
         if any(edit.record for edit in edits):
             self.results.note_ended()
         released = holds.release_after(self.store, waited, certain=certain)
-        # A rule gives all its jobs one due time, so one of each queue and state is enough to tell.
-        kinds = {(e.job.queue, e.changes.get("state")): e for e in edits if e.changes}
+        # A rule gives all its jobs one due time, so one job of each kind is enough to tell.
+        kinds = {
+            (e.job.queue, e.job.options, e.changes.get("state")): e for e in edits if e.changes
+        }
         waiting = [e.job_after for e in kinds.values() if not e.job.running]
         self._notify_jobs_available(waiting + released)
 
@@ -440,11 +461,14 @@ class Scheduler(ForkAware):
         `catch_up`, ticks that were missed make one run, and without it none. The runs carry no
         request context.
         """
+        if not importing.check("add_recurring"):
+            return
         run = self._encoder.encode(job, None)
         if job.run_after or job.run_at is not None:
             raise InvalidJob("a recurring job is timed by cron or every; drop run_after and run_at")
         times = check_times(cron, every, timezone, catch_up)
-        each_run: tuple[Any, ...] = (*run.call, run.key, *columns_of(job))
+        controls = (run.options, run.queue, run.priority, run.serial, run.limit_name)
+        each_run: tuple[Any, ...] = (*run.call, run.key, *controls)
         schedule = Schedule(check_name(name), new_ids(1)[0], *times, *each_run)
         self.store.clock.sync(0)
         if tick := schedules.put(self.store, schedule, self.store.clock.latest()):
@@ -452,6 +476,8 @@ class Scheduler(ForkAware):
 
     def remove_recurring(self, name: str) -> bool:
         """Return whether there was such a schedule. Its runs are left, but for missed ticks."""
+        if not importing.check("remove_recurring"):
+            return False
         removed = schedules.remove(self.store, check_name(name))
         schedules.drop_missed_runs(self.store)
         return removed
@@ -462,10 +488,12 @@ class Scheduler(ForkAware):
 
     def run_recurring(self, name: str) -> StoredJob | None:
         """Make one run now, even if paused, and move no tick. None if it does not exist."""
+        importing.check()
         if (schedule := schedules.read(self.store, check_name(name))) is None:
             return None
         self.store.clock.sync(0)
-        run = run_of(schedule, self.store.clock.earliest(), requested=True)
+        now = self.store.clock.earliest()
+        run = run_of(schedule, now, now, requested=True)
         return self._store_jobs([run], self._transaction(None))[0]
 
     # Pauses.
@@ -478,11 +506,13 @@ class Scheduler(ForkAware):
         Raises:
             SchedulerError: A live one has not confirmed the pause in time. The pause stays.
         """
+        importing.check()
         pauses.set_paused(self.store, _check_queue(name), paused=True)
         pauses.wait_until_known(self.store, self.settings, name, self._spread_pauses())
 
     def resume_queue(self, name: str) -> None:
         """Undo `pause_queue`, if it was called."""
+        importing.check()
         pauses.set_paused(self.store, _check_queue(name), paused=False)
         self._spread_pauses()
 
@@ -494,10 +524,12 @@ class Scheduler(ForkAware):
 
     def pause_recurring(self, name: str) -> bool:
         """Drop the schedule's ticks until it is resumed. Return whether it exists."""
+        importing.check()
         return schedules.set_paused(self.store, check_name(name), paused=True)
 
     def resume_recurring(self, name: str) -> bool:
         """Go on from the next tick. Return whether there is such a schedule."""
+        importing.check()
         return schedules.set_paused(self.store, check_name(name), paused=False)
 
     # Looking.
@@ -550,7 +582,7 @@ class Scheduler(ForkAware):
         """Wait for a job that leaves a record, and return what it returned.
 
         Raises:
-            JobFailed, JobCancelled: It has no result.
+            JobFailed, JobCancelled, JobExpired: It has no result.
             JobNotFound: There is no such job, and no record of one.
             TimeoutError: It had not ended after `timeout` seconds.
             SchedulerError: It is done, but its result could not be kept.
@@ -577,13 +609,13 @@ class Scheduler(ForkAware):
 
         Raises:
             JobFailed: The job is kept as failed.
-            JobCancelled: Its record says that it was cancelled. With no record, nothing tells.
+            JobCancelled, JobExpired: Its record says so. With no record, nothing tells.
             TimeoutError: It was still there after `timeout` seconds.
         """
         began = time.monotonic()
         while job := self.get(id):
             time.sleep(pause_for(job, began, timeout))
-        raise_if_cancelled(self.store, id)
+        raise_unless_done(self.store, id)
 
 
 def _runs_tasks(settings: Settings) -> bool:

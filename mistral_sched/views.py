@@ -10,7 +10,15 @@ from typing import Any
 
 from mistral_sched import job as public
 from mistral_sched.controls import readable
-from mistral_sched.job import FinishedJob, Limit, RecurringJob, StoredJob
+from mistral_sched.job import (
+    FinishedJob,
+    Limit,
+    RecurringJob,
+    Retry,
+    StoredJob,
+    arguments_in,
+    errors_in,
+)
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, Schedule, State
 from mistral_sched.rules.schedules import last_run
 from mistral_sched.stores import schedules
@@ -39,8 +47,14 @@ def scheduled_job(job: Job) -> StoredJob:
         job.id, "waiting", run_at, 0, job.key, job.func_name, job.factory_name, job.arguments
     )
     view.queue, view.priority, view.serial = job.queue, job.priority, job.serial
-    if job.limit_name is not None:
-        view.limit = _limit(job)
+    if job.options is not None:
+        view.retry, view.if_waiting, view.timeout, view.keep, view.expire_after, view.typed = (
+            _options(job.options)
+        )
+        if job.limit_name is not None:
+            view.limit = _limit(job)
+        if job.expires_at is not None:
+            view.expires_at = utc(job.expires_at)
     return view
 
 
@@ -48,6 +62,7 @@ def stored_job(job: Job) -> StoredJob:
     """The job must have been read whole."""
     failed = job.state in FAILED
     revived = job.failed_at is not None and not failed
+    retry, if_waiting, timeout, keep, expire_after, typed = _options(job.options)
     return StoredJob(
         job.id,
         "failed" if failed else "running" if job.running else "waiting",
@@ -67,6 +82,14 @@ def stored_job(job: Job) -> StoredJob:
         limit=_limit(job),
         progress=value_in(job.progress),
         cancelled=job.cancelled,
+        retry=retry,
+        if_waiting=if_waiting,
+        timeout=timeout,
+        keep=keep,
+        expire_after=expire_after,
+        typed=typed,
+        expires_at=None if job.expires_at is None else utc(job.expires_at),
+        _errors=job.errors,
     )
 
 
@@ -87,6 +110,9 @@ def finished_job(record: Finished) -> FinishedJob:
         recurring=record.recurring,
         error=record.error,
         node_id=record.node_id,
+        func_args=None if record.arguments is None else readable_arguments(record.arguments),
+        scheduled_at=None if record.scheduled_at is None else utc(record.scheduled_at),
+        errors=errors_in(record.errors),
     )
 
 
@@ -115,6 +141,13 @@ def _recurring_job(schedule: Schedule, tick: Job) -> RecurringJob:
     )
 
 
+def readable_arguments(text: str | None) -> dict[str, Any] | None:
+    """None if they are corrupt."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return arguments_in(text)
+    return None
+
+
 def value_in(text: str | None) -> Any:
     """A stored result or progress, or None if it is corrupt."""
     with contextlib.suppress(ValueError, RecursionError):
@@ -125,6 +158,13 @@ def value_in(text: str | None) -> Any:
 def utc(seconds: float) -> datetime:
     """Clamped, so that a corrupt row can still be listed."""
     return datetime.fromtimestamp(min(max(seconds, 0), _LAST_DATETIME), timezone.utc)
+
+
+@functools.lru_cache(1024)
+def _options(text: str | None) -> tuple[Any, ...]:
+    given = readable(text)
+    retry = Retry(*given.retry) if given.retry else None
+    return retry, given.if_waiting, given.timeout, given.keep, given.expire_after, given.typed
 
 
 def _limit(job: Job) -> Limit | None:

@@ -76,7 +76,7 @@ IN_BULK = {
     "due now": (many(job), 46, (2, 5, 4)),
     "skip": (many(skipping), 54, (6, 9, 6)),
     "limit": (many(limited), 103, (30, 46, 45)),
-    "retry": (many(lambda: job(fail_once, retry=Retry(2, delay=0))), 129, (4, 21, 25)),
+    "retry": (many(lambda: job(fail_once, retry=Retry(2, delay=0))), 129, (7, 21, 33)),
     "async def": (many(lambda: job(work_async)), 64, (2, 5, 4)),
 }
 SINGLY = {

@@ -18,7 +18,8 @@ TABLES = (TABLE, "scheduler_history")
 def fill(url, clock):
     client = manual_client(url, clock)
     client.schedule_many(
-        SchedulerJob(WEEK + n, func_name="time.time", key=f"key-{n}") for n in range(ROWS)
+        SchedulerJob(WEEK + n, func_name="time.time", key=f"key-{n}", expire_after=n % 2 or None)
+        for n in range(ROWS)
     )
     client.schedule_many(
         SchedulerJob(WEEK, func_name="time.time", key="long", serial=True) for _ in range(100)
@@ -50,7 +51,7 @@ def use_the_controls(engine):
     first, second, _ = scheduler.schedule_many([job(serial=True)] * 3)
     assert scheduler.reschedule(first.id, 1)
     assert scheduler.cancel(second.id)
-    failing = scheduler.schedule(job("json.loads", retry=Retry(2, delay=0)))
+    failing = scheduler.schedule(job("tests.support.plain_jobs.fail", retry=Retry(2, delay=0)))
     for every in (1, 2):
         scheduler.add_recurring("n", job(serial=True), every=every)
     scheduler.store.take(engine.engine.node_id, "default", Urgent(), 1)  # only a backlog asks
@@ -76,6 +77,14 @@ def use_limits_and_many_keys(engine):
         for _ in range(4):
             engine.turn()
     assert not engine.scheduler.has_scheduled_jobs(key="api-7")
+
+
+def use_expiry(engine):
+    job = SchedulerJob(func_name="time.time", queue="unserved", expire_after=1, keep=WEEK)
+    stored = engine.scheduler.schedule(job)
+    engine.clock.sleep(2)
+    engine.turn()
+    assert engine.scheduler.history(id=stored.id)[0].outcome == "expired"
 
 
 def use_the_history(engine):
@@ -124,6 +133,7 @@ def exercise(url, clock, monkeypatch):
     use_the_controls(engine)
     use_the_history(engine)
     use_limits_and_many_keys(engine)
+    use_expiry(engine)
     engine.stop()
     return statements
 

@@ -16,7 +16,7 @@ from mistral_sched.migrations.steps import ID, TEXT, counter, flag, in_byte_orde
 revision = "0003"
 down_revision = "0002"
 
-JOBS, VIEW = "scheduled_jobs", "scheduled_jobs_view"
+JOBS, VIEW, HISTORY = "scheduled_jobs", "scheduled_jobs_view", "scheduler_history"
 TIMESTAMP = {
     "postgresql": "to_timestamp({})",
     "sqlite": "datetime({}, 'unixepoch')",
@@ -34,6 +34,8 @@ def upgrade(op: Operations) -> None:
             "RENAME COLUMN postponed TO old_postponed",  # NOT NULL would make MySQL copy the table
             *(steps.add(op, column) for column in job_columns()),
         )
+    if steps.lacks(op, HISTORY, "errors"):
+        steps.alter_table(op, HISTORY, *(steps.add(op, column) for column in record_columns()))
     if steps.has(op, "scheduler_notes"):
         op.rename_table("scheduler_notes", "scheduler_old_notes")
     for name, columns in tables().items():
@@ -51,6 +53,7 @@ def upgrade(op: Operations) -> None:
     in_turn = ("queue", sa.text("priority DESC"), "run_at")
     limited = ("state", "limit_name", *in_turn, "id")
     steps.create_index(op, JOBS, "limit", *limited, where="limit_name IS NOT NULL")
+    steps.create_index(op, JOBS, "expires", "state", "expires_at", where="expires_at IS NOT NULL")
     if steps.database(op) != "mysql":
         steps.create_index(op, JOBS, "priority", *in_turn, where="state = 0 AND priority > 0")
     create_view(op)
@@ -66,6 +69,9 @@ def downgrade(op: Operations) -> None:
     steps.create_notes(op)
     steps.drop_index(op, JOBS, "limit")
     steps.drop_index(op, JOBS, "priority")
+    steps.drop_index(op, JOBS, "expires")
+    if steps.has(op, HISTORY, "errors"):
+        steps.alter_table(op, HISTORY, *(f"DROP COLUMN {each.name}" for each in record_columns()))
 
     if steps.has(op, JOBS, "old_controls"):
         evict_nodes(op)
@@ -111,6 +117,17 @@ def job_columns() -> list[sa.Column[Any]]:
         sa.Column("schedule_id", ID),
         sa.Column("lingers_on", ID),
         sa.Column("tried_by", TEXT),
+        sa.Column("errors", TEXT),
+        sa.Column("expires_at", sa.Double),
+        sa.Column("scheduled_at", sa.Double),
+    ]
+
+
+def record_columns() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("arguments", TEXT),
+        sa.Column("scheduled_at", sa.Double),
+        sa.Column("errors", TEXT),
     ]
 
 
@@ -189,6 +206,7 @@ def create_view(op: Operations) -> None:
   {timestamp("run_at")} AS run_at,
   {timestamp("captured_at")} AS captured_at,
   {timestamp("failed_at")} AS failed_at,
-  owner, attempt, failures, crashes, cancelled, progress, error
+  {timestamp("expires_at")} AS expires_at,
+  owner, attempt, failures, crashes, cancelled, progress, error, errors
 FROM {JOBS} WHERE NOT tick""",
     )

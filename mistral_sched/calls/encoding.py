@@ -7,12 +7,15 @@ import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from mistral_sched import awaiting, typed
 from mistral_sched.calls import envelope
+from mistral_sched.calls.declared import DefaultsFinder
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES, PROGRAM_HEADER, is_own, program_name
+from mistral_sched.config.settings import Settings
 from mistral_sched.controls import columns_of
 from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
@@ -39,9 +42,10 @@ class _TooLarge(_NotJson):
 
 
 class Encoder:
-    def __init__(self, loader: Loader, max_size: int, context: JobContext | None) -> None:
-        self._loader = loader
-        self._max_size = max_size
+    def __init__(self, loader: Loader, settings: Settings, context: JobContext | None) -> None:
+        self._loader = loader.for_scheduling()
+        self._defaults = DefaultsFinder(loader, settings.imports)
+        self._max_size = settings.max_job_size
         self._context = context
         self._in_this_program: dict[str, Secret] = {}
         """For each function of `__main__`, the stored context of a job that has no other."""
@@ -83,6 +87,8 @@ class Encoder:
         except Unloadable as reason:
             raise InvalidJob(_misplaced_function(job) or str(reason)) from None
 
+        if type(job.func_name) is not FunctionType or job.func_name.__dict__:
+            job = self._defaults.apply(job, (factory_name, func_name))
         notes = job.func_args.notes if type(job.func_args) is typed.Arguments else None
         text = self._arguments_json(arguments, notes if job.typed else None)
         size = len(text) + len(context or "")

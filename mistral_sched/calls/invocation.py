@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MAX_ERROR_LENGTH = 16_000
 
+_UNFIT = "the stored job no longer fits its function"
 _PLAIN_VALUES = (type(None), bool, int, float, str)
 _NO_CONTEXT = contextlib.nullcontext()
 _COLLECTIONS = (list, tuple, set, dict)
@@ -172,11 +173,17 @@ class Invoker:
             try:
                 args, arguments = typed.from_stored(function, arguments)
             except InvalidJob as reason:  # an engine with other code may yet take it
-                raise _NotLoaded(f"the stored job no longer fits its function: {reason}") from None
+                raise _NotLoaded(f"{_UNFIT}: {reason}") from None
         # A coroutine starts only when it is awaited.
         if subject.options.limit and not _is_coroutine_function(function):
             subject.note_start()
-        return function(*args, **arguments)
+        try:
+            return function(*args, **arguments)
+        except TypeError as error:  # if Python refused the arguments, nothing has run
+            entered = error.__traceback__ and error.__traceback__.tb_next
+            if entered or type(getattr(function, "__func__", function)) is not FunctionType:
+                raise
+            raise _NotLoaded(f"{_UNFIT}: TypeError: {error}") from None
 
     def _load(self, path: str, job: Job) -> Callable[..., Any]:
         if path.startswith(MAIN_PREFIXES):
@@ -279,7 +286,4 @@ def describe(error: BaseException) -> str:
 
 
 def _shorten(text: str) -> str:
-    if len(text) > MAX_ERROR_LENGTH:
-        half = MAX_ERROR_LENGTH // 2
-        text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
-    return storable(text)
+    return storable(tracebacks.shortened(text, MAX_ERROR_LENGTH))

@@ -21,6 +21,7 @@ from mistral_sched.calls.programs import (
     program_name,
 )
 from mistral_sched.config.options import ANY_MODULE, OWN_CODE
+from mistral_sched.errors import ConfigError
 
 MAX_PATH_LENGTH = 255
 _MAX_REMEMBERED = 1024
@@ -29,6 +30,25 @@ _MAX_DECORATORS = 5
 
 class Unloadable(Exception):
     """A name cannot be used here. It may be fine on another engine."""
+
+
+class NoSuchModule(Unloadable):
+    pass
+
+
+class ImportFailed(ConfigError):
+    """Its cause is what the module raised."""
+
+
+def import_modules(names: Sequence[str]) -> None:
+    """For the option `imports`."""
+    for name in names:
+        try:
+            importlib.import_module(name)
+        except (Exception, SystemExit) as error:
+            raise ImportFailed(
+                f"importing {name} raised {error!r}; mend it, or take it out of the option imports"
+            ) from error
 
 
 class Loader:
@@ -218,7 +238,7 @@ class Loader:
                 if not path.startswith(self._prefixes):
                     raise self._outside(path)
                 break
-        raise Unloadable(f"cannot load {path}: no such module on this engine's import path")
+        raise NoSuchModule(f"cannot load {path}: no such module on this engine's import path")
 
 
 def _origin(target: object) -> str:

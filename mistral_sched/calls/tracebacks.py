@@ -62,6 +62,13 @@ def _stack(first: TracebackType | None) -> _Stack:
     return stack
 
 
+def shortened(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    half = length // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+
+
 def headline(error: str) -> str:
     """The line that names the last exception raised; if there is no traceback, the first line."""
     raised = _RAISED.findall(error)

@@ -12,8 +12,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from mistral_sched.cli.output import CommandError, complain
-from mistral_sched.cli.parsing import Commands, Parser, target_options
+from mistral_sched.calls.invocation import describe
+from mistral_sched.calls.loading import ImportFailed
+from mistral_sched.cli.output import CommandError, complain, escape_lines, hide_passwords
+from mistral_sched.cli.parsing import Commands, Parser, ShowVersion, target_options
 from mistral_sched.cli.target import Target
 from mistral_sched.errors import SchedulerError
 
@@ -48,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain("interrupted")
         return 128 + signal.SIGINT
     except (CommandError, SchedulerError, OSError) as error:
+        if isinstance(error, ImportFailed) and error.__cause__:
+            print(hide_passwords(escape_lines(describe(error.__cause__))), file=sys.stderr)
         complain(str(error))
         return 1
     except Exception as error:
@@ -60,6 +64,7 @@ def build_parser(groups: Sequence[str] = GROUPS) -> Parser:
     parser = Parser(
         prog="mistral-sched", description="A durable job scheduler.", parents=[target_options()]
     )
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
     commands = Commands(parser)
     for group in groups:
         importlib.import_module(f"{__name__}.{group}").register(commands)

@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
-from argparse import Namespace
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from mistral_sched import importing
+from mistral_sched.calls.loading import Loader, import_modules
 from mistral_sched.cli.output import CommandError, hide_passwords, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json
 from mistral_sched.cli.target import Target
 from mistral_sched.config.options import IN_ENGINE
+from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE
 from mistral_sched.coordination import open_coordinator
 from mistral_sched.engine.drivers import Driver
 from mistral_sched.errors import SchedulerError, SchemaError
 from mistral_sched.executors import Drivers
-from mistral_sched.inspection.display import duration
+from mistral_sched.inspection.deploys import Misfit, Survey
+from mistral_sched.inspection.display import counted, duration
 from mistral_sched.inspection.members import describe_stall
 from mistral_sched.inspection.reasons import ClusterView
 from mistral_sched.records import Schedule
 from mistral_sched.recurrence import is_ambiguous
 
 _MAX_SKEW = 2.0
+_STARTS_ON_IMPORT = (
+    "check changes nothing, and this module schedules or changes jobs as it is imported; move "
+    "that to a function, or under `if __name__ == '__main__':`"
+)
 
 Result = Literal["ok", "warning", "failed"]
 Verdict = tuple[Result, str]
+
+_UP_TO_DATE: Verdict = "ok", "up to date"
 
 
 @dataclass(frozen=True)
@@ -45,20 +56,44 @@ def register(commands: Commands) -> None:
         metavar="NAME",
         help="also require a recent heartbeat from a node of this name (default: node_name)",
     )
+    parser.add_argument(
+        "--jobs",
+        action="store_true",
+        help="also require that this code can load every stored job and schedule; none is run",
+    )
+    parser.add_argument(
+        "--queue",
+        type=_queue,
+        action="append",
+        metavar="NAME",
+        help="as --jobs, for one queue; may be repeated",
+    )
     parser.add_argument("--strict", action="store_true", help="fail on a warning too")
     add_json(parser)
 
 
+def _queue(name: str) -> str:
+    if not QUEUE_NAME.fullmatch(name):
+        raise ArgumentTypeError(f"the name of one queue is {QUEUE_RULE}")
+    return name
+
+
 def check(args: Namespace, target: Target) -> None:
     """Check that an engine could start and write to the store. Suits a liveness probe."""
-    findings = [
-        Finding(name, result, hide_passwords(detail))
-        for name, (result, detail) in _examine(target, args.node)
-    ]
+    # The application's modules may print as they are imported.
+    guard = importing.guarded(_STARTS_ON_IMPORT, skip=("start", *importing.SCHEDULES))
+    with contextlib.redirect_stdout(sys.stderr), guard:
+        verdicts = [*_examine(target, args.node)]
+        misfits: list[Misfit] = []
+        if (args.jobs or args.queue) and ("schema", _UP_TO_DATE) in verdicts:
+            survey = _survey(target, args.queue or ())
+            misfits = [replace(m, reason=hide_passwords(m.reason)) for m in survey.misfits]
+            verdicts += (("jobs", verdict) for verdict in _describe(survey))
+    findings = [Finding(name, result, hide_passwords(text)) for name, (result, text) in verdicts]
     bad = {"failed", "warning"} if args.strict else {"failed"}
     failed = dict.fromkeys(finding.check for finding in findings if finding.result in bad)
     if args.json:
-        print_json({"ok": not failed, "checks": findings})
+        print_json({"ok": not failed, "checks": findings, "functions": misfits})
     else:
         print_table(
             ("CHECK", "RESULT", "DETAIL"), [(f.check, f.result, f.detail) for f in findings]
@@ -100,7 +135,7 @@ def _examine_store(target: Target, node: str | None) -> Iterator[tuple[str, Verd
         yield "connection", ("failed", str(error))
     else:
         yield "connection", ("ok", f"the store answered in {duration(answered_in)}")
-        yield "schema", ("ok", "up to date")
+        yield "schema", _UP_TO_DATE
         if diagnosis.version:
             yield "version", ("ok", diagnosis.version)
         yield from (("store", ("warning", warning)) for warning in diagnosis.warnings)
@@ -118,6 +153,7 @@ def _engine_troubles(target: Target, view: ClusterView) -> list[Verdict]:
     settings = view.settings
     found: list[Verdict] = []
     try:
+        import_modules(settings.imports)
         target.scheduler().stop()
         if settings.scheduler_type != "legacy":
             open_coordinator(view.store, settings, lambda text: found.append(("warning", text)))
@@ -129,6 +165,24 @@ def _engine_troubles(target: Target, view: ClusterView) -> list[Verdict]:
     ):
         found.append(("failed", "role = worker needs a broker; set executor = amqp"))
     return found
+
+
+def _survey(target: Target, queues: Sequence[str]) -> Survey:
+    with contextlib.closing(target.store()) as store:
+        return Survey(store, Loader(target.store_settings.allowed_modules), queues)
+
+
+def _describe(survey: Survey) -> Iterator[Verdict]:
+    for misfit in survey.misfits:
+        parts = [f"the schedule {name}" for name in misfit.schedules]
+        if misfit.jobs:
+            failed = f", {misfit.failed:,} failed already" if misfit.failed else ""
+            parts.insert(0, f"{counted(misfit.jobs, 'job')} (first {misfit.first_job}{failed})")
+        text = f"{misfit.function}: {', '.join(parts)}: {misfit.reason}"
+        yield "failed" if misfit.certain else "warning", text
+    if not survey.misfits:
+        jobs, schedules = counted(survey.jobs, "job"), counted(survey.schedules, "schedule")
+        yield "ok", f"this code can run {jobs} and {schedules}"
 
 
 def _ambiguous(schedules: Iterable[Schedule]) -> Iterator[Verdict]:

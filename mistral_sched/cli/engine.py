@@ -9,6 +9,7 @@ import threading
 import time
 from argparse import ArgumentTypeError, Namespace
 
+from mistral_sched.calls.loading import import_modules
 from mistral_sched.cli.output import CommandError, log_to_stderr
 from mistral_sched.cli.parsing import Commands, count
 from mistral_sched.cli.target import Target
@@ -65,13 +66,19 @@ def run_worker(args: Namespace, target: Target) -> None:
 
 def run_pod(args: Namespace, target: Target) -> None:
     """Run one job, and exit. The kubernetes executor gives each of its pods this command."""
-    log_to_stderr()
     # The engines' own file may be mounted here.
     target.override(role="worker", executor="local", queue_executors=(), queues=args.queue)
+    _set_up_process(target)
     scheduler = target.scheduler()
     worker = PodWorker(scheduler, os.environ.get(UID_VARIABLE))
     signals.handle(signal.SIGTERM, worker.terminate)
     raise SystemExit(worker.run(args.job, args.delivery))
+
+
+def _set_up_process(target: Target) -> None:
+    """The imports come first: they may set up logging, and the listeners may need them."""
+    import_modules(target.settings.imports)
+    log_to_stderr()
 
 
 def _refuse_mistrals_jobs(role: str, target: Target) -> None:
@@ -87,10 +94,10 @@ def _refuse_mistrals_jobs(role: str, target: Target) -> None:
 
 
 def _serve(role: str, args: Namespace, target: Target) -> None:
-    log_to_stderr()
     target.override(role=role)
     target.serve_only(args.queue)
     _refuse_mistrals_jobs(role, target)
+    _set_up_process(target)
     listeners = [_serve_metrics(*args.metrics)] if args.metrics else []
     scheduler, settings = target.scheduler(create=True, listeners=listeners), target.settings
 

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from mistral_sched.calls.tracebacks import headline
 from mistral_sched.cli.output import (
     CommandError,
     complain,
@@ -20,21 +21,20 @@ from mistral_sched.cli.submit import add_time_flags
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.display import counted, cursor, to_cursor
 from mistral_sched.inspection.inspector import selecting
-from mistral_sched.job import Limit, State, StoredJob
+from mistral_sched.job import FailedAttempt, Limit, State, StoredJob
 from mistral_sched.scheduler import Scheduler
 
 _FINISHED = "finished"
+_VALUES = ("result", "arguments")
+_MAX_LINE = 200
 
 
 def register(commands: Commands) -> None:
     group = commands.group("jobs", __doc__)
-    parser = add_json(group.add("list", list_jobs))
+    parser = _add_filters(add_json(group.add("list", list_jobs)))
     add = parser.add_argument
     add("--state", choices=(*get_args(State), _FINISHED), help="only jobs in this state")
-    add("--function", metavar="FUNC", help="only jobs of this function")
     add("--recurring", metavar="NAME", help="only finished runs of this schedule")
-    add("--key", help="only jobs with this key")
-    add("--queue", metavar="NAME", help="only jobs in this queue")
     add(
         "--search",
         metavar="TEXT",
@@ -47,21 +47,26 @@ def register(commands: Commands) -> None:
     group.add("retry", retry).add_argument("id", metavar="ID")
     group.add("cancel", cancel).add_argument("id", metavar="ID")
     for name, command in (("retry-all", retry_all), ("cancel-all", cancel_all)):
-        add = group.add(name, command).add_argument
-        add("--key", help="only jobs with this key")
-        add("--queue", metavar="NAME", help="only jobs in this queue")
-        add("--function", metavar="FUNC", help="only jobs of this function, by its dotted path")
+        add = _add_filters(group.add(name, command)).add_argument
         add("--dry-run", action="store_true", help="count the jobs, and change none")
     parser = group.add("reschedule", reschedule)
     parser.add_argument("id", metavar="ID")
     add_time_flags(parser, required=True)
-    group.add("purge", purge).add_argument(
+    _add_filters(group.add("purge", purge)).add_argument(
         "--older-than",
         type=seconds,
         default=0,
         metavar="SECONDS",
         help="only those that failed at least so long ago",
     )
+
+
+def _add_filters(parser: Parser) -> Parser:
+    add = parser.add_argument
+    add("--key", help="only jobs with this key")
+    add("--queue", metavar="NAME", help="only jobs in this queue")
+    add("--function", metavar="FUNC", help="only jobs of this function, by its dotted path")
+    return parser
 
 
 def list_jobs(args: Namespace, target: Target) -> None:
@@ -95,8 +100,10 @@ def show(args: Namespace, target: Target) -> None:
     if args.json:
         print_json(job)
         return
+    errors = job.pop("errors")
     if "result" in job:
-        print_fields(job | {"result": json.dumps(job["result"], ensure_ascii=False)})
+        print_fields(job | {n: json.dumps(job[n], ensure_ascii=False) for n in _VALUES})
+        _print_errors(errors)
         return
     if job["progress"] is not None:
         job["progress"] = json.dumps(job["progress"], ensure_ascii=False)
@@ -109,8 +116,17 @@ def show(args: Namespace, target: Target) -> None:
     print_fields(
         {"id": job.pop("id"), "state": job.pop("state"), "why": job.pop("reason").text, **job}
     )
+    _print_errors(errors)
     if error:
         print(escape_lines(f"error:\n{error}"))
+
+
+def _print_errors(errors: Sequence[FailedAttempt]) -> None:
+    if errors:
+        print_table(
+            ("ATTEMPT", "FAILED_AT", "NODE", "ERROR"),
+            [(e.attempt, e.failed_at, e.node, headline(e.traceback)[:_MAX_LINE]) for e in errors],
+        )
 
 
 def retry(args: Namespace, target: Target) -> None:
@@ -173,7 +189,9 @@ def reschedule(args: Namespace, target: Target) -> None:
 
 def purge(args: Namespace, target: Target) -> None:
     """Remove the failed jobs."""
-    removed = target.scheduler().purge(args.older_than)
+    removed = target.scheduler().purge(
+        args.older_than, key=args.key, queue=args.queue, func_name=args.function
+    )
     print(f"Removed {removed} failed {'job' if removed == 1 else 'jobs'}.")
 
 

@@ -6,6 +6,7 @@ import argparse
 import math
 from collections.abc import Callable
 from datetime import datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +22,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain(f"{message} (see `{self.prog} --help`)")
         self.exit(2)
+
+
+class ShowVersion(argparse.Action):
+    """argparse's own would have every command look the version up."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        print("mistral-sched", metadata.version("mistral-sched"))
+        parser.exit()
 
 
 class Commands:

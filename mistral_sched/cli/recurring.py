@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from argparse import Namespace
 from datetime import datetime
 
 from mistral_sched.cli.output import CommandError, complain, print_json, print_table
 from mistral_sched.cli.parsing import Commands, add_json, seconds
-from mistral_sched.cli.submit import FUNC_HELP, add_job_flags, job_from_flags
+from mistral_sched.cli.submit import FUNC_HELP, add_job_flags, fields_from_flags
 from mistral_sched.cli.target import Target
-from mistral_sched.job import RecurringJob
+from mistral_sched.job import RecurringJob, SchedulerJob
 
 
 def register(commands: Commands) -> None:
@@ -47,14 +49,15 @@ def list_schedules(args: Namespace, target: Target) -> None:
 def add(args: Namespace, target: Target) -> None:
     """Add a schedule, or change the one with that name."""
     scheduler = target.scheduler(create=True)
-    scheduler.add_recurring(
-        args.name,
-        job_from_flags(args),
-        cron=args.cron,
-        every=args.every,
-        timezone=args.timezone,
-        catch_up=args.catch_up,
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # a function's module may print as it loads
+        scheduler.add_recurring(
+            args.name,
+            SchedulerJob(**fields_from_flags(args)),
+            cron=args.cron,
+            every=args.every,
+            timezone=args.timezone,
+            catch_up=args.catch_up,
+        )
     _print([schedule for schedule in scheduler.list_recurring() if schedule.name == args.name])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -49,12 +50,15 @@ def register(commands: Commands) -> None:
 
 def submit(args: Namespace, target: Target) -> None:
     """Schedule a job, or all of those in a file, and print each id."""
-    job = job_from_flags(args)
+    flags = fields_from_flags(args)
     max_size = target.settings.max_job_size
-    lines = None if args.file is None else read_jobs(args.file, job, max_size)
+    lines = None if args.file is None else read_jobs(args.file, flags, max_size)
     scheduler = target.scheduler(create=True)
     try:
-        stored = scheduler.schedule_many([job] if lines is None else lines.values())
+        with contextlib.redirect_stdout(sys.stderr):  # a function's module may print as it loads
+            stored = scheduler.schedule_many(
+                [SchedulerJob(**flags)] if lines is None else lines.values()
+            )
     except InvalidJob as error:
         if lines is None or error.index is None:
             raise
@@ -103,6 +107,7 @@ def add_job_flags(parser: Parser) -> None:
     add("--timeout", type=seconds, metavar="SECONDS", help="an attempt that takes longer fails")
     add("--queue", metavar="NAME", help="leave the job to the engines that serve this queue")
     add("--keep", type=seconds, metavar="SECONDS", help="keep a record of it, with its result")
+    add("--expire-after", type=seconds, metavar="SECONDS", help="do not start it later than this")
 
     add = parser.add_argument_group("a limit, across the cluster").add_argument
     add("--limit", dest="limit_name", metavar="NAME", help="what is limited, such as a customer")
@@ -117,12 +122,15 @@ def add_job_flags(parser: Parser) -> None:
     add("--retry-max-delay", dest="max_delay", type=seconds, metavar="SECONDS", help="the cap")
 
 
-def job_from_flags(args: Namespace) -> SchedulerJob:
+def fields_from_flags(args: Namespace) -> dict[str, Any]:
+    """Only those that are given, since the function may declare the others."""
+
     def given(kind: type) -> dict[str, Any]:
         return {n: value for n in _fields(kind) if (value := getattr(args, n, None)) is not None}
 
     retry = Retry(**fields) if (fields := given(Retry)) else None
-    return SchedulerJob(**given(SchedulerJob), retry=retry, limit=_limit_from_flags(args))
+    controls = {"retry": retry, "limit": _limit_from_flags(args)}
+    return given(SchedulerJob) | {name: value for name, value in controls.items() if value}
 
 
 def _limit_from_flags(args: Namespace) -> Limit | None:
@@ -138,7 +146,7 @@ def _limit_from_flags(args: Namespace) -> Limit | None:
     return Limit(args.limit_name, concurrent, rate, 1 if per is None else per)
 
 
-def read_jobs(path: str, defaults: SchedulerJob, max_job_size: int) -> dict[str, SchedulerJob]:
+def read_jobs(path: str, flags: dict[str, Any], max_job_size: int) -> dict[str, SchedulerJob]:
     """Parse JSON Lines. Each job is under the place that it came from, for error messages."""
     jobs = {}
     longest = min(_ESCAPE_LENGTH * max_job_size + _OTHER_FIELDS, sys.maxsize - 1)
@@ -146,13 +154,13 @@ def read_jobs(path: str, defaults: SchedulerJob, max_job_size: int) -> dict[str,
     for number, line in enumerate(read_lines(path, longest=longest, remedy=remedy), 1):
         try:
             if line:
-                jobs[place(path, number)] = _job_from_line(line.lstrip(), defaults)
+                jobs[place(path, number)] = _job_from_line(line.lstrip(), flags)
         except ArgumentTypeError as error:
             raise CommandError(f"{place(path, number)}: {error}") from None
     return jobs
 
 
-def _job_from_line(text: str, defaults: SchedulerJob) -> SchedulerJob:
+def _job_from_line(text: str, flags: dict[str, Any]) -> SchedulerJob:
     if text.startswith("["):
         raise ArgumentTypeError("should be a JSON object, not an array; put one job on each line")
     given = _known(_json_object(text, '{"func_name": "app.greet"}'), SchedulerJob)
@@ -173,7 +181,7 @@ def _job_from_line(text: str, defaults: SchedulerJob) -> SchedulerJob:
                 'limit should be an object with a name, such as {"name": "acme", "concurrent": 3}'
             )
         given["limit"] = Limit(**limit)
-    return dataclasses.replace(defaults, **given)
+    return SchedulerJob(**flags | given)
 
 
 def _known(given: Mapping[str, Any], kind: type) -> dict[str, Any]:

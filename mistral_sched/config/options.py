@@ -286,6 +286,12 @@ class OptionValues:
         types.List(_Text(_allowed_module)),
         [],
     )
+    imports: tuple[str, ...] = _option(
+        "Modules that every engine, worker, child process and pod imports before its first job, "
+        "such as one that sets up logging or an error tracker. If one fails, nothing starts.",
+        types.List(_Text(_module_name)),
+        [],
+    )
     listener_classes: tuple[str, ...] = _option(
         "Dotted paths of listeners to make, with no arguments, such as "
         "mistral_sched.integrations.opentelemetry.TracingListener.",

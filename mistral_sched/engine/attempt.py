@@ -14,10 +14,18 @@ from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import GaveUp, Postponed, Raised, describe
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
-from mistral_sched.errors import SchedulerError
+from mistral_sched.errors import JobCrashed, JobUnloadable, SchedulerError
 from mistral_sched.records import UNREAD, Edit, Failure
-from mistral_sched.rules import outcomes, schedules, states
-from mistral_sched.rules.outcomes import CANCELLED, DONE, INTERRUPTED, TICKED, UNSTARTED, Outcome
+from mistral_sched.rules import expiry, outcomes, schedules, states
+from mistral_sched.rules.outcomes import (
+    CANCELLED,
+    DONE,
+    EXPIRED,
+    INTERRUPTED,
+    TICKED,
+    UNSTARTED,
+    Outcome,
+)
 from mistral_sched.stores import schedules as stored_schedules
 from mistral_sched.stores import uncommitted
 
@@ -71,7 +79,8 @@ class Attempt(CallState, kw_only=True):
     edit: Edit | None = None
     """What the outcome does to the job. The recorder sets it, except for `TICKED`."""
     exception: BaseException | None = None
-    """What the job raised. It holds the job's frames, so it is dropped once it is logged."""
+    """What the job raised. It holds the job's frames, so it is dropped once it is reported."""
+    exception_is_copy: bool = False
     left_open: bool = False
     """The job left a transaction open in which it had written jobs."""
     _tell_listeners: Callable[[Outcome], None] | None = None
@@ -86,6 +95,15 @@ class Attempt(CallState, kw_only=True):
         """Whether other jobs may be waiting for this one to end."""
         limit = self.options.limit
         return self.job.serial or (limit is not None and limit.concurrent is not None)
+
+    def cause(self) -> BaseException:
+        """Why it failed: what the job raised, or else an exception that stands for the reason."""
+        if self.exception is not None:
+            return self.exception
+        failure = self.outcome.failure
+        assert failure is not None
+        kind = JobUnloadable if failure.unloadable else failure.kind
+        return kind(f"{self.job.function}: {failure.error}")
 
     # Running.
 
@@ -164,6 +182,8 @@ class Attempt(CallState, kw_only=True):
         # Whoever cancelled a captured job was told that it starts. So it does, but only once.
         if job.cancelled and job.attempt > 1:
             return CANCELLED
+        if job.expires_at is not None and expiry.has_expired(job, self.engine.clock.latest()):
+            return EXPIRED
         if self.corrupt:
             return Outcome.of(Failure(self.corrupt, started=False, unloadable=True))
         if early > 0 or not (states.has_slot(job) and self.engine.captures.may_start(self)):
@@ -185,12 +205,12 @@ class Attempt(CallState, kw_only=True):
                 retry_at = self.engine.clock.latest() + _LINGERING_RECHECK
                 failure = self._timeout()._replace(started=False, retry_at=retry_at)
                 return Outcome("put_off", failure)
-            return None if job.arguments != UNREAD or self.read_call() else UNSTARTED
+            return None if job.arguments != UNREAD or self._read_call() else UNSTARTED
         except SchedulerError as error:
-            LOG.warning("Job %s cannot be read for now: %s", job.id, error)
+            self.engine.throttle.warn(LOG, "Job %s cannot be read for now: %s", job.id, error)
             return UNSTARTED
 
-    def read_call(self) -> bool:
+    def _read_call(self) -> bool:
         """Read a large call, which the capture left in the store. Return whether it was there."""
         for whole in self.engine.store.get([self.job.id], whole=True):
             self.job.update(whole.call._asdict())
@@ -220,6 +240,7 @@ class Attempt(CallState, kw_only=True):
                 f"its engine died or stalled {job.crashes} times while running it "
                 f"(max_deliveries is {engine.settings.max_deliveries})",
                 started=False,
+                kind=JobCrashed,
             )
         if timeout := self.options.timeout:
             self.awaits_call |= self.blocks_others
@@ -235,7 +256,7 @@ class Attempt(CallState, kw_only=True):
         def tell(outcome: Outcome) -> None:
             self._tell_listeners = None
             assert self.started_at is not None
-            assert outcome.ending not in ("unstarted", "put_off", "ticked")
+            assert outcome.ending not in ("unstarted", "put_off", "ticked", "expired")
             shown.duration = self.engine.clock.local.monotonic() - self.started_at
             shown.outcome = "interrupted" if outcome.ending == "crashed" else outcome.ending
             failure = None if outcome.ending == "postponed" else outcome.failure
@@ -311,7 +332,9 @@ class Attempt(CallState, kw_only=True):
         return self._failed(Failure(describe(error)))
 
     def _report_left_open(self, outcome: Outcome) -> Outcome:
-        LOG.warning("Job %s (%r) %s", self.job.id, self.job.func_name, _LEFT_OPEN)
+        self.engine.throttle.warn(
+            LOG, f"Job %s ('%s') {_LEFT_OPEN}", self.job.id, self.job.func_name
+        )
         return self._failed(Failure(f"the job {_LEFT_OPEN}")) if outcome is DONE else outcome
 
     # Ending.
@@ -345,9 +368,11 @@ class Attempt(CallState, kw_only=True):
             return
         self.engine.recorder.show_timeout(self)
         if not self.queue.pool.kills:
-            LOG.warning(
-                "Job %s keeps its key or its limit, and its worker, until it returns", self.job.id
+            self.engine.throttle.warn(
+                LOG,
+                "Job %s keeps its key or its limit, and its worker, until it returns",
+                self.job.id,
             )
 
     def _timeout(self) -> Failure:
-        return Failure(f"timed out after {self.options.timeout:g} s")
+        return Failure(f"timed out after {self.options.timeout:g} s", kind=TimeoutError)

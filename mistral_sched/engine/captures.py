@@ -81,7 +81,9 @@ class Captures(Loop):
             attempt.lost = True
             attempt.stop()
             if not attempt.finished_at:
-                LOG.warning("Job %s was taken from this engine, and may run twice", attempt.job.id)
+                attempt.engine.throttle.warn(
+                    LOG, "Job %s was taken from this engine, and may run twice", attempt.job.id
+                )
 
     def is_open(self, queue: str, now: float) -> bool:
         if self.closed or queue in self.paused:

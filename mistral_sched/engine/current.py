@@ -18,7 +18,7 @@ from mistral_sched.controls import PLAIN, Options, from_json
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.records import Edit, Finished, Job
 from mistral_sched.rules import outcomes
-from mistral_sched.stores import schedules, uncommitted
+from mistral_sched.stores import editing, schedules, uncommitted
 from mistral_sched.stores.base import Store, Transaction
 
 if TYPE_CHECKING:
@@ -222,13 +222,7 @@ class CurrentJob:
                 schedules.note_last_run(store, job, record, None)
             engine.scheduler.results.note_ended()
 
-        try:
-            removed = store.change([Edit(job, None, record if kept else None)], session)
-        except InvalidJob:
-            if record.result is None:
-                raise
-            removed = store.change([Edit(job, None, outcomes.without_result(record))], session)
-        if removed:
+        if removed := editing.write(store, [Edit(job, None, record if kept else None)], session):
             store.after_commit(session, committed)
         return bool(removed)
 

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.calls.invocation import Invoker
+from mistral_sched.calls.loading import import_modules
 from mistral_sched.config.settings import Settings
 from mistral_sched.engine import current, holds, signals
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.captures import Captures
 from mistral_sched.engine.drivers import Driver
+from mistral_sched.engine.expirer import Expirer
 from mistral_sched.engine.hints import HintReceiver, announce_jobs, due_soon
 from mistral_sched.engine.intake import Intake
 from mistral_sched.engine.maintenance import Maintenance
@@ -71,8 +73,10 @@ class Engine:
         self.store = store = scheduler.store
         self.clock = store.clock
         self.settings = settings = settings or scheduler.settings
+        import_modules(settings.imports)
         self.invoker = invoker or scheduler.invoker
         self.listeners = scheduler.listeners
+        self.throttle = scheduler.listeners.throttle
         self.host_loop = host_loop
         self.node_id = node_id or new_ids(1)[0]
         """It changes if peers take this engine for dead."""
@@ -84,6 +88,7 @@ class Engine:
         self.timeouts = Timeouts(self)
         self.recorder = Recorder(self)
         self.membership = Membership(self)
+        self.expirer = Expirer(self)
         self.releaser = Releaser(
             store,
             settings,
@@ -124,7 +129,7 @@ class Engine:
                 self.feeding_loops += filter(None, [queue.executor])
                 self.feeding_loops += [queue.balancer, queue, queue.poller]
         if self.served:
-            self.feeding_loops.append(Maintenance(store, settings))
+            self.feeding_loops += [Maintenance(store, settings), self.expirer]
 
     @contextlib.contextmanager
     def _stopping_pools_on_error(self) -> Iterator[None]:
@@ -203,6 +208,8 @@ class Engine:
         timers: dict[Queue, list[Timer]] = defaultdict(list)
         me, served, unowned = self.node_id, self.served, []
         for job in jobs:
+            if job.expires_at is not None:
+                self.expirer.expect(job.expires_at)
             if job.owner == me and job.queue in served:  # only a ready job has an owner
                 timers[served[job.queue]].append(job.timer)
             elif job.state is State.HELD_UNTIL_DUE:
@@ -249,12 +256,16 @@ class Engine:
             self.check_captures()
         elif hint is Hint.HELD and self.served:
             self.releaser.expect(0)
+        elif hint is Hint.EXPIRING:
+            self.expirer.expect(0)
         else:
             for queue in self.served.values():
                 queue.poller.on_hint(hint)
 
     def on_heartbeat(self, roster: Roster) -> None:
         self.releaser.on_heartbeat(roster)
+        if roster.expiring:
+            self.expirer.expect(0)
         for queue in self.served.values():
             queue.on_heartbeat(roster)
 

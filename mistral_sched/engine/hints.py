@@ -24,6 +24,11 @@ def announce_jobs(store: Store, settings: Settings, jobs: Sequence[Job]) -> None
     now = store.clock.latest()
     for hint in filter(None, {_hint_for(job, now) for job in due_soon(store, settings, jobs)}):
         store.notifier.send(hint)
+    soon = now + 2 * settings.heartbeat_interval
+    for job in jobs:
+        if job.expires_at is not None and job.expires_at <= soon:
+            store.notifier.send(Hint.EXPIRING)
+            break
 
 
 def _hint_for(job: Job, now: float) -> Hint | None:

@@ -97,6 +97,12 @@ def release_after(store: Store, jobs: Sequence[Job], *, certain: bool = False) -
     return step.released + _visit_limits(store, step.limits | limits_to_visit(jobs), unused)
 
 
+def release_unstarted(store: Store, jobs: Sequence[Job]) -> list[Job]:
+    """These jobs will never start, so others may use their rates. Return the jobs let through."""
+    unused = limits.never_started(jobs)
+    return _visit_limits(store, {start.limit_name for start in unused}, unused)
+
+
 def _visit_limits(store: Store, names: Collection[str], unused: Sequence[Start]) -> list[Job]:
     released: list[Job] = []
     with contextlib.suppress(SchedulerError):  # a sweep will find the limits
@@ -155,6 +161,7 @@ class KeyStep:
         self._changes, self._verdict = Changes(), key_rule.Verdict({}, {})
         self._unfinished: list[str] = []
         self._passed_over: set[str] = set()
+        self._now = self._store.clock.earliest()
         stored = self._read(view)
         room = self._store.max_edits - len(self._keys)
         keys = self._pass_lone_arrivals(stored)
@@ -215,7 +222,8 @@ class KeyStep:
         merging = defaultdict(set)
         for job in arrivals:
             merging[readable(job.options).if_waiting].add(job.key)
-        waiting = first(merging["skip"] - merging["replace"], _WAITS._replace(cancelled=False))
+        will_run = _WAITS._replace(cancelled=False, unexpired_at=self._now)
+        waiting = first(merging["skip"] - merging["replace"], will_run)
         waiting += first(merging["replace"], _WAITS, self._page)
         return _by_key({job.id: job for job in (*arrived, *held, *turns, *waiting)}.values())
 
@@ -226,7 +234,8 @@ class KeyStep:
         has_all_waiting = len(stored) - len(arrivals) < self._page
         if has_all_arrivals := len(arrivals) < self._page:
             arrivals += [job for job in new if job.state is State.HELD_NEW]
-        verdict = key_rule.settle(arrivals if has_all_arrivals else arrivals[: self._page], settled)
+        judged = arrivals if has_all_arrivals else arrivals[: self._page]
+        verdict = key_rule.settle(judged, settled, self._now)
         replaced = [job.id for job in settled if verdict.states.get(job.id, job.state) is None]
         if replaced and not has_all_waiting:
             return key_rule.Verdict(dict.fromkeys(replaced), {}), False

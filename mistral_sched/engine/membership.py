@@ -246,6 +246,7 @@ class Report:
     def __init__(self, engine: Engine) -> None:
         self.lateness = deque[float](maxlen=1000)
         """Of the latest jobs to start."""
+        self.expired = 0
         self._engine = engine
         self._clock = engine.store.clock.local
         self._since = self._clock.monotonic()
@@ -265,7 +266,13 @@ class Report:
             self._since, self._ended = now, done + failed
         queues = engine.queues.values()
         running = sum(queue.busy for queue in queues)
-        report = {"done": done, "failed": failed, "running": running, **self._recent}
+        report = {
+            "done": done,
+            "failed": failed,
+            "expired": self.expired,
+            "running": running,
+            **self._recent,
+        }
         report["pauses"] = list(engine.captures.paused.values())
         # The next two go by place in `Node.queues`.
         report["executors"] = [engine.settings.executor_of(queue.name) for queue in queues]

@@ -246,9 +246,11 @@ class Poller(Loop):
         store, after = self._store, None
         while not self.stopping:
             page = store.find(where, self._settings.batch_size, after=after)
-            edits = [outcomes.revive(job, self._engine.node_id) for job in page.jobs]
+            now = store.clock.latest()
+            edits = [outcomes.revive(job, self._engine.node_id, now) for job in page.jobs]
             made = store.change(edits) if edits else ()
-            revived = [edit.job_after for edit in edits if edit.job.id in made]
+            changed = [edit.job_after for edit in edits if edit.job.id in made]
+            revived = [job for job in changed if job.state is not State.FAILED]
             # A job with a key goes to the engine that settles it, and a peer may lack its code.
             self._engine.releaser.note_changed(revived)
             self._engine.notify_jobs_available(revived)

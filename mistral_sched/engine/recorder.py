@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mistral_sched.calls import contexts
-from mistral_sched.calls.tracebacks import headline
+from mistral_sched.calls.exceptions import PackedException, class_name
+from mistral_sched.engine import failures
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.current import Now
 from mistral_sched.engine.timeouts import lingering_here
-from mistral_sched.errors import InvalidJob, SchedulerError
+from mistral_sched.errors import InvalidJob
 from mistral_sched.loop import Loop
 from mistral_sched.pacing import Pacer
 from mistral_sched.records import FAILED, UNREAD, Edit, Failure, Job
 from mistral_sched.rules import outcomes
-from mistral_sched.rules.outcomes import DONE, Outcome
-from mistral_sched.stores import schedules
-from mistral_sched.stores.editing import change_jobs
+from mistral_sched.rules.outcomes import DONE, EXPIRED, Outcome
+from mistral_sched.stores import editing, schedules
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
@@ -32,6 +31,7 @@ LINGER = 0.025
 _STREAM_PAUSE = 0.015
 """The wait of an outcome that other jobs may be waiting for, but only in a fast stream of them."""
 _LOCKED_RETRY = 0.25
+_WAITS = ("postponed", "put_off")
 
 
 class Recorder(Loop):
@@ -47,6 +47,8 @@ class Recorder(Loop):
         self._clock = engine.store.clock
         self._finished: deque[Attempt] = deque()
         self._unwritten: list[Attempt] = []
+        self._to_report: dict[Attempt, None] = {}
+        """Each once, though a batch may be written again."""
         self._timed_out: deque[Attempt] = deque()
         self._returned: deque[Job] = deque()
         self._idle = True
@@ -70,13 +72,15 @@ class Recorder(Loop):
 
     def run_once(self) -> float | None:
         for attempt in self._unwritten:  # the job's frames may hold a lock that the write waits for
-            attempt.exception = None
+            if attempt.exception is not None and not attempt.exception_is_copy:
+                attempt.exception = PackedException.of(attempt.exception).unpack()
+                attempt.exception_is_copy = True
         if self._returned or self._timed_out:
             self._write_timeouts()
         finished, batch_size = self._finished, self._settings.batch_size
         self._idle = True  # before looking, so that no `add` goes unnoticed
         if not finished and not self._unwritten:
-            return _LOCKED_RETRY if self._returned else None
+            return _LOCKED_RETRY if self._returned else self._engine.throttle.flush()
         self._idle = False
         if self._hurried:
             if self._pacer.should_pause(self._last_batch):
@@ -94,6 +98,9 @@ class Recorder(Loop):
             return 0 if finished else _LOCKED_RETRY
         return 0
 
+    def finish(self) -> None:
+        self._engine.throttle.flush(now=True)
+
     def _record(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         """Return those whose jobs are locked. Edits are fenced, so repeating them is harmless."""
         locked = self._write(attempts)
@@ -102,13 +109,23 @@ class Recorder(Loop):
         if any([edit.record for edit in edits]):  # noqa: C419 - quicker than a generator
             self._engine.scheduler.results.note_ended()
         self.tally.update([attempt.outcome.ending for attempt in recorded])
+        self._engine.on_recorded(recorded, _left_waiting(edits))
+        if self._to_report:
+            self._report()
         for attempt in recorded:
             attempt.exception = None
-        self._engine.on_recorded(recorded, _left_waiting(edits))
         return locked
+
+    def _report(self) -> None:
+        attempts, self._to_report = self._to_report, {}
+        if expired := [attempt.job for attempt in attempts if attempt.outcome is EXPIRED]:
+            self._engine.expirer.report(expired)
+        failures.report(self._engine, [attempt for attempt in attempts if attempt.outcome.failure])
 
     def _write(self, attempts: Sequence[Attempt]) -> list[Attempt]:
         now = Now(self._clock.earliest(), self._clock.local.monotonic())
+        if unusual := [a for a in attempts if a.outcome.failure or a.outcome is EXPIRED]:
+            self._prepare(unusual)
         edits = []
         for attempt in attempts:
             attempt.edit = edit = self._edit_for(attempt, now)
@@ -125,23 +142,36 @@ class Recorder(Loop):
             if job is None or job.version != attempt.job.version:
                 if job and attempt.edit and _shows(job, attempt.edit):  # an earlier try landed
                     written.add(job.id)
-                elif attempt.outcome.failure:
-                    _log(attempt, logging.WARNING, "raised, but is complete or another engine's")
+                elif attempt.outcome.failure and attempt not in self._to_report:
+                    failures.log(
+                        attempt, logging.WARNING, "raised, but is complete or another engine's"
+                    )
             elif job.cancelled != attempt.job.cancelled:  # we had not heard yet
                 attempt.job.cancelled = job.cancelled
                 cancelled.append(attempt)
             else:
                 locked.append(attempt)
-        if failed := [a for a in attempts if a.outcome.failure and a.job.id in written]:
-            self._report(failed)
+        if unusual:
+            self._to_report |= dict.fromkeys(a for a in unusual if a.job.id in written)
         return locked + self._write(cancelled) if cancelled else locked
+
+    def _prepare(self, attempts: Sequence[Attempt]) -> None:
+        """A failure adds to the job's errors and redacts its context, which a capture may lack."""
+        self._engine.expirer.free_rates([a.job for a in attempts if a.outcome is EXPIRED])
+        jobs = [a.job for a in attempts if a.outcome.failure and a.outcome.ending not in _WAITS]
+        whole = editing.read_whole(self._store, jobs)
+        for job in jobs if whole else ():
+            if (stored := whole.get(job.id)) and stored.version == job.version:
+                job.errors = stored.errors
+                if job.arguments == UNREAD:
+                    job.update(stored.call._asdict())
 
     def _edit_for(self, attempt: Attempt, now: Now) -> Edit:
         job, settings = attempt.job, self._settings
         if job.cancelled:
             attempt.outcome = outcomes.once_cancelled(attempt.outcome)
         ending, failure = outcome = attempt.outcome
-        if ending in ("done", "cancelled"):
+        if ending in ("done", "cancelled", "expired"):
             if not outcomes.keep_for(attempt.options, settings):
                 return Edit(job, None)
             result = attempt.result if outcome is DONE else None
@@ -153,6 +183,9 @@ class Recorder(Loop):
             changes["owner"] = None
         if attempt.timed_out and job.id in lingering_here():
             changes["lingers_on"] = job.owner
+        if failure and outcomes.is_new_error(job, outcome) and not job.tick:
+            kind, node = class_name(type(attempt.cause())), settings.node_name
+            changes["errors"] = outcomes.errors_with(job, failure.error, kind, now.in_store, node)
         if failure and outcome.is_final and (context := self._redacted(attempt, failure)):
             changes["context"] = context
         return Edit(job, changes)
@@ -162,15 +195,13 @@ class Recorder(Loop):
         job = attempt.job
         if failure.unloadable or not (failure.started or job.attempt > 1):  # it has yet to run
             return None
-        if job.arguments == UNREAD:
-            attempt.read_call()
         context = job.context
         return contexts.redacted(context, self._engine.invoker.context) if context else None
 
     def _change(self, edits: Sequence[Edit]) -> set[str]:
         """Make the edits, without any part that the store refuses."""
         try:
-            return self._store.change(edits)
+            return editing.write(self._store, edits)
         except InvalidJob as error:
             if len(edits) > 1:
                 return {job_id for edit in edits for job_id in self._change([edit])}
@@ -178,8 +209,6 @@ class Recorder(Loop):
 
     def _made_to_fit(self, edit: Edit, refusal: InvalidJob) -> Edit:
         job, changes = edit.job, dict(edit.changes or {})
-        if edit.record and edit.record.result is not None:
-            return Edit(job, None, outcomes.without_result(edit.record))
         if edit.inserts:  # a tick's run
             failure = Failure(str(refusal), started=False, unloadable=True)
             LOG.error("The schedule %r cannot make a run: %s", job.schedule, refusal)
@@ -189,6 +218,8 @@ class Recorder(Loop):
                 self._store.change([Edit(job, {"context": changes.pop("context"), "error": None})])
             except InvalidJob as reason:
                 LOG.warning("The context of job %s cannot be erased: %s", job.id, reason)
+            return Edit(job, changes)
+        if changes.pop("errors", None):
             return Edit(job, changes)
         raise refusal
 
@@ -204,33 +235,6 @@ class Recorder(Loop):
                 if failure and not failure.started:
                     record = record._replace(attempt=record.attempt - 1)
                 schedules.note_last_run(self._store, run.job, record, failure and failure.error)
-
-    def _report(self, failed: Sequence[Attempt]) -> None:
-        unloadable_runs, awaited = set(), False
-        for attempt in failed:
-            job, (ending, failure) = attempt.job, attempt.outcome
-            assert failure is not None
-            if ending == "crashed":
-                _log(attempt, logging.WARNING, "will be delivered again")
-            elif failure.retry_at is None:
-                _log(attempt, logging.ERROR, "failed")
-                awaited |= bool(outcomes.keep_for(attempt.options, self._settings))
-            elif ending == "retry":
-                wait = max(failure.retry_at - self._clock.latest(), 0)
-                _log(attempt, logging.WARNING, f"will be retried in {wait:.3g} s")
-            if failure.unloadable and job.schedule is not None and not job.tick:
-                unloadable_runs.add(job.func_name)
-        if awaited:
-            self._engine.scheduler.results.note_ended(failed=True)
-        for func_name in unloadable_runs:
-            self._drop_missed_runs(func_name)
-
-    def _drop_missed_runs(self, func_name: str) -> None:
-        """A peer that has the code revives the runs at its next poll, so it is given two."""
-        polls = 2 * (self._settings.fixed_delay + self._settings.random_delay)
-        with contextlib.suppress(SchedulerError):  # an engine looks again before it revives any
-            has_peers = len(self._store.nodes()) > 1
-            schedules.drop_missed_runs(self._store, func_name, polls if has_peers else 0)
 
     # Calls that outlast their timeout.
 
@@ -264,7 +268,7 @@ class Recorder(Loop):
             return Edit(job, {"lingers_on": None}) if is_ours else None
 
         jobs = [job for job in self._store.get([returned.id]) if rule(job)]
-        return not jobs or bool(change_jobs(self._store, jobs, rule, wait=False))
+        return not jobs or bool(editing.change_jobs(self._store, jobs, rule, wait=False))
 
 
 def _left_waiting(edits: Sequence[Edit]) -> list[Job]:
@@ -278,26 +282,3 @@ def _shows(stored: Job, edit: Edit) -> bool:
     """Whether a failure that the edit counts is in the store."""
     wanted = edit.job_after
     return stored.version == wanted.version and stored.failures == wanted.failures
-
-
-def _log(attempt: Attempt, level: int, fate: str) -> None:
-    job, failure, raised = attempt.job, attempt.outcome.failure, attempt.exception
-    error = failure.error if failure else ""
-    said = error if raised is None else headline(error)  # the handler adds the traceback
-    LOG.log(
-        level,
-        "Job %s (%r) %s: %s",
-        *(job.id, job.func_name, fate, said),
-        exc_info=None if raised is None else (type(raised), raised, raised.__traceback__),
-        extra={"stored_error": error},
-    )
-
-
-def _show_stored_error(record: logging.LogRecord) -> bool:
-    """Unlike the exception itself, its stored text is bounded and can be encoded."""
-    if (error := vars(record).pop("stored_error", None)) and record.exc_info:
-        record.exc_text = error
-    return True
-
-
-LOG.addFilter(_show_stored_error)

@@ -12,11 +12,21 @@ from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.tracebacks import headline
 from mistral_sched.records import Finished, Job
 from mistral_sched.stores.queries import Position, Stage, stage_of
-from mistral_sched.views import finished_job, stored_job
+from mistral_sched.views import finished_job, readable_arguments, stored_job
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _ID_DIGITS = 6
 _HEADLINE = 300
+_DETAILS = (
+    "retry",
+    "if_waiting",
+    "timeout",
+    "keep",
+    "expire_after",
+    "expires_at",
+    "error",
+    "errors",
+)
 
 
 def duration(seconds: float) -> str:
@@ -80,21 +90,23 @@ def summary(job: Job, now: float) -> dict[str, Any]:
 def details(job: Job, now: float) -> dict[str, Any]:
     """`arguments` is None if they are corrupt: the rest of such a job is still worth seeing."""
     shown = stored_job(job)
-    try:
-        arguments = shown.func_args
-    except (ValueError, TypeError, RecursionError):
-        arguments = None
-    return {**summary(job, now), "arguments": arguments, "error": shown.error}
+    return {
+        **summary(job, now),
+        **{name: getattr(shown, name) for name in _DETAILS},
+        "arguments": readable_arguments(job.arguments),
+    }
 
 
-def finished(record: Finished) -> dict[str, Any]:
-    job = finished_job(record)
+def finished(record: Finished, *, whole: bool = False) -> dict[str, Any]:
+    job = finished_job(record if whole else record._replace(arguments=None, errors=None))
     fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
+    large = {"arguments": fields.pop("func_args"), "errors": fields.pop("errors")}
     return {
         "id": job.id,
         "state": fields.pop("outcome"),
         "function": fields.pop("func_name"),
         **fields,
+        **(large if whole else {}),
         "node_label": label(job.node, job.node_id),
     }
 

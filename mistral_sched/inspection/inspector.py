@@ -46,7 +46,7 @@ class Inspector:
         job = self._get(storable(job_id))
         if job is None:
             records = self._store.history(Lookup(storable(job_id)), 1)
-            return finished(records[0]) if records else None
+            return finished(records[0], whole=True) if records else None
         view = self.view()
         owner = view.member(job.owner)
         return {
@@ -110,7 +110,7 @@ class Inspector:
         recurring: str | None = None,
         patience: float = math.inf,
     ) -> Listing:
-        """As `search`, among the records, latest first. The text may be part of a result."""
+        """As `search`, among the records, latest first. The text may be in a result too."""
         if where.text and (named := self._store.history(Lookup(where.text), 1)):
             return [finished(named[0])], None
         lookup = Lookup(None, where.key, where.func_name, recurring and storable(recurring))
@@ -166,7 +166,7 @@ def _fill_page(
 def _matches(where: Filter, record: Finished) -> bool:
     plain = (record.func_name, record.key, record.recurring, record.error)
     in_queue = not where.queues or record.queue in where.queues
-    return in_queue and contains(where.text or "", plain, (record.result,))
+    return in_queue and contains(where.text or "", plain, (record.result, record.arguments))
 
 
 def _position(record: Finished) -> Position:

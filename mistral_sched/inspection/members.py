@@ -47,6 +47,7 @@ class Member:
     running: float | None
     done: float | None
     failed: float | None
+    expired: float | None
     rate: float | None
     """Jobs ended per second. Like `running` and `lateness`, it is None for a silent node."""
     lateness: Lateness | None
@@ -88,6 +89,7 @@ def read_member(node: Node, now: float, timeout: float) -> Member:
         running=recent.get("running"),
         done=report.get("done"),
         failed=report.get("failed"),
+        expired=report.get("expired"),
         rate=recent.get("rate"),
         lateness=Lateness(**late) if (late := recent.get("lateness")) else None,
         stalled=tuple(node.queues[place] for place in recent.get("stalled", ())),

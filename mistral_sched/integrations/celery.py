@@ -6,12 +6,14 @@ import dataclasses
 import logging
 import threading
 import time
+from collections.abc import Callable, Iterable
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, cast
 
 from celery import Celery, signals
 
 from mistral_sched.api import create_scheduler
+from mistral_sched.calls.loading import import_modules
 from mistral_sched.config.settings import load_settings
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.intake import Intake
@@ -19,20 +21,31 @@ from mistral_sched.errors import ConfigError, StoreUnavailable
 from mistral_sched.executors.celery import CeleryDriver
 from mistral_sched.executors.remote import is_job_id
 from mistral_sched.forking import ForkAware
-from mistral_sched.job import DEFAULT_QUEUE
+from mistral_sched.job import DEFAULT_QUEUE, JobContext
+from mistral_sched.listeners import Listener
 from mistral_sched.scheduler import Scheduler
 
 if TYPE_CHECKING:
     import sqlalchemy
+    from oslo_config import cfg
+    from typing_extensions import Unpack
+
+    from mistral_sched.config.keywords import Keywords
 
 LOG = logging.getLogger(__name__)
 
 _RETRY = 0.5
-_NOT_OPTIONS = {"session_provider", "context", "listeners"}
 
 
 def register(
-    app: Celery, connection: str | sqlalchemy.Engine | EllipsisType | None = ..., **arguments: Any
+    app: Celery,
+    connection: str | sqlalchemy.Engine | EllipsisType | None = ...,
+    *,
+    conf: cfg.ConfigOpts | None = None,
+    session_provider: Callable[[], Any] | None = None,
+    context: JobContext | None = None,
+    listeners: Iterable[Listener] = (),
+    **options: Unpack[Keywords],
 ) -> Scheduler:
     """Add our task to a configured app, and return a scheduler that sends its jobs there.
 
@@ -42,11 +55,17 @@ def register(
     """
     if not isinstance(app, Celery):
         raise ConfigError(f"register takes a Celery app first, not {type(app).__name__}")
-    chosen: dict[str, Any] = {**arguments, "celery_app": None}
-    routing = {name: arguments[name] for name in arguments.keys() - _NOT_OPTIONS}
-    if "celery" not in load_settings(**routing).routes.values():
+    chosen: dict[str, Any] = {**options, "celery_app": None}
+    if "celery" not in load_settings(conf, **options).routes.values():
         chosen["executor"] = "celery"
-    scheduler = create_scheduler(connection, **chosen)
+    scheduler = create_scheduler(
+        connection,
+        conf=conf,
+        session_provider=session_provider,
+        context=context,
+        listeners=listeners,
+        **chosen,
+    )
     driver = cast(CeleryDriver, scheduler.drivers.by_name["celery"])
     driver.use(app)
     worker = _CeleryWorker(scheduler)
@@ -62,6 +81,7 @@ def register(
             LOG.warning("Dropped a call of %s: it names no job", driver.task_name)
 
     for signal, receiver in (
+        (signals.import_modules, worker.on_import),
         (signals.worker_process_init, worker.on_own_process),
         (signals.worker_process_shutdown, worker.on_shutdown),
         (signals.worker_shutdown, worker.on_shutdown),
@@ -82,6 +102,10 @@ class _CeleryWorker(ForkAware):
     def _after_fork_in_child(self) -> None:
         self._lock = threading.Lock()
         self._worker: Engine | None = None
+
+    def on_import(self, **_: object) -> None:
+        """What this raises stops `celery worker` as it starts."""
+        import_modules(self._scheduler.settings.imports)
 
     def on_own_process(self, **_: object) -> None:
         self._one_job_at_a_time = True

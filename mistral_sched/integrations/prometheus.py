@@ -49,6 +49,7 @@ class PrometheusListener(Listener):
             "adopted": counter("jobs_adopted", "Jobs taken that had no live owner."),
             "stolen": counter("jobs_stolen", "Jobs taken as expired or overdue."),
             "given_up": counter("jobs_given_up", "Due jobs left to less busy peers."),
+            "expired": counter("jobs_expired", "Jobs that did not start within expire_after."),
             "store_error": counter("store_errors", "Calls to the store that failed."),
         }
 

@@ -174,7 +174,10 @@ class LegacyTable:
             "token": started,
             "attempt": started,
             # PostgreSQL takes a bare NULL for text.
-            "failed_at": sa.null() + sa.literal_column("0e0", sa.Double),
+            **dict.fromkeys(
+                ("failed_at", "expires_at", "scheduled_at"),
+                sa.null() + sa.literal_column("0e0", sa.Double),
+            ),
             "slot_token": sa.null() + zero,
         }
         return Source(self.table, columns, self.due, [State.READY])

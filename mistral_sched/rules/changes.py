@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.records import FAILED, Edit, Job, State
-from mistral_sched.rules import states
+from mistral_sched.rules import expiry, states
 from mistral_sched.rules.outcomes import record_of
 
 _CLEAN_SLATE = {
@@ -31,11 +31,19 @@ def reschedule(job: Job, run_at: float) -> Edit | None:
     if job.tick or job.state in FAILED or job.running or job.cancelled:
         return None
     state = states.past_key(job) if job.state in (State.READY, State.HELD_LIMIT) else job.state
-    return Edit(job, {"run_at": run_at, "state": state, "owner": None, "token": job.token + 1})
+    return Edit(
+        job, {**_due_at(job, run_at), "state": state, "owner": None, "token": job.token + 1}
+    )
 
 
 def retry(job: Job, now: float) -> Edit | None:
-    """A failed job is due now, with a clean slate. Only `attempt` goes on counting."""
+    """A failed job is due now, with a clean slate. Only `attempt` and `errors` go on."""
     if job.tick or job.state not in FAILED:
         return None
-    return Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), "run_at": now})
+    return Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), **_due_at(job, now)})
+
+
+def _due_at(job: Job, run_at: float) -> dict[str, float | None]:
+    if job.expires_at is None:
+        return {"run_at": run_at}
+    return {"run_at": run_at, "expires_at": expiry.counted_from(job, run_at)}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from mistral_sched.controls import readable
 from mistral_sched.records import Job, State
+from mistral_sched.rules.expiry import has_expired
 from mistral_sched.rules.states import past_key, past_merge
 
 PAST_KEY = (State.READY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
@@ -23,14 +24,14 @@ class Verdict(NamedTuple):
     """For each arrival that was skipped, the id of the job that waits in its place."""
 
 
-def settle(arrivals: Sequence[Job], settled: Sequence[Job]) -> Verdict:
+def settle(arrivals: Sequence[Job], settled: Sequence[Job], now: float) -> Verdict:
     """Judge one key's arrivals in order, then give the turn to its first serial job.
 
     `settled` must have the job with the turn and the first that is held for it. If an arrival
     skips, it must also have one job that waits, and if one replaces, all of those.
     """
     verdict = Verdict({}, {})
-    left = _merge(arrivals, settled, verdict) if arrivals else settled
+    left = _merge(arrivals, settled, verdict, now) if arrivals else settled
     if held := [job for job in left if verdict.states.get(job.id, job.state) is State.HELD_KEY]:
         first = min(held, key=_due_order)
         turn = [job for job in left if job.serial and job.state in PAST_KEY]
@@ -40,11 +41,13 @@ def settle(arrivals: Sequence[Job], settled: Sequence[Job]) -> Verdict:
     return verdict
 
 
-def _merge(arrivals: Sequence[Job], settled: Sequence[Job], verdict: Verdict) -> list[Job]:
+def _merge(
+    arrivals: Sequence[Job], settled: Sequence[Job], verdict: Verdict, now: float
+) -> list[Job]:
     """Return the jobs that are left."""
     left = list(settled)
-    # A job that was cancelled, and then lost its engine, waits only to be dropped.
-    waiting = [job for job in settled if not (job.running or job.cancelled)]
+    # A job that has expired, or was cancelled and then lost its engine, waits only to be dropped.
+    waiting = [j for j in settled if not (j.running or j.cancelled or has_expired(j, now))]
     waiting_id = min(waiting, key=lambda job: (job.state, _due_order(job))).id if waiting else None
     for job in arrivals:
         if_waiting = readable(job.options).if_waiting
@@ -53,12 +56,12 @@ def _merge(arrivals: Sequence[Job], settled: Sequence[Job], verdict: Verdict) ->
             continue
         # A revived job must not replace one that came after it. Ids rise.
         is_outdated = job.failed_at is not None and (waiting_id or "") > job.id
-        if if_waiting == "replace" and not is_outdated:
+        if if_waiting == "replace" and not (is_outdated or has_expired(job, now)):
             verdict.states.update({other.id: None for other in left if not other.running})
             left, waiting_id = [other for other in left if other.running], None
         left.append(job)
         verdict.states[job.id] = past_merge(job)
-        waiting_id = waiting_id or job.id
+        waiting_id = waiting_id or (None if has_expired(job, now) else job.id)
     return left
 
 

@@ -41,8 +41,16 @@ class Start(NamedTuple):
 
 def unused_starts(jobs: Iterable[Job]) -> list[Start]:
     """For jobs that were removed or moved as they waited. A start so long ago uses up no rate."""
-    ready = (job for job in jobs if job.state is State.READY and not job.running)
-    return [Start(job.limit_name, job.id, job.token + 1, 0) for job in ready if job.limit_name]
+    return never_started(job for job in jobs if not job.running)
+
+
+def never_started(jobs: Iterable[Job]) -> list[Start]:
+    """As `unused_starts`, for jobs that may have been captured."""
+    return [
+        Start(job.limit_name, job.id, job.token + (not job.running), 0)
+        for job in jobs
+        if job.limit_name and job.state is State.READY
+    ]
 
 
 @functools.lru_cache(1024)

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import json
+import math
 from typing import Any, Literal, NamedTuple
 
+from mistral_sched.calls.tracebacks import shortened
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import Options, readable
+from mistral_sched.errors import JobCrashed
 from mistral_sched.listeners import Ending
-from mistral_sched.records import Edit, Failure, Finished, Job, State
+from mistral_sched.records import Edit, Failure, Finished, Job, State, time_in
 from mistral_sched.rules import states
 
 _MAX_TRIED_BY = 500
+_MAX_ERRORS = 10
+_MAX_ERROR_BYTES = 20_000
 _STARTED: dict[str, Any] = {"failed_at": None, "tried_by": None}
 """Clears what a revived job has kept of the time when it could not be loaded."""
 
 
 class Outcome(NamedTuple):
-    ending: Ending | Literal["unstarted", "put_off", "ticked", "crashed"]
+    ending: Ending | Literal["unstarted", "put_off", "ticked", "crashed", "expired"]
     """A job is put off while an earlier call of it still runs. A crash costs it a delivery."""
     failure: Failure | None = None
     """With any ending that leaves an error or a new due time."""
@@ -28,11 +34,12 @@ class Outcome(NamedTuple):
     @property
     def is_final(self) -> bool:
         """Whether the job is then gone, or kept as failed."""
-        return self.ending in ("done", "cancelled", "failed", "gave_up")
+        return self.ending in ("done", "cancelled", "expired", "failed", "gave_up")
 
 
 DONE = Outcome("done")
 CANCELLED = Outcome("cancelled")
+EXPIRED = Outcome("expired")
 INTERRUPTED = Outcome("interrupted")
 """The job may have left its work unfinished, through no fault of its own. It runs again."""
 UNSTARTED = Outcome("unstarted")
@@ -51,14 +58,14 @@ def failed(job: Job, failure: Failure, now: float) -> Outcome:
 
 def crashed(job: Job, error: str, max_deliveries: int) -> Outcome:
     if job.crashes < max_deliveries:
-        return Outcome("crashed", Failure(error))
+        return Outcome("crashed", Failure(error, kind=JobCrashed))
     last = f"that was its last delivery (max_deliveries is {max_deliveries})"
-    return Outcome.of(Failure(f"{error}; {last}"))
+    return Outcome.of(Failure(f"{error}; {last}", kind=JobCrashed))
 
 
 def once_cancelled(outcome: Outcome) -> Outcome:
     """A cancelled job gets no new due time."""
-    if outcome.ending in ("postponed", "put_off"):
+    if outcome.ending in ("postponed", "put_off", "expired"):
         return CANCELLED
     if outcome.ending == "retry" and outcome.failure:
         return Outcome.of(outcome.failure._replace(retry_at=None))
@@ -76,6 +83,8 @@ def changes_for(
     waiting = states.waiting_again(job)
     if failure is None:
         return unstarted(job) if ending == "unstarted" else waiting
+    if job.expires_at and is_too_late(job, failure):
+        waiting |= {"expires_at": now}  # it must not hold its key, or make others skip
     if ending == "crashed":
         return waiting | _STARTED | {"error": failure.error, "crashes": job.crashes + 1}
     if ending == "postponed":
@@ -96,6 +105,34 @@ def changes_for(
     return changes
 
 
+def is_too_late(job: Job, failure: Failure) -> bool:
+    """Whether the job would have expired by the time of its next attempt."""
+    return (job.expires_at or math.inf) <= (failure.retry_at or -math.inf)
+
+
+def is_new_error(job: Job, outcome: Outcome) -> bool:
+    """Every engine tries a job that cannot be loaded. Only the first to fail has news."""
+    if outcome.failure is None or outcome.ending in ("postponed", "put_off"):
+        return False
+    return not (outcome.failure.unloadable and job.failed_at is not None)
+
+
+def errors_with(job: Job, error: str, exception_class: str, now: float, node: str) -> str:
+    """The job's `errors`, with one more. The job must have been read whole."""
+    entry = {"attempt": job.attempt, "failed_at": now, "node": node}
+    entry |= {"exception_class": exception_class[:255], "traceback": error}
+    length = len(error)
+    while len(text := json.dumps([entry])) > _MAX_ERROR_BYTES and length > 100:
+        length = length * 3 // 4  # an escaped character takes up to 12 bytes
+        entry["traceback"] = shortened(error, length)
+    if job.errors is None:
+        return text
+    try:
+        return json.dumps([*json.loads(job.errors or "[]")[1 - _MAX_ERRORS :], entry])
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return json.dumps([entry])
+
+
 def unstarted(job: Job) -> dict[str, Any]:
     """The changes that undo a capture. Only its token shows that there was one."""
     return states.waiting_again(job) | {"attempt": job.attempt - 1}
@@ -111,8 +148,13 @@ def show_error(job: Job, error: str) -> Edit:
     return Edit(job, _STARTED | {"error": error})
 
 
-def revive(job: Job, owner: str) -> Edit:
-    """An unloadable job arrives again, for a node that may have its code."""
+def revive(job: Job, owner: str, now: float) -> Edit:
+    """An unloadable job arrives again, for a node that may have its code.
+
+    Past its `expire_after` it would only be removed, so it stays failed until somebody retries it.
+    """
+    if job.expires_at is not None and job.expires_at <= now and job.schedule is None:
+        return Edit(job, {"state": State.FAILED})
     state = states.on_arrival(job)
     return Edit(job, {"state": state, "owner": owner if state is State.READY else None})
 
@@ -141,6 +183,7 @@ def summary(
 ) -> Finished:
     """How the job ended. `result` is JSON, or else what kept it from being encoded."""
     options, (text, problem) = readable(job.options), result
+    scheduled_at = time_in(job.id) if job.scheduled_at is None else job.scheduled_at
     fields = (
         job.id,
         outcome,
@@ -148,7 +191,7 @@ def summary(
         finished_at + keep_for(options, settings),
         job.func_name,
         job.queue,
-        job.attempt,
+        job.attempt - (outcome == "expired" and job.running),  # that capture started nothing
         settings.node_name,
         started_at,
         job.schedule,
@@ -157,11 +200,23 @@ def summary(
         problem and f"its result {problem}",
         job.owner if job.running else None,
         job.key,
+        "{}" if job.arguments is None else job.arguments,
+        scheduled_at and min(scheduled_at, started_at or finished_at),  # two clocks may differ
+        job.errors,
     )
     return tuple.__new__(Finished, fields)  # its own constructor costs twice as much
 
 
-def without_result(record: Finished) -> Finished:
-    """A job that has succeeded must not run again because the store refuses its result."""
+def smaller(record: Finished) -> list[Finished]:
+    """What to keep in place of a record that the store refuses, the best first.
+
+    A job that has succeeded must not run again for want of room.
+    """
     error = f"its result, of {len(record.result or ''):,} bytes, is larger than the store allows"
-    return record._replace(result=None, error=error)
+    without_result = record._replace(result=None, error=error) if record.result else record
+    forms = (
+        form._replace(**dict.fromkeys(dropped))  # type: ignore[arg-type]
+        for form in (record, without_result)
+        for dropped in ((), ("arguments",), ("arguments", "errors"))
+    )
+    return [*dict.fromkeys(forms)][1:]

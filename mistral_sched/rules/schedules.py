@@ -24,7 +24,7 @@ from mistral_sched.recurrence import (
     respell,
     zone_name,
 )
-from mistral_sched.rules import states
+from mistral_sched.rules import expiry, states
 
 MISSED_AFTER = 60.0
 """A tick is missed once it is this late, or once the next is due."""
@@ -133,11 +133,25 @@ def tick(job: Job, schedule: Schedule | None, now: float) -> Edit:
     due = job.run_at
     missed = now >= min(due + MISSED_AFTER, next_tick(schedule, due, due))
     dropped = schedule.paused or (missed and not schedule.catch_up)
-    runs = [] if dropped else [run_of(schedule, due)]
+    runs = [] if dropped else [run_of(schedule, due, now)]
     return Edit(job, _AFRESH | {"run_at": next_tick(schedule, now, due)}, inserts=runs)
 
 
-def run_of(schedule: Schedule, due: float, *, requested: bool = False) -> Job:
+def _latest_tick(schedule: Schedule, due: float, now: float) -> float:
+    """Of those from `due` to `now`. After a long outage there are too many to step through."""
+    latest, until = due, now
+    while latest < until and next_tick(schedule, latest, due) <= until:
+        middle = (latest + until) / 2
+        if latest < (found := next_tick(schedule, middle, due)) <= now:
+            latest = found
+        elif latest < middle < until:
+            until = middle
+        else:
+            break
+    return latest
+
+
+def run_of(schedule: Schedule, due: float, now: float, *, requested: bool = False) -> Job:
     context = None if schedule.context is None else Secret(schedule.context)
     options = schedule.options
     if requested:
@@ -158,7 +172,10 @@ def run_of(schedule: Schedule, due: float, *, requested: bool = False) -> Job:
         schedule.limit_name,
         schedule=schedule.name,
         schedule_id=schedule.id,
+        scheduled_at=now,
     )
+    if readable(options).expire_after is not None:  # one run stands for all the missed ticks
+        run.expires_at = expiry.counted_from(run, _latest_tick(schedule, due, now))
     run.state = states.on_arrival(run)
     return run
 
@@ -167,7 +184,8 @@ def with_last_run(schedule: Schedule, record: Finished, failure: str | None) -> 
     if failure or len(record.result or "") > _MAX_TEXT:
         reason = failure or "its result is too long to repeat here"
         record = record._replace(result=None, error=headline(reason)[:_MAX_TEXT])
-    return schedule._replace(last_run=json.dumps(record._replace(key=None)._asdict()))
+    brief = record._replace(key=None, arguments=None, errors=None)
+    return schedule._replace(last_run=json.dumps(brief._asdict()))
 
 
 def last_run(schedule: Schedule) -> Finished | None:

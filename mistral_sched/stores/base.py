@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from mistral_sched.clock import StoreClock
@@ -22,6 +22,8 @@ from mistral_sched.stores.sessions import Notifier, SessionLocks
 Transaction = Any
 """Whatever the store can join, such as a SQLAlchemy Session."""
 R = TypeVar("R", bound=Row)
+
+_CALLS_AT_ONCE = 1000
 
 NO_SESSIONS = "this store cannot join a transaction; leave out the session, or use a SQL store"
 NO_SCHEMAS = "the option schema works only on PostgreSQL; unset it for this store"
@@ -138,8 +140,8 @@ class Store(abc.ABC):
         both, so a call whose reply was lost can be repeated. `from_anyone` also takes ready jobs
         that wait, whoever owns them.
 
-        The jobs lack `error` and `progress`. A large call may be left `UNREAD`, with no context.
-        Their `captured_at` need only be about right.
+        The jobs lack `error`, `errors` and `progress`. A large call may be left `UNREAD`, with no
+        context. Their `captured_at` need only be about right.
         """
 
     @abc.abstractmethod
@@ -200,7 +202,7 @@ class Store(abc.ABC):
     ) -> list[Job]:
         """Those of the jobs that exist, ticks included. With `tx`, as a write in it would see them.
 
-        Unless it is `whole`, a job may lack its error, its progress, and all of its call but
+        Unless it is `whole`, a job may lack its errors, its progress, and all of its call but
         `func_name`. Its arguments are then `UNREAD`.
         """
 
@@ -222,6 +224,17 @@ class Store(abc.ABC):
         With `max_rows`, give up after passing over about so many jobs. The page may then be short,
         or empty, and still have a `next`. Following `next` finds each unchanged job exactly once.
         """
+
+    def calls(self) -> Iterator[list[Job]]:
+        """Every job but the ticks, a page at a time. Override it if that can be done faster.
+
+        A job needs only its id, state, queue, options and call, without the context. Large
+        arguments may be `UNREAD`.
+        """
+        after: Position | None = Position("", "")
+        while after:
+            jobs, after = self.find(Filter(), _CALLS_AT_ONCE, order="id", after=after)
+            yield jobs
 
     @abc.abstractmethod
     def exists(self, where: Filter, tx: Transaction = None) -> bool:

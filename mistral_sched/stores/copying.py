@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob, SchedulerError
 from mistral_sched.records import CopyReceipt, Finished, Job, LimitUsage, PausedQueue, Schedule
+from mistral_sched.rules.outcomes import smaller
 from mistral_sched.stores.base import Changes, Store
 from mistral_sched.stores.queries import Filter, Lookup, Position
 
@@ -98,18 +100,33 @@ def _copy_history(source: Store, target: Store, progress: Callable[[int], None])
         unfinished, new = {job.id for job in target.get([record.id for record in batch])}, []
         for record in batch:
             twins = target.history(Lookup(record.id), 1) if had_records else []
-            if record.id in unfinished or twins not in ([], [record]):
+            if record.id in unfinished or (twins and twins[0] not in _forms(record)):
                 raise SchedulerError(
                     f"the record of job {record.id} is missing or different in the target; "
                     "stop the users of both stores, and copy to an empty one"
                 )
             if not twins and record.expires_at > target.clock.latest():
                 new.append(record)
-        _add(lambda records: _write(target, Changes(put=[*records])), new)
+        _add(lambda records: _write_records(target, records), new)
         count += len(batch)
         progress(count)
         lookup = Lookup(before=Position(batch[-1].finished_at, batch[-1].id))
     return count
+
+
+def _forms(record: Finished) -> list[Finished]:
+    """As when a job ends, a record may lose its arguments and errors to fit. Its result stays."""
+    return [record, *(form for form in smaller(record) if form.result == record.result)]
+
+
+def _write_records(target: Store, records: Sequence[Finished]) -> None:
+    if len(records) == 1:
+        *larger, smallest = _forms(records[0])
+        for form in larger:
+            with contextlib.suppress(InvalidJob):
+                return _write(target, Changes(put=[form]))
+        records = [smallest]
+    return _write(target, Changes(put=[*records]))
 
 
 def _verify(source: Store, target: Store) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
 from typing import Literal, NamedTuple
 
@@ -15,9 +16,10 @@ _NOT_ASCII = re.compile(r"[^\0-~]")
 Stage = Literal["scheduled", "due", "blocked", "running", "failed"]
 """What operators see. A blocked job waits for its key or its limit."""
 
-Order = Literal["run_at", "failed_at", "id", "key", "limit_name"]
-"""Ties go by id. The last two are for visiting each name in one state: they give a name's jobs in
-any order, and the next page begins with the next name."""
+Order = Literal["run_at", "failed_at", "expires_at", "id", "key", "limit_name"]
+"""Ties go by id. "expires_at" leaves out the jobs that never expire. The last two are for visiting
+each name in one state: they give a name's jobs in any order, and the next page begins with the next
+name."""
 
 
 class Filter(NamedTuple):
@@ -38,6 +40,9 @@ class Filter(NamedTuple):
     due_by: float | None = None
     due_after: float | None = None
     failed_by: float | None = None
+    expired_by: float | None = None
+    unexpired_at: float | None = None
+    """It expires later than this, or never."""
     untried_by: tuple[str, ...] = ()
     """One of these nodes is not in its `tried_by`."""
     text: str | None = None
@@ -58,6 +63,7 @@ class Filter(NamedTuple):
             (self.tick, job.tick),
         )
         failed_by, tried = self.failed_by, job.tried_by or ""
+        expires_at = math.inf if job.expires_at is None else job.expires_at
         return (
             (not self.states or job.state in self.states)
             and (not self.queues or job.queue in self.queues)
@@ -65,6 +71,8 @@ class Filter(NamedTuple):
             and (self.due_by is None or job.run_at <= self.due_by)
             and (self.due_after is None or job.run_at > self.due_after)
             and (failed_by is None or (job.failed_at is not None and job.failed_at <= failed_by))
+            and (self.expired_by is None or expires_at <= self.expired_by)
+            and (self.unexpired_at is None or expires_at > self.unexpired_at)
             and (not self.untried_by or any(node not in tried for node in self.untried_by))
             and (not self.text or _mentions(job, self.text))
         )

@@ -33,6 +33,8 @@ class Hint(enum.Enum):
     """A running job was cancelled."""
     HELD = "held"
     """A job with a limit is held until it is due, which is soon."""
+    EXPIRING = "expiring"
+    """A job that waits will expire soon."""
     ENDED = "ended"
     """A job has left a record."""
     FAILED = "failed"

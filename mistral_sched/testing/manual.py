@@ -28,6 +28,9 @@ from mistral_sched.stores.queries import Filter
 
 if TYPE_CHECKING:
     import sqlalchemy
+    from typing_extensions import Unpack
+
+    from mistral_sched.config.keywords import Keywords
 
 _OWNER = "manual"  # never registered, so whatever it owns can be adopted again
 _TIES = 20
@@ -67,11 +70,11 @@ class ManualScheduler(Scheduler):
         session_provider: Callable[[], Any] | None = None,
         context: JobContext | None = None,
         listeners: Iterable[Listener] = (),
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
             raise ConfigError("now must be a datetime with a time zone")
-        settings = load_settings(**options | {"executor": None, "queue_executors": None})
+        settings = load_settings(None, **{**options, "executor": None, "queue_executors": None})
         settings = settings.for_application(calling_package())
         self._directory = None
         if connection is None:
@@ -119,6 +122,8 @@ class ManualScheduler(Scheduler):
 
     def _next_due(self) -> Timer | None:
         queues = sorted(self._queues - {paused.name for paused in self.store.read(PausedQueue)})
+        while self._manual.expirer.expire_some(self._clock.now)[1]:
+            pass
         self._manual.releaser.release_due(queues)
         due, take, until_now = [], self.store.take, Unowned(0, self._clock.now)
         for queue in queues:
@@ -149,6 +154,7 @@ class ManualScheduler(Scheduler):
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        self._manual.recorder.finish()
         if self._directory is not None:
             self._directory.cleanup()
 

@@ -10,7 +10,7 @@ import pytest
 
 from mistral_sched import SchedulerJob, create_scheduler
 from mistral_sched.cli import build_parser, main
-from mistral_sched.cli.submit import job_from_flags, read_jobs
+from mistral_sched.cli.submit import fields_from_flags, read_jobs
 from mistral_sched.job import Limit, Retry
 from tests.cli.test_main import client, shell, start_blocked_job  # noqa: F401
 from tests.support.shell import read_until
@@ -58,8 +58,10 @@ def test_flags_and_lines_describe_the_same_job(tmp_path):
 
     at = datetime(2100, 1, 1, tzinfo=timezone.utc)
     wanted = SchedulerJob(**fields, run_at=at, retry=Retry(**retry), limit=Limit(**limit))
-    assert job_from_flags(build_parser().parse_args(shlex.split(flags))) == wanted
-    read = read_jobs(str(path), SchedulerJob(run_after=5), max_job_size=10_000)
+    assert (
+        SchedulerJob(**fields_from_flags(build_parser().parse_args(shlex.split(flags)))) == wanted
+    )
+    read = read_jobs(str(path), {"run_after": 5}, max_job_size=10_000)
     assert list(read.values()) == [wanted]
 
 

@@ -87,7 +87,7 @@ def test_the_legacy_scheduler_logs_it_too(cluster, caplog):
 
 @pytest.mark.parametrize("executor", ["local", "asyncio"])
 def test_the_jobs_frames_are_freed_without_a_collection(cluster, monkeypatch, executor):
-    monkeypatch.setattr("mistral_sched.engine.recorder.LOG.disabled", True)  # pytest keeps records
+    monkeypatch.setattr("mistral_sched.engine.failures.LOG.disabled", True)  # pytest keeps records
     scheduler = cluster.scheduler(executor=executor)
     scheduler.start()
     gc.disable()

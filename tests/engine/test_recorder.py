@@ -49,7 +49,9 @@ def test_a_mixed_batch_is_one_write(start_engine, monkeypatch):
     )
     store, sizes = engine.scheduler.store, []
     change = store.change
-    monkeypatch.setattr(store, "change", lambda edits: sizes.append(len(edits)) or change(edits))
+    monkeypatch.setattr(
+        store, "change", lambda edits, *_, **__: sizes.append(len(edits)) or change(edits)
+    )
 
     engine.record()
 
@@ -78,7 +80,7 @@ def test_a_failure_whose_reply_was_lost_is_counted_and_logged_once(
     store = engine.scheduler.store
     change = store.change
 
-    def lose_the_reply(edits):
+    def lose_the_reply(edits, *_, **__):
         change(edits)
         raise StoreUnavailable("no reply")
 
@@ -126,7 +128,7 @@ def test_a_schedule_whose_run_the_store_refuses_shows_why(start_engine, monkeypa
     store = engine.scheduler.store
     change = store.change
 
-    def refuse_inserts(edits):
+    def refuse_inserts(edits, *_, **__):
         if any(edit.inserts for edit in edits):
             raise InvalidJob("too large")
         return change(edits)

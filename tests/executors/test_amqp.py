@@ -230,6 +230,17 @@ def start_unless_killed(cluster):
         return cluster.engines[-1]
 
 
+def test_a_job_expires_while_its_message_waits_for_a_worker(cluster, journal):
+    cluster.start().schedule(cluster.job("late").options(expire_after=0.5, keep=60))
+    wait_until(cluster.client.history)
+    cluster.start(role="worker")
+    cluster.client.schedule(cluster.job("next"))
+    cluster.drain()
+
+    assert journal.counts("start") == {"next": 1}
+    assert [record.outcome for record in cluster.client.history()] == ["expired"]
+
+
 def test_missing_code_is_tried_again_only_when_the_workers_change(cluster, journal):
     engine, old = cluster.start(), cluster.start(role="worker", allowed_modules="os")
     engine.schedule(cluster.job("new"))

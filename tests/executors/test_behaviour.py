@@ -77,7 +77,8 @@ def make(request, url, scheduler_type, journal, way, loop):  # noqa: F811
     made = []
 
     def make(connection=url, **given):
-        options = harness._OPTIONS | {"fixed_delay": harness.HOUR, "listeners": listeners} | given
+        options = harness._OPTIONS | {"fixed_delay": harness.HOUR} | given
+        options["listeners"] = [*listeners, *given.get("listeners", ())]
         options["in_memory_tasks"] = given.get("in_memory_workers")
         if way == "async-interface":
             made.append(Blocking(create_async_scheduler(connection, **options), loop))

@@ -109,6 +109,12 @@ def test_a_child_that_is_killed_or_terminated_loses_no_job(cluster, site, journa
     assert engine.list_jobs() == []
 
 
+def test_an_import_that_fails_stops_a_worker(cluster, site, capfd):
+    cluster.options |= {"imports": "no_such_module"}
+    assert site.worker("--concurrency=1").wait(PATIENCE) != 0
+    assert "importing no_such_module raised" in capfd.readouterr().err
+
+
 def test_the_engine_command_sends_to_an_app_on_redis(cluster, journal, tmp_path):
     cluster.options["broker_prefix"] = "on-redis"
     (tmp_path / "sched.conf").write_text(

@@ -190,6 +190,8 @@ def test_a_loss_that_two_engines_see_is_counted_once(api, site, captured):
 
     [stored] = engine.scheduler.store.get([job.id])
     assert (stored.attempt, stored.crashes, stored.running) == (1, 1, False)
+    [error] = engine.scheduler.get(job.id).errors
+    assert (error.attempt, error.node, "JobCrashed" in error.exception_class) == (1, name, True)
     site.run_until(lambda: any(pod.endswith("-2") for pod in api.pods))
 
 

@@ -75,6 +75,19 @@ def test_a_downgrade_names_what_would_be_lost(url, db):
     assert (layout(url), contents(url)) == before
 
 
+def test_0002_takes_no_job_that_expires_and_no_record_of_one(url, db):
+    engine = ManualEngine(url, clock := ManualClock(0))
+    job = SchedulerJob(func_name="a.b", queue="idle", keep=1e9, expire_after=1)
+    expired, waiting = engine.scheduler.schedule_many([job, job.options(run_after=60)])
+    clock.sleep(2)
+    engine.turn()
+    engine.stop()
+
+    error = db("downgrade")[2]
+
+    assert f"expired job {expired.id}, job {waiting.id} (option expire_after)" in error
+
+
 def test_0002_takes_no_typed_value_of_this_version_and_no_erased_context(url, db):
     engine = ManualEngine(url, ManualClock(0))
     scheduler, job = engine.scheduler, SchedulerJob.call(next_day, date(2030, 1, 2))

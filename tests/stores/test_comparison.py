@@ -84,6 +84,8 @@ FILTER_FIELDS = {
     "due_by": seconds,
     "due_after": seconds,
     "failed_by": seconds,
+    "expired_by": seconds,
+    "unexpired_at": seconds,
     "untried_by": some(numbers, 2),
     "text": st.sampled_from(("LONG", "é", "0%", "_", "make().app", "A/B", "no such")),
 }
@@ -167,7 +169,13 @@ class Comparison:
 
     def filter(self, fields):
         fields = dict(fields)
-        for name in fields.keys() & {"due_by", "due_after", "failed_by"}:
+        for name in fields.keys() & {
+            "due_by",
+            "due_after",
+            "failed_by",
+            "expired_by",
+            "unexpired_at",
+        }:
             fields[name] = self.at(fields[name])
         if "owner" in fields:
             fields["owner"] = self.node(fields["owner"]).id
@@ -194,6 +202,8 @@ class Comparison:
             job.serial = job.key is not None and pick(True, False)
             job.options, job.progress = pick(None, '{"keep":1.0}'), pick(None, None, *TEXTS)
             job.cancelled = pick(True, *[False] * 5)
+            job.expires_at = pick(None, None, self.at(random.randint(-8, 40) / 4))
+            job.scheduled_at, job.errors = pick(None, self.at(-9)), pick(None, None, *TEXTS)
         states += [State.HELD_NEW] * bool(job.key) + [State.HELD_KEY] * 2 * job.serial
         states += [State.HELD_UNTIL_DUE, State.HELD_LIMIT] * 2 * bool(job.limit_name)
         job.state = pick(*states)
@@ -213,6 +223,7 @@ class Comparison:
             *(job.id, "done", self.at(random.choice((0, -1)))),
             *(self.at(random.choice((0, 2, 60))), job.func_name, job.queue, 1, "host"),
         )
+        record = record._replace(arguments=job.arguments, errors=job.errors, scheduled_at=1.5)
         return record._replace(key=job.key, recurring=job.schedule, result=random.choice(TEXTS))
 
     def new_edit(self, job, random):
@@ -451,6 +462,17 @@ class Comparison:
         where, after = self.filter(fields), Position(self.at(offset), self.job_ids([pick])[0])
         self.same(lambda store: store.find(where, 3, after=after, reverse=reverse, whole=True))
 
+    @rule()
+    def calls(self):
+        def read(store, calls):
+            jobs = by_id(job for page in calls(store) for job in page)
+            whole = {job.id: job for job in store.get([job.id for job in jobs], whole=True)}
+            calls = (whole[job.id] if job.arguments == UNREAD else job for job in jobs)
+            return [(j.id, j.state, j.queue, j.options, j.call[:4]) for j in calls]
+
+        found = self.same(lambda store: read(store, type(store).calls), "calls")
+        assert found == self.same(lambda store: read(store, Store.calls))
+
     @rule(each=st.lists(filters, min_size=3, max_size=3))
     def exists(self, each):
         for where in map(self.filter, each):
@@ -615,7 +637,7 @@ def by_key(rows):
 
 def brief(jobs):
     """Without what a job that is not whole may lack."""
-    lacking = dict.fromkeys(("error", "progress", *Call._fields[1:]))
+    lacking = dict.fromkeys(("error", "errors", "progress", *Call._fields[1:]))
     return [job.changed(lacking) for job in jobs]
 
 
@@ -627,7 +649,11 @@ def totals(counts):
     return {group: (len(each), min(each)) for group, each in times.items()}
 
 
-METHODS = {*Store.__abstractmethods__, *(f"view_{name}" for name in View.__abstractmethods__)}
+METHODS = {
+    *Store.__abstractmethods__,
+    "calls",
+    *(f"view_{name}" for name in View.__abstractmethods__),
+}
 
 
 def test_no_method_or_field_is_left_out():

@@ -1,6 +1,7 @@
 """`mistral-sched db copy`."""
 
 import contextlib
+from datetime import datetime, timezone
 
 import pytest
 
@@ -234,3 +235,15 @@ def test_what_would_lose_or_repeat_a_job_is_refused(source, url, copy):
 
     large = client.schedule(job("x" * 2_000_000))
     assert f"cannot hold job {large.id}" in copy(source, url)[1]
+
+
+@pytest.mark.stores("etcd")
+def test_a_record_that_is_too_large_loses_only_its_arguments(source, url, copy):
+    with ManualScheduler(source, now=datetime.now(timezone.utc)) as scheduler:
+        scheduler.schedule_many([job(text, 0, keep=3600) for text in ("x" * 2_000_000, "y")])
+        scheduler.run_due()
+
+    assert [copy(source, url)[0] for _ in range(2)] == [0, 0]
+
+    records = sorted(create_scheduler(url).history(), key=lambda record: record.id)
+    assert [record.func_args for record in records] == [None, {"value": "y"}]

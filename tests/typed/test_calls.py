@@ -121,7 +121,7 @@ def test_a_wrong_call_is_refused(function, args, kwargs, reason):
 
 
 def test_an_unknown_option_is_refused():
-    with pytest.raises(InvalidJob, match="no option delay; use run_after"):
+    with pytest.raises(InvalidJob, match=r"no option delay; use .*run_after"):
         SchedulerJob.call(target, ID).options(delay=1)
 
 

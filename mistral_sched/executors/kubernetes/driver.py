@@ -14,7 +14,7 @@ from typing import Any
 
 from mistral_sched.engine.drivers import Driver, Executor
 from mistral_sched.engine.queue import Queue
-from mistral_sched.errors import ConfigError
+from mistral_sched.errors import ConfigError, JobCrashed
 from mistral_sched.executors.in_flight import InFlight, no_longer_waiting
 from mistral_sched.executors.kubernetes.api import Api, ApiError, Retries
 from mistral_sched.executors.kubernetes.keeper import Keeper
@@ -241,4 +241,4 @@ class PodExecutor(Executor):
         most = self._engine.settings.max_deliveries
         reasons = [job.error for job in self._store.get([job_id], whole=True) if job.error]
         reasons.append(f"it has had its last delivery (max_deliveries is {most})")
-        self.queue.fail([job_id], Failure("; ".join(reasons), started=False))
+        self.queue.fail([job_id], Failure("; ".join(reasons), started=False, kind=JobCrashed))

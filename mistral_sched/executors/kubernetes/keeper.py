@@ -9,7 +9,9 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from mistral_sched.calls.encoding import storable
+from mistral_sched.calls.exceptions import class_name
 from mistral_sched.engine.engine import Engine
+from mistral_sched.errors import JobCrashed
 from mistral_sched.executors.kubernetes import DECLINED, FAILED, NO_JOB
 from mistral_sched.executors.kubernetes.api import Api, ApiError, Retries
 from mistral_sched.executors.kubernetes.listing import Listing
@@ -168,7 +170,9 @@ class Keeper:
         """Return whether Kubernetes kept the pod from a job that still waits."""
         job, fate, now = self._job_of(pod, whole=True), _fate_of(pod), self._clock.latest()
         jobs = [job] if job else []
-        edits = change_jobs(self._store, jobs, lambda job: _after_end(job, pod, fate, now))
+        edits = change_jobs(
+            self._store, jobs, lambda job: _after_end(job, pod, fate, now), whole=True
+        )
         if edits or pod.exit_code not in (0, FAILED, DECLINED):
             self._store.remove_node(pod.uid)
         return bool(edits) and self._follow_up(edits[0], pod, fate)
@@ -217,7 +221,8 @@ class Keeper:
                 fate = f"did not start within start_timeout ({timeout:g} s): {self._why(pod)}"
             else:
                 return False
-            edit = _after_no_start(job, pod, fate)
+            job.errors = (self._job_of(pod, whole=True) or job).errors
+            edit = _after_no_start(job, pod, fate, now)
             if recorded := bool(self._store.change([edit])):  # if not, the pod may have captured it
                 state.written_off = self._follow_up(edit, pod, fate)
             return recorded
@@ -279,27 +284,30 @@ def _after_end(job: Job, pod: Pod, fate: str, now: float) -> Edit | None:
     """
     reason = f"its pod {pod.name} {fate}"
     if job.running:
-        return _lose_delivery(job, pod, reason) if job.owner == pod.uid else None
+        return _lose_delivery(job, pod, reason, now) if job.owner == pod.uid else None
     if pod.exit_code in (FAILED, DECLINED) or pod.name in (job.error or ""):
         return None
     if _waits_for(pod, job, now):
         if pod.last_log_line and not pod.hindered:  # it was logged by us, and not by the job
             fate = f"{fate}; {pod.last_log_line}"
-        return _after_no_start(job, pod, fate)
+        return _after_no_start(job, pod, fate, now)
     if job.attempt == pod.delivery and job.state in NOT_FAILED:  # the crash is counted already
         return outcomes.show_error(job, storable(reason))
     return None
 
 
-def _after_no_start(job: Job, pod: Pod, fate: str) -> Edit:
+def _after_no_start(job: Job, pod: Pod, fate: str, now: float) -> Edit:
     if not pod.hindered:
-        return _lose_delivery(job, pod, f"its pod {pod.name} {fate}")
+        return _lose_delivery(job, pod, f"its pod {pod.name} {fate}", now)
     # Nothing is counted, so the job's next pod will have the same name.
     return outcomes.show_error(job, storable(f"its pod never ran it, and {fate}"))
 
 
-def _lose_delivery(job: Job, pod: Pod, reason: str) -> Edit:
+def _lose_delivery(job: Job, pod: Pod, reason: str, now: float) -> Edit:
     """Raising the token and the attempt keeps out a pod that is only late."""
     crash = outcomes.changes_for(job, outcomes.Outcome("crashed", Failure(storable(reason))), 0)
     attempt = max(job.attempt, pod.delivery)
-    return Edit(job, crash | {"token": job.token + 1, "attempt": attempt, "owner": None})
+    crash |= {"token": job.token + 1, "attempt": attempt, "owner": None}
+    kind = class_name(JobCrashed)
+    crash["errors"] = outcomes.errors_with(job.changed(crash), crash["error"], kind, now, pod.name)
+    return Edit(job, crash)

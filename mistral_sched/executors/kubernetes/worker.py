@@ -25,6 +25,7 @@ _TERMINATED = 143
 _EXIT_CODES = {
     "done": 0,
     "cancelled": 0,
+    "expired": 0,
     "crashed": _TERMINATED,
     "failed": FAILED,
     "retry": FAILED,
@@ -78,7 +79,9 @@ class PodWorker:
             intake.run_here(attempt)
             return _EXIT_CODES.get(attempt.outcome.ending, DECLINED)
         except _NoSuchJob:
-            LOG.error("There is no job %s: it is cancelled, or this is another store", job_id)
+            LOG.error(
+                "There is no job %s: it is cancelled or expired, or this is another store", job_id
+            )
             return NO_JOB
         finally:
             self._ending.acquire()

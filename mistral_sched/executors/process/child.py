@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from mistral_sched.calls.loading import ImportFailed
 from mistral_sched.engine.attempt import Attempt, Crashed
 from mistral_sched.engine.engine import Engine
 from mistral_sched.errors import ConfigError
@@ -93,6 +94,8 @@ class Child(ForkAware):
             answer = self._wait_for_answer(_START_WITHIN)
             if not isinstance(answer, messages.Ready):
                 raise ConfigError(f"a child process {self._fate()} as it started; see its stderr")
+            if answer.raised_on_import:
+                raise ImportFailed(answer.error) from answer.raised_on_import.unpack()
             if answer.error:
                 raise ConfigError(answer.error)
             self._ready = True
@@ -115,7 +118,7 @@ class Child(ForkAware):
         attempt.result, attempt.told_to_stop = ended.result, ended.told_to_stop
         attempt.conflicted, attempt.left_open = ended.conflicted, ended.left_open
         if ended.failure and ended.exception:
-            attempt.exception = ended.exception.unpack(ended.failure.error)
+            attempt.exception = ended.exception.unpack()
         # The job may have ended before it heard of its timeout, and so not have looked.
         if ended.left_running or (attempt.timed_out and ended.left_running is None):
             self._kill(family.KILL_WITH_LAST_ATTEMPT)
@@ -143,8 +146,8 @@ class Child(ForkAware):
                 self._send(messages.Stop(attempt.timed_out))
                 self._on_stop()
             elif time.monotonic() >= kill_at:
-                LOG.warning(
-                    "Job %s has not stopped within kill_grace, and is killed", attempt.job.id
+                self._engine.throttle.warn(
+                    LOG, "Job %s has not stopped within kill_grace, and is killed", attempt.job.id
                 )
                 return None
 

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 
 from mistral_sched.executors.process.messages import Logged, LogSetUp
 
+_WRAPPER = "whatever has wrapped callHandlers"
+
 
 def describe() -> LogSetUp:
     known = logging.root.manager.loggerDict.copy().values()
@@ -31,6 +33,8 @@ def forward(engines: LogSetUp, send: Callable[[Logged], None]) -> None:
 
     def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
         handled = _call_handlers(logger, record, but=engines.handlers)
+        if logging.Logger.callHandlers is not call_handlers:  # as by Sentry, which has had it now
+            handled.add(_WRAPPER)
         try:
             fields = {name: _plain(value) for name, value in vars(prepare(record)).items()}
         except Exception:

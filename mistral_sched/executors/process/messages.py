@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
 import pickle
 import socket
 import struct
-import sys
 import threading
 from typing import Any, NamedTuple
 
 from mistral_sched.calls.encoding import Encoded
+from mistral_sched.calls.exceptions import PackedException
 from mistral_sched.config.settings import Settings
 from mistral_sched.records import Failure, Job
 
 _LENGTH = struct.Struct("!Q")
-_MAX_EXCEPTION = 65536
 
 
 class LogSetUp(NamedTuple):
@@ -40,6 +37,7 @@ class SetUp(NamedTuple):
 
 class Ready(NamedTuple):
     error: str | None = None
+    raised_on_import: PackedException | None = None
 
 
 class Start(NamedTuple):
@@ -72,50 +70,6 @@ class Logged(NamedTuple):
     record: dict[str, Any]
     handled: set[str]
     """The handlers that have had it in the child."""
-
-
-class PackedException(NamedTuple):
-    """What a job raised in a child, on its way to the engine's log and listeners."""
-
-    module: str
-    name: str
-    text: str
-    pickled: bytes
-
-    @classmethod
-    def of(cls, error: BaseException) -> PackedException:
-        text, pickled = "", b""
-        with contextlib.suppress(Exception):
-            text = str(error)[:_MAX_EXCEPTION]
-            pickled = pickle.dumps(error)
-        module = str(type(error).__module__).replace("__mp_main__", "__main__")
-        small = len(pickled) < _MAX_EXCEPTION
-        return cls(module, type(error).__name__, text, pickled if small else b"")
-
-    def unpack(self, traceback: str) -> BaseException:
-        """A copy of the exception, or else a stand-in with the same name and text."""
-        cause = ChildTraceback(f"\n{traceback}")
-        with contextlib.suppress(Exception):
-            copy = _Unpickler(io.BytesIO(self.pickled)).load()
-            if isinstance(copy, BaseException) and str(copy) == self.text:
-                copy.__cause__ = cause
-                return copy
-        error: Exception = type(self.name, (Exception,), {"__module__": self.module})(self.text)
-        error.__cause__ = cause
-        return error
-
-
-class ChildTraceback(Exception):
-    """Frames cannot leave a process. This is the exception's cause, and holds them as text."""
-
-
-class _Unpickler(pickle.Unpickler):
-    """Imports nothing, because a job's modules may be what the engine is kept safe from."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module not in sys.modules:
-            raise pickle.UnpicklingError(module)
-        return super().find_class(module, name)
 
 
 class Ended(NamedTuple):

@@ -7,6 +7,7 @@
     urgent/<folder>/<queue>/<owner>/<rank>/<entry> ready jobs with a priority
     limit/<folder>/<name>/<queue>/<rank>/<entry>   jobs with a limit
     key/<folder>/<key>/<entry>                     jobs with a key
+    expiring/<folder>/<entry>                      jobs that expire, by when
     turn/<key>/<entry>                             the serial job whose turn it is
     cancelled/<entry>                              cancelled jobs
     failed/<entry>                                 jobs by when they failed
@@ -63,7 +64,7 @@ TABLES: dict[type[Any], str] = {
     records.CopyReceipt: "copies",
     records.Identity: "identity",
 }
-MAY_BE_LONG = ("arguments", "serializers", "context", "error", "progress")
+MAY_BE_LONG = ("arguments", "serializers", "context", "error", "progress", "errors")
 LONG = 512
 """A field with more characters has a key of its own, where its JSON need not be escaped."""
 
@@ -189,9 +190,9 @@ class Layout:
         self.failed = f"{root}failed/"
         self.nodes = f"{root}node/"
         self.hints = f"{root}hint/"
-        self.due, self.ticks, self.urgent, self.limited, self.keyed = (
+        self.due, self.ticks, self.urgent, self.limited, self.keyed, self.expiring_jobs = (
             {folder: f"{root}{index}/{folder}/" for folder in STATES}
-            for index in ("due", "tick", "urgent", "limit", "key")
+            for index in ("due", "tick", "urgent", "limit", "key", "expiring")
         )
         self.tables = {kind: f"{root}{name}/" for kind, name in TABLES.items()}
         self.expiring = {
@@ -224,6 +225,8 @@ class Layout:
             keys.append(self.keyed[folder] + segment(job.key) + name)
             if job.serial and job.state in PAST_KEY:
                 keys.append(self.turns + segment(job.key) + name)
+        if job.expires_at is not None:
+            keys.append(self.expiring_jobs[folder] + entry(job.expires_at, job.id))
         if job.cancelled:
             keys.append(self.cancelled + name)
         if job.failed_at is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mistral_sched.clock import StoreClock
-from mistral_sched.records import Edit, Job, Node, PausedQueue, Roster, State, Timer
+from mistral_sched.records import NOT_FAILED, Edit, Job, Node, PausedQueue, Roster, State, Timer
 from mistral_sched.stores.base import Overdue, Unowned, Urgent
 from mistral_sched.stores.etcd import layout, migrating, ops
 from mistral_sched.stores.etcd.layout import FOLDERS, NOBODY, READY, RUNNING
@@ -98,7 +98,8 @@ class Owners:
 
         vacant = self._vacancies(snapshot, queues)
         spans = [Span.under(due[FOLDERS[state]]) for state in _HELD]
-        spans += due_soon(vacant.prefixes(due, queues))
+        expiring = due_soon([self._keys.expiring_jobs[FOLDERS[state]] for state in NOT_FAILED])
+        spans += expiring + due_soon(vacant.prefixes(due, queues))
         reads = [ops.scan(Span.under(self._keys.tables[PausedQueue]))]
         pauses, *pages = map(ops.items, snapshot.read(reads + [ops.scan(s, 1) for s in spans]))
         held = {state: page[0].key for state, page in zip(_HELD, pages, strict=False) if page}
@@ -107,7 +108,9 @@ class Owners:
             if not any(snapshot.scan(due_soon(runs), 1)):
                 del held[State.HELD_UNTIL_DUE]
         paused = dict(layout.load_row(PausedQueue, item) for item in pauses)
-        return Roster(now, vacant.nodes, any(pages[len(_HELD) :]), frozenset(held), paused)
+        found = pages[len(_HELD) :]
+        expires, unowned = any(found[: len(expiring)]), any(found[len(expiring) :])
+        return Roster(now, vacant.nodes, unowned, frozenset(held), paused, expiring=expires)
 
     def _vacancies(self, snapshot: Snapshot, queues: Sequence[str]) -> Vacancies:
         """The dead are found in the gaps between the runs of those who were alive of late."""

@@ -208,6 +208,11 @@ def _spans(
     elif order == "failed_at":
         until = math.inf if where.failed_by is None else where.failed_by
         spans = {keys.failed: layout.between(keys.failed, -math.inf, until)}
+    elif order == "expires_at":
+        since = -math.inf if where.unexpired_at is None else where.unexpired_at
+        until = math.inf if where.expired_by is None else where.expired_by
+        runs = (keys.expiring_jobs[folder] for folder in layout.folders_for(where))
+        spans = {run: layout.between(run, since, until) for run in runs}
     elif order == "id":
         spans = {keys.jobs: Span.under(keys.jobs)}
     else:

@@ -76,7 +76,7 @@ class Snapshot:
     def stored(self, ids: Iterable[str]) -> list[Stored]:
         """In the order given, without those that are gone."""
         items = self.items([ops.get(self.keys.jobs + job_id) for job_id in ids])
-        return list(_loaded(items, layout.load_job))
+        return list(loaded(items, layout.load_job))
 
     def whole(
         self, jobs: Sequence[Stored], fields: Sequence[str] = MAY_BE_LONG, budget: float = math.inf
@@ -108,7 +108,7 @@ class Snapshot:
         long = {item.key: item for item in items if not item.key.endswith("/")}
         rows: list[R] = []
         load: Callable[[Item], Any] = functools.partial(layout.load_row, kind)
-        for row in _loaded((item for item in items if item.key not in long), load):
+        for row in loaded((item for item in items if item.key not in long), load):
             arguments = long and long.get(f"{self.keys.row(kind, row[0])}arguments")
             rows.append(row._replace(arguments=arguments.text) if arguments else row)
         return rows
@@ -120,7 +120,7 @@ def gaps_in(root: str, known: Collection[str]) -> list[Span]:
     return list(map(Span, starts, [*skipped, root + END]))
 
 
-def _loaded(items: Iterable[Item], load: Callable[[Item], T]) -> Iterator[T]:
+def loaded(items: Iterable[Item], load: Callable[[Item], T]) -> Iterator[T]:
     for item in items:
         try:
             yield load(item)

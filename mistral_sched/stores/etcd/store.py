@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from urllib.parse import unquote
 
 from mistral_sched.batches import batched
@@ -44,7 +45,7 @@ from mistral_sched.stores.etcd.layout import MAY_BE_LONG, READY, RUNNING
 from mistral_sched.stores.etcd.notifier import EtcdNotifier
 from mistral_sched.stores.etcd.ops import END, Span
 from mistral_sched.stores.etcd.owners import Owners
-from mistral_sched.stores.etcd.snapshot import Snapshot
+from mistral_sched.stores.etcd.snapshot import Snapshot, loaded
 from mistral_sched.stores.etcd.table import Table, Txn
 from mistral_sched.stores.etcd.view import EtcdView
 from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
@@ -52,6 +53,7 @@ from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page,
 _CAPTURE_BYTES = 2**22
 _ROOM_TO_RUN = 32 * 1024  # bytes beside a schedule's arguments: for a run's fields, or its last run
 _PURGE_STEP = 100
+_CALLS_AT_ONCE = 5000
 
 
 class EtcdStore(Store):
@@ -97,7 +99,7 @@ class EtcdStore(Store):
         captured = self._table.change(ids, rule)
         jobs = self._table.read(lambda view: view.whole(captured, Call._fields, _CAPTURE_BYTES))
         for job in jobs:
-            job.error = job.progress = None
+            job.error = job.errors = job.progress = None
         return jobs
 
     def renew(self, jobs: Sequence[Job]) -> dict[str, bool]:
@@ -217,6 +219,12 @@ class EtcdStore(Store):
 
         return self._table.read(look)
 
+    def calls(self) -> Iterator[list[Job]]:
+        span: Span | None = Span.under(self._keys.jobs)
+        while span:
+            jobs, span = self._table.read(functools.partial(_calls_in, span))
+            yield jobs
+
     def exists(self, where: Filter, tx: Transaction = None) -> bool:
         return self._table.read(lambda snapshot: search.exists(snapshot, where))
 
@@ -262,6 +270,14 @@ class EtcdStore(Store):
     def close(self) -> None:
         self.notifier.close()
         self._client.close()
+
+
+def _calls_in(span: Span, snapshot: Snapshot) -> tuple[list[Job], Span | None]:
+    """The first jobs, and what is left of the span."""
+    items = snapshot.items([ops.scan(span, _CALLS_AT_ONCE)])
+    jobs = [stored for stored in loaded(items, layout.load_job) if not stored.job.tick]
+    whole = snapshot.whole(jobs, Call._fields, _CAPTURE_BYTES)
+    return whole, span.after(items[-1].key) if items else None
 
 
 def _has_expired(row: Row | Finished, now: float) -> bool:

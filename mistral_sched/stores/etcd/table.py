@@ -37,6 +37,7 @@ class Txn:
         """None deletes the key."""
         self.jobs: dict[str, Stored] = {}
         """Those that it inserts or changes, as they will be."""
+        self.has_record = False
 
     def insert(self, job: Job) -> None:
         if "/" in job.id or not (job.id.isascii() and job.id.isprintable()):
@@ -56,6 +57,7 @@ class Txn:
             self._put_job(old, edit.changes, entries)
         if edit.record:
             self.put(edit.record)
+            self.has_record = True
         for new in edit.inserts:
             self.insert(new)
 
@@ -145,6 +147,9 @@ class Table:
             # Only a value that was just read can show that there is nothing to do.
             if unknown := [job_id for job_id in pending if job_id not in plans]:
                 plans |= self._plan(self.read(lambda view: view.stored(unknown)), rule)
+            for txn, _ in plans.values():
+                if txn.has_record:  # refuse it before any other is made
+                    self._check_size(txn)
             made = self.commit_each(txn for txn, _ in plans.values())
             pending = []
             for (txn, old), succeeded in zip(plans.values(), made, strict=True):

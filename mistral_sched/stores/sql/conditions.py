@@ -125,7 +125,7 @@ class Shape(NamedTuple):
                 params["text"] = _escape(value)
                 params |= {f"spelling_{n}": _escape(s) for n, s in enumerate(spellings(value))}
             elif name != "text":
-                params[name] = finite(value) if name == "failed_by" else value
+                params[name] = value if isinstance(value, str) else finite(value)
         return cls(where.states, tuple(flags), tuple(params)), params
 
     def each(self, name: str) -> list[Expression]:
@@ -143,6 +143,8 @@ class Shape(NamedTuple):
             found.append(source.due <= due_time(source, "due_by"))
         if "due_after" in self.given:
             found.append(source.due > due_time(source, "due_after"))
+        if "expired_by" in self.given:
+            found.append(source.columns["expires_at"] <= seconds("expired_by"))
         if ("tick", False) in self.flags:  # no index has it, but it passes over few jobs
             found.append(~source.columns["tick"])
         return found
@@ -161,10 +163,13 @@ class Shape(NamedTuple):
         for name in ("func_name", "limit_name"):
             if name in self.given:
                 found.append(dialect.same_text(column[name], text(name)))
-        if "owner" in self.given:
-            found.append(column["owner"] == text("owner"))
-        if "failed_by" in self.given:
-            found.append(column["failed_at"] <= seconds("failed_by"))
+        expires_at = column["expires_at"]
+        comparisons = {
+            "owner": column["owner"] == text("owner"),
+            "failed_by": column["failed_at"] <= seconds("failed_by"),
+            "unexpired_at": expires_at.is_(None) | (expires_at > seconds("unexpired_at")),
+        }
+        found += [comparisons[name] for name in comparisons if name in self.given]
         if node_ids := self.each("untried_by"):
             tried = sa.func.coalesce(column["tried_by"], "", type_=sa.Text)
             found.append(sa.or_(*(~tried.contains(node_id) for node_id in node_ids)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.records import Node, Roster, State
+from mistral_sched.records import NOT_FAILED, Node, Roster, State
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, force_index
@@ -46,10 +46,19 @@ class Nodes:
             )
             for state in _HELD
         )
+        expiring = when.any_row(
+            jobs,
+            jobs.c["state", "expires_at"],
+            when.in_states(NOT_FAILED),
+            jobs.c.expires_at <= db.now + when.seconds("soon"),
+            when.WAITING,
+            index="scheduled_jobs_expires",
+        )
         findings = (
             db.now,
             sa.select(maybe).scalar_subquery(),
             sa.select(queues.c.name).exists(),
+            expiring,
             *held,
             *extra_columns,
             db.dialect.elapsed(),
@@ -87,13 +96,13 @@ class Nodes:
 
         def beat(conn: Connection) -> tuple[Roster, Sequence[Any]]:
             rows = self._heartbeat(conn, given)
-            now, unowned, any_paused, *rest, took = rows[0][len(_LISTED) :]
+            now, unowned, any_paused, expiring, *rest, took = rows[0][len(_LISTED) :]
             now = float(now)  # PostgreSQL hands back the time of a given clock as a Decimal
             self._db.clock.observe(now, conn.asked_at)
             members = sorted(_node(row[: len(_LISTED)]) for row in rows if row[0] is not None)
             held = frozenset(state for state, found in zip(_HELD, rest, strict=False) if found)
             paused = {row[0]: row[1] for row in conn.tuples(queues.select())} if any_paused else {}
-            roster = Roster(now, members, bool(unowned), held, paused, took)
+            roster = Roster(now, members, bool(unowned), held, paused, took, bool(expiring))
             return roster, rest[len(_HELD) :]
 
         return self._db.for_engine(beat)

@@ -7,6 +7,7 @@ start of each. All sources are read in one statement, so a job that moves is see
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -36,13 +37,23 @@ from mistral_sched.stores.sql.dialects.base import (
     force_index,
 )
 from mistral_sched.stores.sql.pool import AnyConnection, Params
-from mistral_sched.stores.sql.rows import BRIEF_COLUMNS, COLUMNS, JOBS, Source, read_jobs
+from mistral_sched.stores.sql.rows import (
+    BRIEF_COLUMNS,
+    COLUMNS,
+    JOBS,
+    Source,
+    call_columns,
+    read_calls,
+    read_jobs,
+)
 from mistral_sched.stores.sql.schema import history, jobs
 from mistral_sched.stores.sql.transactions import Joined
 
 PER_STATEMENT = 2000
 _NO_LIMIT = 2**31 - 1
 _BY_NAME = ("key", "limit_name")
+_BY_TIME = ("run_at", "failed_at", "expires_at")
+_CALLS_AT_ONCE = 5000
 _INDEXED_IN_HISTORY = ("key", "recurring", "func_name")  # the likeliest to be rare first
 
 
@@ -169,19 +180,31 @@ class Reader:
             first = _sorted_by(source, search.order)
             if "limit_name" in shape.given and search.order == "run_at" and source is JOBS:
                 first = first + when.number(0)  # keeps the planner off the index of all due times
-            if search.order in _BY_NAME:
+            if search.order in (*_BY_NAME, "expires_at"):
                 query = query.where(first.is_not(None))
-            ties = [source.columns["id"]] if search.order in ("run_at", "failed_at") else []
+            ties = [source.columns["id"]] if search.order in _BY_TIME else []
             # A source has a constant for a column that it lacks, and SQL cannot sort by that.
             can_sort = source is JOBS or search.order in ("run_at", "id", "key")
             query = query.order_by(*map(way, [first, *ties] if can_sort else ties))
-            states = _states(shape, source)
+            states = (
+                _states(shape, source) if source is JOBS or search.order != "expires_at" else []
+            )
             if search.order == "id" and states:
                 yield source, query.where(when.in_states(states, source))
                 continue
             for state in states:
                 part = query.where(when.in_states([state], source))
                 yield source, _by_best_index(part, source, shape, state, search.order)
+
+    def calls(self) -> Iterator[list[Job]]:
+        for table, source in self._sources.items():
+            page = sa.select(*call_columns(source, self._dialect)).select_from(table)
+            page = page.where(table.c.id > when.text("after_id"), ~source.columns["tick"])
+            page = force_index(page.order_by(table.c.id).limit(LIMIT), table, "PRIMARY")
+            params: Params = {"after_id": "", "limit": _CALLS_AT_ONCE}
+            while rows := self._db.for_caller(operator.methodcaller("tuples", page, params)):
+                yield read_calls(rows)
+                params = {**params, "after_id": rows[-1][0]}
 
     def count(self, where: Filter, max_rows: int | None) -> JobCounts:
         self._db.clock.sync(0)
@@ -286,6 +309,8 @@ def _by_best_index(query: Query, source: Source, shape: Shape, state: State, ord
     index = "queue" if len(shape.each("queues")) == 1 else "due"
     if "key" in shape.given:
         index = "key"
+    elif order == "expires_at":
+        index = "expires"
     elif order == "limit_name" or "limit_name" in shape.given:
         index = "limit"
         query = query.where(jobs.c.limit_name.is_not(None))  # or SQLite refuses the partial index
@@ -312,7 +337,7 @@ def _beside(source: Source, search: _Search, name: Literal["after", "horizon"]) 
             return left >= right if or_at else left > right
         return left <= right if or_at else left < right
 
-    if search.order not in ("run_at", "failed_at"):
+    if search.order not in _BY_TIME:
         return past(column, when.text(tie) if search.order == "id" else value, or_at=is_horizon)
     return past(column, value, or_at=True) & (
         past(column, value, or_at=False) | past(job_id, when.text(tie), or_at=is_horizon)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import json
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from msgspec import json
 from msgspec.structs import astuple
 
 from mistral_sched.batches import ByColumn, transposed
@@ -20,13 +20,15 @@ from mistral_sched.stores.sql.schema import jobs
 _STATES = {int(state): state for state in State}
 
 COLUMNS, _DEFAULTS = tuple(JOB_DEFAULTS), tuple(JOB_DEFAULTS.values())
-BRIEF_COLUMNS = tuple(n for n in COLUMNS if n not in (*Call._fields[1:], "error", "progress"))
+_LARGE = (*Call._fields[1:], "error", "progress", "errors")
+BRIEF_COLUMNS = tuple(name for name in COLUMNS if name not in _LARGE)
 """All but those that may be large."""
 
 _LEADING = COLUMNS.index("queue") + 1
 _RARE = (
     *("priority", "serial", "slot_token", "crashes", "failures", "postponed", "cancelled", "tick"),
     *("schedule", "schedule_id", "lingers_on", "tried_by"),
+    *("failed_at", "expires_at", "scheduled_at"),
 )
 """A capture returns these as one JSON array, or as NULL if none is set: each column costs time."""
 
@@ -85,8 +87,20 @@ def captured_columns(source: Source, dialect: Dialect) -> list[Expression]:
     columns["context"] = sa.case((is_small, context))
     is_set = sa.or_(*(_differs(columns[name], JOB_DEFAULTS[name]) for name in _RARE))
     rare = sa.case((is_set, dialect.json_array(*(columns[name] for name in _RARE))))
-    names = (*COLUMNS[1:_LEADING], "token", "attempt", "failed_at", "limit_name")
+    names = (*COLUMNS[1:_LEADING], "token", "attempt", "limit_name")
     return [*(columns[name] for name in names), rare]
+
+
+def call_columns(source: Source, dialect: Dialect) -> list[Expression]:
+    """What `Store.calls` reads. Large arguments are left unread."""
+    columns = dict(source.columns)
+    is_large = dialect.length(columns["arguments"]) > LARGE_CALL
+    columns["arguments"] = sa.case((is_large, UNREAD), else_=columns["arguments"])
+    return [columns[name] for name in ("id", *Call._fields[:-1], "options", "queue", "state")]
+
+
+def read_calls(rows: Rows) -> list[Job]:
+    return [Job(r[0], 0, r[1], r[2], r[3], r[4], None, None, r[5], r[6], state=r[7]) for r in rows]
 
 
 def read_captured(rows: Rows, owner: str | None, now: float) -> list[Job]:
@@ -94,7 +108,7 @@ def read_captured(rows: Rows, owner: str | None, now: float) -> list[Job]:
     found = [Job(*row[:_LEADING]) for row in rows]
     for job, row in zip(found, rows, strict=True):
         job.owner, job.captured_at = owner, now
-        job.token, job.attempt, job.failed_at, limit_name, rare = row[_LEADING:]
+        job.token, job.attempt, limit_name, rare = row[_LEADING:]
         if job.context:
             job.context = Secret(job.context)
         if limit_name:
@@ -112,7 +126,7 @@ def _differs(column: Expression, default: object) -> Expression:
 
 @functools.lru_cache(256)
 def _unpacked(rare: str) -> dict[str, Any]:
-    values = zip(_RARE, json.loads(rare), strict=True)
+    values = zip(_RARE, json.decode(rare), strict=True)
     given = {name: value for name, value in values if value != JOB_DEFAULTS[name]}
     return {name: bool(v) if JOB_DEFAULTS[name] is False else v for name, v in given.items()}
 

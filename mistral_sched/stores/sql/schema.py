@@ -120,6 +120,9 @@ jobs = sa.Table(
     sa.Column("schedule_id", ID),
     sa.Column("lingers_on", ID),
     sa.Column("tried_by", TEXT),
+    sa.Column("errors", TEXT),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("scheduled_at", sa.Double),
     sa.Index("scheduled_jobs_due", "state", "run_at"),
     sa.Index("scheduled_jobs_queue", "state", "queue", "run_at"),
     sa.Index("scheduled_jobs_key", "key", "state", "run_at"),
@@ -134,6 +137,12 @@ jobs = sa.Table(
         "scheduled_jobs_limit",
         *("state", "limit_name", "queue", sa.desc(sa.column("priority")), "run_at", "id"),
         where="limit_name IS NOT NULL",
+        on_mysql=True,
+    ),
+    _partial(
+        "scheduled_jobs_expires",
+        *("state", "expires_at"),
+        where="expires_at IS NOT NULL",
         on_mysql=True,
     ),
     **TABLE_OPTIONS,
@@ -189,6 +198,9 @@ history = sa.Table(
     sa.Column("error", TEXT, info=ANY_TEXT),
     sa.Column("node_id", sa.String(36)),
     sa.Column("key", sa.String(250), info=ANY_TEXT),
+    sa.Column("arguments", TEXT),
+    sa.Column("scheduled_at", sa.Double),
+    sa.Column("errors", TEXT),
     sa.Index("scheduler_history_finished", "finished_at"),
     sa.Index("scheduler_history_expires", "expires_at"),
     sa.Index("scheduler_history_func_name", "func_name", "finished_at"),
@@ -320,7 +332,8 @@ def view_query(dialect: str) -> Any:
         *jobs.c["schedule", "options"],
         *(
             sa.literal_column(_TIMESTAMP[dialect].format(name)).label(name)
-            for name in ("run_at", "captured_at", "failed_at")
+            for name in ("run_at", "captured_at", "failed_at", "expires_at")
         ),
         *jobs.c["owner", "attempt", "failures", "crashes", "cancelled", "progress", "error"],
+        jobs.c.errors,
     ).where(~jobs.c.tick)

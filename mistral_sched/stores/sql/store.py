@@ -8,7 +8,7 @@ import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import sqlalchemy as sa
 
@@ -286,6 +286,9 @@ class SqlStore(Store):
             max_rows=max_rows,
             whole=whole,
         )
+
+    def calls(self) -> Iterator[list[Job]]:
+        return self._reader.calls()
 
     def exists(self, where: Filter, tx: Transaction = None) -> bool:
         # On our own connection: the caller's snapshot may still show a started job as waiting.

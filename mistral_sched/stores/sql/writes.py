@@ -141,6 +141,8 @@ def edit_jobs(
     sent: list[Sequence[Any]] = [ids, *values.values()]
     if moves:
         sent.append([record and record.result for record in records])
+        sent.append([record and record.arguments for record in records])
+        sent.append([record and record.errors for record in records])
     elif has_records:  # sized whole, so that one is refused before any write
         blank = (None,) * len(Finished._fields)
         sent += transposed(Finished._fields, (record or blank for record in records)).values()

@@ -82,6 +82,17 @@ def test_only_failed_jobs_are_purged_and_only_after_their_retention(make):
     assert ids(scheduler.list_jobs()) == ids(others)
 
 
+def test_a_purge_keeps_to_its_filters(scheduler):
+    kept, *_ = (
+        run_to_failure(scheduler, call(name).options(key=key))
+        for name, key in [("gone.a", "k"), ("gone.b", "k"), ("gone.a", "other")]
+    )
+
+    assert scheduler.purge(queue="other") == scheduler.purge(HOUR, key="k") == 0
+    assert scheduler.purge(func_name="gone.b") == scheduler.purge(key="other") == 1
+    assert ids(scheduler.list_jobs()) == [kept.id]
+
+
 def test_a_job_whose_code_is_missing_fails_without_counting_an_attempt(scheduler):
     job = run_to_failure(scheduler, call("no_such_module.function"))
 

@@ -8,7 +8,7 @@ import { closeJob, onViewChange, openJob, view } from "./view.js";
 
 const dialog = byId("job");
 const TEXTS = { error: "Error", result: "Result", progress: "Progress", arguments: "Arguments" };
-const ENDINGS = { done: "It has succeeded.", cancelled: "It was cancelled." };
+const ENDINGS = { done: "It has succeeded.", cancelled: "It was cancelled.", expired: "It expired before it could start." };
 let id;
 let job;
 let cancelledHere = false;
@@ -34,7 +34,16 @@ function render(latest) {
     html("div", { class: "why" }, standing()),
     html("dl", {}, facts().flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
     texts.flatMap(([name, title]) => [html("h3", {}, title), html("pre", { id: name }, job[name])]),
+    earlierErrors(),
   );
+}
+
+function earlierErrors() {
+  const errors = job.errors.filter((error) => error.traceback !== job.error || error !== job.errors.at(-1));
+  return errors.reverse().flatMap((error) => [
+    html("h3", {}, `Attempt ${error.attempt} failed on ${error.node}, ${fullTime(error.failed_at)}`),
+    html("pre", {}, error.traceback),
+  ]);
 }
 
 function standing() {
@@ -43,7 +52,8 @@ function standing() {
   if (job.gone && (job.cancelled || cancelledHere)) return say("cancelled", ENDINGS.cancelled);
   if (job.gone) {
     // A job that fails is kept. So one that has gone without a record did not fail again.
-    return say("ended", "It has succeeded, unless somebody else removed it. It keeps no record.");
+    const unless = job.expires_at ? "it expired or somebody else removed it" : "somebody else removed it";
+    return say("ended", `It has succeeded, unless ${unless}. It keeps no record.`);
   }
   const button =
     job.state === "failed"
@@ -59,7 +69,9 @@ function facts() {
     ["Queue", job.queue],
     ["Key", job.key],
     ["Schedule", job.recurring],
+    ["Scheduled", fullTime(job.scheduled_at)],
     ["Due", fullTime(job.run_at)],
+    ["Expires", fullTime(job.expires_at)],
     ["Started", fullTime(job.started_at)],
     ["Finished", fullTime(job.finished_at)],
     ["Failed", fullTime(job.failed_at)],
@@ -70,7 +82,7 @@ function facts() {
     ["Owner", job.owner_label ?? job.owner],
     ["Ended by", job.node_label],
     ["Pod", pod && [pod.name ?? "cannot be created", pod.phase, pod.reason].filter(Boolean).join(" · ")],
-    ["Arguments", job.arguments === null && "(corrupt)"],
+    ["Arguments", job.arguments === null && (job.finished_at ? "(not kept)" : "(corrupt)")],
   ].filter(([, value]) => value);
 }
 

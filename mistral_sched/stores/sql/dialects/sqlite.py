@@ -188,6 +188,16 @@ class SQLite(Dialect):
         seconds = sa.func.strftime("%s", sa.func.substr(column, 1, 19))
         return sa.cast(seconds, sa.Double) + sa.cast(sa.func.substr(column, 20), sa.Double)
 
+    def json_array(self, *values: Expression) -> Expression:
+        """SQLite would round a float to 15 digits. `quote` gives as many as it needs."""
+
+        def exact(value: Expression) -> Expression:
+            return sa.func.json(sa.func.nullif(sa.func.quote(value), sa.literal_column("'NULL'")))
+
+        return super().json_array(
+            *(exact(v) if isinstance(v.type, sa.Float) else v for v in values)
+        )
+
     def in_ids(self, table: sa.Table) -> Expression:
         """As one parameter: SQLAlchemy takes longer to expand a list than SQLite to run it."""
         ids = sa.func.json_each(sa.bindparam("ids", type_=_JsonArray)).table_valued("value")

@@ -1,0 +1,27 @@
+"""`expire_after`: when a job expires, and what becomes of it."""
+
+from __future__ import annotations
+
+from mistral_sched.config.settings import Settings
+from mistral_sched.controls import readable
+from mistral_sched.records import FAILED, Edit, Job
+from mistral_sched.rules.outcomes import record_of
+
+
+def counted_from(job: Job, due: float) -> float | None:
+    """The job's `expires_at`. A user who sets its due time starts the count. A retry does not."""
+    after = readable(job.options).expire_after
+    return None if after is None else due + after
+
+
+def has_expired(job: Job, now: float) -> bool:
+    return job.expires_at is not None and job.expires_at <= now
+
+
+def expire(job: Job, now: float, settings: Settings) -> Edit | None:
+    """A running job is left alone, and a failed one stays until somebody sees to it."""
+    if job.running or job.state in FAILED or not has_expired(job, now):
+        return None
+    return Edit(
+        job, None, record_of(job, "cancelled" if job.cancelled else "expired", now, settings)
+    )
