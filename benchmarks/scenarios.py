@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from benchmarks import clusters, dashboard, finished, growth
+from benchmarks import clusters, dashboard, deploys, finished, growth
 from benchmarks.checks import BenchmarkError, check_count
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.base import Kind, Load
@@ -365,6 +365,12 @@ SCENARIOS = {
     "groups": Scenario(
         "Retrying and cancelling 100,000 jobs, as an engine runs 50 others a second",
         finished.groups,
+        (*_ON_EVERY_STORE, "default-etcd"),
+        repeated=False,
+    ),
+    "check-jobs": Scenario(
+        "The command `check --jobs`, on a million jobs",
+        deploys.check_jobs,
         (*_ON_EVERY_STORE, "default-etcd"),
         repeated=False,
     ),
