@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mistral_sched import Limit, SchedulerJob
+from mistral_sched import Limit, Retry, SchedulerJob
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.records import LostNode
 from tests.support.plain_jobs import job
@@ -168,6 +168,23 @@ def test_results_and_progress_are_shown_as_text(page, client, start_engine):
     page.open(client, f"#job={running.id}")
     for place in ("#progress", "#jobs"):
         page.see(place, MARKUP)
+    assert page.texts("main img, dialog img, b") == page.errors() == []
+
+
+def refuse(reason):
+    raise ValueError(reason)
+
+
+def test_an_expired_job_shows_its_arguments_and_errors(page, client, clock, start_engine):
+    engine, options = start_engine("vm"), {"retry": Retry(delay=60), "expire_after": 30, "keep": 60}
+    stored = engine.scheduler.schedule(SchedulerJob.call(refuse, MARKUP).options(**options))
+    engine.turn()
+    clock.sleep(1)
+    engine.turn()
+    page.open(client, f"#state=finished&job={stored.id}")
+    for text in ("It has expired", "Attempt 1 failed on vm", f"ValueError: {MARKUP}"):
+        page.see("#job-body", text)
+    page.see("#arguments", MARKUP)
     assert page.texts("main img, dialog img, b") == page.errors() == []
 
 

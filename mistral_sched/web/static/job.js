@@ -8,7 +8,11 @@ import { closeJob, onViewChange, openJob, view } from "./view.js";
 
 const dialog = byId("job");
 const TEXTS = { error: "Error", result: "Result", progress: "Progress", arguments: "Arguments" };
-const ENDINGS = { done: "It has succeeded.", cancelled: "It was cancelled.", expired: "It expired before it could start." };
+const ENDINGS = {
+  done: "It has succeeded.",
+  cancelled: "It was cancelled.",
+  expired: "It has expired: its next attempt could not start in time.",
+};
 let id;
 let job;
 let cancelledHere = false;
