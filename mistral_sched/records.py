@@ -142,6 +142,9 @@ class Job(Struct, gc=False):
         """What an edit requires to be unchanged. The owner counts only while the job runs."""
         return self.state, self.token, self.running, self.owner if self.running else None
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= now
+
     def changed(self, changes: Mapping[str, Any]) -> Job:
         """A copy with other values in these columns."""
         return structs.replace(self, **changes)

@@ -35,7 +35,7 @@ _COLLECTIONS = (list, tuple, set, dict)
 _CONTEXT_MANAGERS = (contextlib.ContextDecorator, contextlib.AsyncContextDecorator)
 
 
-class _Corrupt(Exception):
+class _Corrupt(InvalidJob):
     """A stored field is not what `schedule()` writes."""
 
 
@@ -140,7 +140,7 @@ class Invoker:
     def _restored(
         self, job: Job, hook: JobContext | None
     ) -> contextlib.AbstractContextManager[object]:
-        saved = envelope.context_in(_parse("context", job.context, any_type=True))
+        saved = envelope.context_in(parse_field("context", job.context, any_type=True))
         if saved == contexts.ERASED:
             raise _Corrupt(
                 "its request context was erased when it failed, and it must not run without one; "
@@ -157,7 +157,7 @@ class Invoker:
 
     def _load_and_call(self, subject: Subject) -> Any:
         job = subject.job
-        arguments = _parse("arguments", job.arguments)
+        arguments = parse_field("arguments", job.arguments)
         try:
             if job.factory_name is None:
                 function = self._load(job.func_name, job)
@@ -198,7 +198,7 @@ class Invoker:
         return self._loader.method_of(self._load(factory_name, job)(), name, factory_name)
 
     def _deserialize(self, arguments: dict[str, Any], job: Job) -> None:
-        for name, path in _parse("serializers", job.serializers).items():
+        for name, path in parse_field("serializers", job.serializers).items():
             if name not in arguments or not isinstance(path, str):
                 raise _Corrupt("the stored job is corrupt: a serializer matches no argument")
             deserialize = self._loader.deserializer_of(self._load(path, job)(), path)
@@ -265,7 +265,7 @@ def _refuse_unstarted_coroutines(collection: Any) -> None:
         raise TypeError("the job returned coroutines that nothing awaits; use asyncio.gather")
 
 
-def _parse(field: str, text: str | None, *, any_type: bool = False) -> Any:
+def parse_field(field: str, text: str | None, *, any_type: bool = False) -> Any:
     """Unless `any_type` is set, the field must be an object, and null counts as an empty one."""
     try:
         value = None if text is None else from_text(text)

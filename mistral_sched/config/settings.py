@@ -72,6 +72,11 @@ class Settings(options.OptionValues):
         return self.in_memory_tasks if executor == "asyncio" else self.in_memory_workers
 
     @property
+    def look_ahead(self) -> float:
+        """How far ahead a heartbeat searches. A job that is due sooner needs a hint."""
+        return 2 * self.heartbeat_interval
+
+    @property
     def suspect_after_crashes(self) -> int:
         return min(2, self.max_deliveries)
 

@@ -16,7 +16,7 @@ from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
 from mistral_sched.errors import JobCrashed, JobUnloadable, SchedulerError
 from mistral_sched.records import UNREAD, Edit, Failure
-from mistral_sched.rules import expiry, outcomes, schedules, states
+from mistral_sched.rules import outcomes, schedules, states
 from mistral_sched.rules.outcomes import (
     CANCELLED,
     DONE,
@@ -182,7 +182,7 @@ class Attempt(CallState, kw_only=True):
         # Whoever cancelled a captured job was told that it starts. So it does, but only once.
         if job.cancelled and job.attempt > 1:
             return CANCELLED
-        if job.expires_at is not None and expiry.has_expired(job, self.engine.clock.latest()):
+        if job.expires_at is not None and job.has_expired(self.engine.clock.latest()):
             return EXPIRED
         if self.corrupt:
             return Outcome.of(Failure(self.corrupt, started=False, unloadable=True))

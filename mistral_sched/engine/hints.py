@@ -15,7 +15,7 @@ LOG = logging.getLogger(__name__)
 
 def due_soon(store: Store, settings: Settings, jobs: Sequence[Job]) -> list[Job]:
     """Heartbeats find the others in good time."""
-    soon = store.clock.latest() + 2 * settings.heartbeat_interval
+    soon = store.clock.latest() + settings.look_ahead
     return [job for job in jobs if job.run_at <= soon]
 
 
@@ -24,7 +24,7 @@ def announce_jobs(store: Store, settings: Settings, jobs: Sequence[Job]) -> None
     now = store.clock.latest()
     for hint in filter(None, {_hint_for(job, now) for job in due_soon(store, settings, jobs)}):
         store.notifier.send(hint)
-    soon = now + 2 * settings.heartbeat_interval
+    soon = now + settings.look_ahead
     for job in jobs:
         if job.expires_at is not None and job.expires_at <= soon:
             store.notifier.send(Hint.EXPIRING)

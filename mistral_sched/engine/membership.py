@@ -203,7 +203,7 @@ class Membership(Loop):
 
         While that is slow, only recent jobs are searched. Hints and polls find the others.
         """
-        clock, soon = self._store.clock.local, 2 * self._settings.heartbeat_interval
+        clock, soon = self._store.clock.local, self._settings.look_ahead
         if clock.monotonic() < self._search_all_at and self._engine.hears_hints:
             roster = self._store.heartbeat(node, soon, self._last_beat - soon / 2)
             if _cluster_in(roster) == self._searched_for:

@@ -183,7 +183,7 @@ class Poller(Loop):
 
     def _take_share(self, within: float = 0) -> bool:
         """Take jobs that are not yet due. Return whether some were left to peers for a moment."""
-        queue, within = self._queue, within or 2 * self._settings.heartbeat_interval + NEW_FOR
+        queue, within = self._queue, within or self._settings.look_ahead + NEW_FOR
         if self._engine.membership.alone_in(queue.name):
             self._take_rest(within)
         elif self._take_rest not in self._later:

@@ -11,6 +11,7 @@ from typing import Any
 
 from mistral_sched import typed
 from mistral_sched.calls.declared import class_made_by
+from mistral_sched.calls.invocation import parse_field
 from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES
 from mistral_sched.controls import from_json
@@ -19,7 +20,6 @@ from mistral_sched.records import FAILED, UNREAD, Job, Schedule
 from mistral_sched.rules import schedules
 from mistral_sched.stores.base import Store
 from mistral_sched.typed.signatures import Signature, signature_of
-from mistral_sched.typed.values import from_text
 
 _Check = Callable[[dict[str, Any]], object]
 """Is given a job's arguments, and raises InvalidJob if they do not fit."""
@@ -82,7 +82,7 @@ class Survey:
                 yield job, self._misfit(job, check)
                 continue
             try:
-                check(_parse(job.arguments))
+                check(parse_field("arguments", job.arguments))
             except InvalidJob as reason:
                 yield job, self._misfit(job, str(reason))
 
@@ -96,7 +96,8 @@ class Survey:
     ) -> _Check | str:
         """Do what the jobs of a function share. Text says why none of them can run."""
         try:
-            is_typed, paths = from_json(options).typed, [*map(str, _parse(serializers).values())]
+            is_typed = from_json(options).typed
+            paths = [*map(str, parse_field("serializers", serializers).values())]
             if any(path.startswith(MAIN_PREFIXES) for path in (factory_name or func_name, *paths)):
                 return _IN_A_SCRIPT
             for path in paths:
@@ -153,10 +154,3 @@ def _may_have(cls: Any, name: str, *, subclasses: bool) -> bool:
     if is_open or name in set_by_init or getattr(cls, name, None) is not None:
         return True
     return subclasses and any(_may_have(c, name, subclasses=True) for c in type.__subclasses__(cls))
-
-
-def _parse(text: str | None) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        if type(value := None if text is None else from_text(text)) is dict or value is None:
-            return value or {}
-    raise InvalidJob("the stored job is corrupt")

@@ -14,13 +14,9 @@ def counted_from(job: Job, due: float) -> float | None:
     return None if after is None else due + after
 
 
-def has_expired(job: Job, now: float) -> bool:
-    return job.expires_at is not None and job.expires_at <= now
-
-
 def expire(job: Job, now: float, settings: Settings) -> Edit | None:
     """A running job is left alone, and a failed one stays until somebody sees to it."""
-    if job.running or job.state in FAILED or not has_expired(job, now):
+    if job.running or job.state in FAILED or not job.has_expired(now):
         return None
     return Edit(
         job, None, record_of(job, "cancelled" if job.cancelled else "expired", now, settings)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from mistral_sched.controls import readable
 from mistral_sched.records import Job, State
-from mistral_sched.rules.expiry import has_expired
 from mistral_sched.rules.states import past_key, past_merge
 
 PAST_KEY = (State.READY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
@@ -47,7 +46,7 @@ def _merge(
     """Return the jobs that are left."""
     left = list(settled)
     # A job that has expired, or was cancelled and then lost its engine, waits only to be dropped.
-    waiting = [j for j in settled if not (j.running or j.cancelled or has_expired(j, now))]
+    waiting = [j for j in settled if not (j.running or j.cancelled or j.has_expired(now))]
     waiting_id = min(waiting, key=lambda job: (job.state, _due_order(job))).id if waiting else None
     for job in arrivals:
         if_waiting = readable(job.options).if_waiting
@@ -56,12 +55,12 @@ def _merge(
             continue
         # A revived job must not replace one that came after it. Ids rise.
         is_outdated = job.failed_at is not None and (waiting_id or "") > job.id
-        if if_waiting == "replace" and not (is_outdated or has_expired(job, now)):
+        if if_waiting == "replace" and not (is_outdated or job.has_expired(now)):
             verdict.states.update({other.id: None for other in left if not other.running})
             left, waiting_id = [other for other in left if other.running], None
         left.append(job)
         verdict.states[job.id] = past_merge(job)
-        waiting_id = waiting_id or (None if has_expired(job, now) else job.id)
+        waiting_id = waiting_id or (None if job.has_expired(now) else job.id)
     return left
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from typing import Any, Literal, NamedTuple
 
 from mistral_sched.calls.tracebacks import shortened
@@ -107,7 +106,7 @@ def changes_for(
 
 def is_too_late(job: Job, failure: Failure) -> bool:
     """Whether the job would have expired by the time of its next attempt."""
-    return (job.expires_at or math.inf) <= (failure.retry_at or -math.inf)
+    return failure.retry_at is not None and job.has_expired(failure.retry_at)
 
 
 def is_new_error(job: Job, outcome: Outcome) -> bool:
@@ -153,7 +152,7 @@ def revive(job: Job, owner: str, now: float) -> Edit:
 
     Past its `expire_after` it would only be removed, so it stays failed until somebody retries it.
     """
-    if job.expires_at is not None and job.expires_at <= now and job.schedule is None:
+    if job.has_expired(now) and job.schedule is None:
         return Edit(job, {"state": State.FAILED})
     state = states.on_arrival(job)
     return Edit(job, {"state": state, "owner": owner if state is State.READY else None})
