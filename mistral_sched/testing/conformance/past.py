@@ -1,5 +1,6 @@
 """What is kept of a job's failed attempts, what its record has, and who is told."""
 
+import json
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -60,8 +61,10 @@ def test_a_record_keeps_the_arguments_and_the_errors(manual, journal, outcome, m
 def test_errors_are_bounded_in_any_script(manual):
     job = manual.schedule(failing("\N{GRINNING FACE}" * 20_000, retry=Retry(11, delay=0)))
     manual.run_due()
-    errors = manual.get(job.id).errors
-    assert [len(error.traceback) < 2000 for error in errors] == [True] * 10
+    # In bytes as stored: how many characters fit depends on the paths in the traceback.
+    sizes = [len(json.dumps(error.traceback)) for error in manual.get(job.id).errors]
+    assert len(sizes) == 10
+    assert 10_000 < min(sizes) <= max(sizes) <= 20_000
 
 
 @default_only
