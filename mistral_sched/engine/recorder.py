@@ -18,7 +18,7 @@ from mistral_sched.loop import Loop
 from mistral_sched.pacing import Pacer
 from mistral_sched.records import FAILED, UNREAD, Edit, Failure, Job
 from mistral_sched.rules import outcomes
-from mistral_sched.rules.outcomes import DONE, EXPIRED, Outcome
+from mistral_sched.rules.outcomes import DONE, EXPIRED, WAITS, Outcome
 from mistral_sched.stores import editing, schedules
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ LINGER = 0.025
 _STREAM_PAUSE = 0.015
 """The wait of an outcome that other jobs may be waiting for, but only in a fast stream of them."""
 _LOCKED_RETRY = 0.25
-_WAITS = ("postponed", "put_off")
 
 
 class Recorder(Loop):
@@ -158,7 +157,7 @@ class Recorder(Loop):
     def _prepare(self, attempts: Sequence[Attempt]) -> None:
         """A failure adds to the job's errors and redacts its context, which a capture may lack."""
         self._engine.expirer.free_rates([a.job for a in attempts if a.outcome is EXPIRED])
-        jobs = [a.job for a in attempts if a.outcome.failure and a.outcome.ending not in _WAITS]
+        jobs = [a.job for a in attempts if a.outcome.failure and a.outcome.ending not in WAITS]
         whole = editing.read_whole(self._store, jobs)
         for job in jobs if whole else ():
             if (stored := whole.get(job.id)) and stored.version == job.version:

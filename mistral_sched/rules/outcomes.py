@@ -13,6 +13,9 @@ from mistral_sched.listeners import Ending
 from mistral_sched.records import Edit, Failure, Finished, Job, State, time_in
 from mistral_sched.rules import states
 
+WAITS = ("postponed", "put_off")
+"""The endings whose `failure` is no error: it carries a new due time."""
+
 _MAX_TRIED_BY = 500
 _MAX_ERRORS = 10
 _MAX_ERROR_BYTES = 20_000
@@ -111,7 +114,7 @@ def is_too_late(job: Job, failure: Failure) -> bool:
 
 def is_new_error(job: Job, outcome: Outcome) -> bool:
     """Every engine tries a job that cannot be loaded. Only the first to fail has news."""
-    if outcome.failure is None or outcome.ending in ("postponed", "put_off"):
+    if outcome.failure is None or outcome.ending in WAITS:
         return False
     return not (outcome.failure.unloadable and job.failed_at is not None)
 
@@ -129,7 +132,7 @@ def errors_with(job: Job, error: str, exception_class: str, now: float, node: st
     try:
         return json.dumps([*json.loads(job.errors or "[]")[1 - _MAX_ERRORS :], entry])
     except (ValueError, TypeError, LookupError, RecursionError):
-        return json.dumps([entry])
+        return text
 
 
 def unstarted(job: Job) -> dict[str, Any]:
