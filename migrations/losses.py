@@ -36,7 +36,10 @@ _LOST_BY_0001 = (
     ("scheduler_schedules", "name", "paused", "the pause of schedule"),
     ("scheduler_notes", "name", "name LIKE 'pause/%'", "the note"),
 )
-_COLUMNS = ("id", "name", "state", "status", "options", "controls", "queue", "limit_name")
+_COLUMNS = (
+    *("id", "name", "state", "status", "options", "controls", "queue", "limit_name"),
+    *("parent", "has_steps", "signals"),
+)
 
 
 def refuse_any(connection: sa.Connection, to: str) -> None:
@@ -64,7 +67,9 @@ def _losses(connection: sa.Connection, to: str) -> Iterator[str]:
 
 
 def _lost_of(row: Mapping[str, Any], to: str) -> Iterator[str]:
-    if (state := row.get("state", row.get("status", 0))) not in _STATES:
+    if row.get("parent") or row.get("has_steps") or row.get("signals"):
+        yield "a parent, steps or signals"
+    elif (state := row.get("state", row.get("status", 0))) not in _STATES:
         yield f"state {state}"
     options = parse(row.get("options", row.get("controls"))) or {}
     if to == "0001":

@@ -90,7 +90,7 @@ def _awaitable(
             session = provider.host_provider()
         if session is None:
             if saves_context and context is not None:  # the thread may not see the caller's
-                work = functools.partial(_with_saved_context, context.save(), work)
+                work = functools.partial(awaiting.with_saved_context, context.save(), work)
             return await awaiting.in_thread(work)
         return await awaiting.in_session(
             session,
@@ -100,14 +100,6 @@ def _awaitable(
 
     functools.update_wrapper(call, method)
     return call
-
-
-def _with_saved_context(saved: object, work: Callable[[], T]) -> T:
-    token = awaiting.saved_context.set(saved)
-    try:
-        return work()
-    finally:
-        awaiting.saved_context.reset(token)
 
 
 class AsyncScheduler:
@@ -176,6 +168,7 @@ class AsyncScheduler:
     retry = _awaitable(Scheduler.retry)
     cancel_all = _awaitable(Scheduler.cancel_all)
     retry_all = _awaitable(Scheduler.retry_all)
+    signal = _awaitable(Scheduler.signal)
     history = _awaitable(Scheduler.history)
     purge = _awaitable(Scheduler.purge)
     add_recurring = _awaitable(Scheduler.add_recurring)

@@ -40,6 +40,14 @@ saved_context: contextvars.ContextVar[Any] = contextvars.ContextVar("saved_conte
 """What a coroutine's `JobContext.save()` gave, for the thread that schedules on its behalf."""
 
 
+def with_saved_context(saved: object, work: Callable[[], T]) -> T:
+    token = saved_context.set(saved)
+    try:
+        return work()
+    finally:
+        saved_context.reset(token)
+
+
 class _Threads(ForkAware):
     """Not the loop's executor, which a host's work may fill, and which refuses work at exit."""
 

@@ -25,7 +25,7 @@ from mistral_sched import importing
 from mistral_sched.api import scheduler_from_settings
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.exceptions import PackedException
-from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised
+from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised, Waiting
 from mistral_sched.calls.loading import ImportFailed, Loader, import_modules
 from mistral_sched.engine import current, signals
 from mistral_sched.engine.current import CallState, CurrentJob
@@ -168,6 +168,8 @@ class _Server:
                 if isinstance(message, messages.Start):
                     self._state = CallState(message.job)
                     self._requests.put(message)
+                elif isinstance(message, messages.Leaving) and (state := self._state):
+                    state.leaving = True
                 elif isinstance(message, messages.Stop) and (state := self._state):
                     if message.timed_out:
                         state.time_out()
@@ -193,6 +195,7 @@ class _Server:
         state.started_at = began
         if job.limit_name:
             state.on_start = lambda: self.channel.send(messages.Started())
+        state.on_step = lambda: self.channel.send(messages.Stepped())
         current_job = state.current_job = _ChildJob(state, self)
         self._headers.current = start.headers
         attempt = Attempt(
@@ -203,14 +206,19 @@ class _Server:
         threads = threading.enumerate()
         self._family.begin_attempt()
         failure = self._load_main_for(job) or self._invoker.invoke(state)
+        if state.journal:
+            failure = state.journal.judge(failure)
+        state.finished_at, state.journal = time.monotonic(), None
         attempt.exception = raised = getattr(failure, "exception", None)
         if isinstance(failure, Raised) and state.completing:
             state.note_error(failure.exception, self.scheduler.store)
         if isinstance(failure, Raised | GaveUp):  # an exception may not pickle
             failure = (GaveUp if isinstance(failure, GaveUp) else Failure)(*failure)
         attempt.duration = time.monotonic() - began
-        attempt.error = failure.error if failure else None
+        attempt.error = (failure and failure.error) or None
         attempt.outcome = _ENDINGS.get(type(failure), "failed")
+        if isinstance(failure, Waiting):
+            attempt.outcome = "waiting" if failure.wait else "interrupted"
         leave()
         left_open = uncommitted.left_open(state)
         uncommitted.roll_back(left_open)
@@ -219,7 +227,7 @@ class _Server:
                 stream.flush()
         stopped = state.timed_out or state.told_to_stop
         settings = self._set_up.settings
-        kept = keep_for(state.options, settings)
+        kept = keep_for(state.options, settings) or job.parent
         return messages.Ended(
             failure=failure,
             result=encode_value(

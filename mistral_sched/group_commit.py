@@ -1,26 +1,27 @@
-"""Lets concurrent `schedule()` calls share a commit."""
+"""Lets concurrent writes, such as `schedule()` calls, share a commit."""
 
 from __future__ import annotations
 
 import copy
 import threading
 from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
 
 from mistral_sched.errors import InvalidJob, SchedulerError, StoreUnavailable
-from mistral_sched.records import Job
 
-Insert = Callable[[Sequence[Job]], object]
+T = TypeVar("T")
+Insert = Callable[[Sequence[T]], object]
 
 
-class _Batch:
+class _Batch(Generic[T]):
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
+        self.items: list[T] = []
         self.unfinished = threading.Lock()  # an Event costs many times more to make
         self.unfinished.acquire()
         self.error: BaseException | None = None
 
 
-class GroupCommit:
+class GroupCommit(Generic[T]):
     """While one write is under way, later callers gather, and the first of them writes for all.
 
     Nobody waits for company: a lone caller writes at once.
@@ -29,21 +30,21 @@ class GroupCommit:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._writing = threading.Lock()
-        self._gathering: _Batch | None = None
+        self._gathering: _Batch[T] | None = None
 
-    def write(self, job: Job, insert: Insert) -> None:
-        """Return once `insert` has stored the job, in this thread or in another caller's."""
+    def write(self, item: T, insert: Insert[T]) -> None:
+        """Return once `insert` has stored the item, in this thread or in another caller's."""
         if self._writing.locked() or self._gathering:
-            self._write_with_others(job, insert)
+            self._write_with_others(item, insert)
         else:
             with self._writing:
-                insert([job])
+                insert([item])
 
-    def _write_with_others(self, job: Job, insert: Insert) -> None:
+    def _write_with_others(self, item: T, insert: Insert[T]) -> None:
         with self._lock:
             leads = self._gathering is None
             batch = self._gathering = self._gathering or _Batch()
-            batch.jobs.append(job)
+            batch.items.append(item)
         if leads:
             self._lead(batch, insert)
         else:
@@ -52,8 +53,8 @@ class GroupCommit:
 
         if batch.error is None:
             return
-        if isinstance(batch.error, InvalidJob) and len(batch.jobs) > 1:
-            insert([job])  # nothing was stored, and the fault may be another caller's
+        if isinstance(batch.error, InvalidJob) and len(batch.items) > 1:
+            insert([item])  # nothing was stored, and the fault may be another caller's
         elif leads:
             raise batch.error
         elif isinstance(batch.error, SchedulerError):
@@ -61,11 +62,11 @@ class GroupCommit:
         else:
             raise StoreUnavailable("the write was interrupted in another thread") from batch.error
 
-    def _lead(self, batch: _Batch, insert: Insert) -> None:
+    def _lead(self, batch: _Batch[T], insert: Insert[T]) -> None:
         try:
             with self._writing:
                 self._close(batch)
-                insert(batch.jobs)
+                insert(batch.items)
         except BaseException as error:
             batch.error = error
             if not isinstance(error, SchedulerError):
@@ -74,7 +75,7 @@ class GroupCommit:
         finally:
             batch.unfinished.release()
 
-    def _close(self, batch: _Batch) -> None:
+    def _close(self, batch: _Batch[T]) -> None:
         with self._lock:
             if self._gathering is batch:
                 self._gathering = None

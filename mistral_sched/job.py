@@ -296,6 +296,10 @@ class StoredJob:
     typed: bool = False
     expires_at: datetime | None = None
     _errors: str | None = field(default=None, repr=False)
+    parent: str | None = None
+    """The id of the job whose `gather` made it."""
+    waits_for: Literal["sleep", "signal", "children"] | None = None
+    """If it has stopped in a `sleep`, a `receive` or a `gather`."""
 
     __repr__ = shown
 

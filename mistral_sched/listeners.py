@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 Event = Literal["adopted", "stolen", "given_up", "expired", "store_error"]
-Ending = Literal["done", "failed", "retry", "interrupted", "cancelled", "postponed", "gave_up"]
+Ending = Literal[
+    "done", "failed", "retry", "interrupted", "cancelled", "postponed", "gave_up", "waiting"
+]
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ import os
 import random
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -62,10 +62,21 @@ class State(enum.IntEnum):
     """A job with a limit, which asks for a slot once it is due."""
     HELD_LIMIT = 6
     """Due, and waiting for a slot of its limit."""
+    HELD_CHILDREN = 7
+    """In a `gather`. A cancelled job stays here until its children are gone."""
+    HELD_SIGNAL = 8
+    """In a `receive` with no timeout. With one it is ready, and due when that runs out."""
+    CHILD_FAILED = 9
+    """Failed in a `gather`, because a child has. It goes on if that child is retried."""
 
 
-FAILED = (State.FAILED, State.UNLOADABLE)
+FAILED = (State.FAILED, State.UNLOADABLE, State.CHILD_FAILED)
 NOT_FAILED = tuple(state for state in State if state not in FAILED)
+SWEPT = (
+    *(State.HELD_NEW, State.HELD_KEY, State.HELD_UNTIL_DUE, State.HELD_LIMIT),
+    *(State.HELD_CHILDREN, State.CHILD_FAILED),
+)
+"""The states from which an engine may have to release a job. Each heartbeat looks for them."""
 
 
 class Job(Struct, gc=False):
@@ -97,7 +108,8 @@ class Job(Struct, gc=False):
     crashes: int = 0
     failures: int = 0
     postponed: int = 0
-    """How many attempts have raised `RetryAfter`."""
+    """How many attempts count for nothing: those that raised `RetryAfter` or waited, and all that
+    came before its last finished step."""
     cancelled: bool = False
     tick: bool = False
     """It stands for its schedule's next tick. Users do not see it as a job."""
@@ -113,6 +125,13 @@ class Job(Struct, gc=False):
     expires_at: float | None = None
     scheduled_at: float | None = None
     """Set only if its id does not tell, which saves most jobs a column. See `time_in`."""
+    parent: str | None = None
+    """The job whose `gather` made it."""
+    awaits: str | None = None
+    """What its last attempt stopped to wait for, as a JSON object. See `Awaited`."""
+    has_steps: bool = False
+    signals: int = 0
+    """Rises with each signal that it is sent, and each `receive` that times out."""
     error: str | None = None
     progress: str | None = None
     errors: str | None = None
@@ -142,6 +161,23 @@ class Job(Struct, gc=False):
         """What an edit requires to be unchanged. The owner counts only while the job runs."""
         return self.state, self.token, self.running, self.owner if self.running else None
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether it has any `Step`. Removing a job that has none touches no other table."""
+        return self.has_steps or self.signals > 0
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether `if_waiting` sees it as it waits. Half-done work and children are left alone."""
+        return not self.has_steps and self.parent is None
+
+    def catch_up(self, stored: Job) -> bool:
+        """Copy what may change while one capture lasts. Return whether any of it had."""
+        known = self.cancelled, self.has_steps, self.signals
+        latest = stored.cancelled, stored.has_steps, stored.signals
+        self.cancelled, self.has_steps, self.signals = latest
+        return known != latest
+
     def has_expired(self, now: float) -> bool:
         return self.expires_at is not None and self.expires_at <= now
 
@@ -160,6 +196,28 @@ JOB_DEFAULTS: dict[str, Any] = {field.name: field.default for field in structs.f
 """By column, in order. Those with no default have a value that no job has."""
 
 
+StepKind = Literal["step", "sleep", "receive", "gather", "signal", "child_result", "child_error"]
+StepKey = tuple[str, StepKind, str]
+
+
+class Step(NamedTuple):
+    """A row of `scheduler_steps`: what a job has done, or been sent. It goes with its job."""
+
+    job_id: str
+    kind: StepKind
+    name: str
+    """For a child's result or error, the child's id."""
+    recorded_at: float
+    value: str | None = None
+    """As JSON."""
+    func_name: str | None = None
+    """A child's."""
+
+    @property
+    def key(self) -> StepKey:
+        return self.job_id, self.kind, self.name
+
+
 class Edit(Struct, gc=False):
     """A write to a job, which a store makes only if it `applies`."""
 
@@ -168,13 +226,25 @@ class Edit(Struct, gc=False):
     """New values by column, or None to remove the job."""
     record: Finished | None = None
     inserts: Sequence[Job] = ()
-    """The record and these jobs are written with the edit, or not at all."""
+    steps: Sequence[Step] = ()
+    """Each must be new, or among the `dropped`. It may be a row of the job's parent."""
+    dropped: Sequence[StepKey] = ()
+    """The record, the jobs and the steps are written with the edit, or not at all."""
 
     def applies(self, stored: Job) -> bool:
-        """Whether the job is still as it was read. A removal does not mind a cancel."""
-        if stored.version != self.job.version:
+        """Whether the job is still as it was read.
+
+        A removal does not mind a cancel, but must know of the steps that go with the job. Only an
+        edit that writes `signals` minds a signal.
+        """
+        job = self.job
+        if stored.version != job.version:
             return False
-        return self.changes is None or stored.cancelled == self.job.cancelled
+        if self.changes is None:
+            return job.has_rows or not stored.has_rows
+        if "signals" in self.changes and stored.signals != job.signals:
+            return False
+        return stored.cancelled == job.cancelled
 
     @property
     def job_after(self) -> Job:
@@ -259,7 +329,7 @@ class Roster(NamedTuple):
     unowned_jobs: bool
     """A job with no live owner is due soon in a queue that the engine serves, or it may be."""
     held: frozenset[State]
-    """The held states that some job is in. For HELD_UNTIL_DUE, it must be due soon."""
+    """The `SWEPT` states that some job is in. For HELD_UNTIL_DUE, it must be due soon."""
     paused: Mapping[str, str]
     """The `pause_id` of each paused queue."""
     search_took: float = 0

@@ -16,12 +16,12 @@ from mistral_sched import awaiting, importing, pauses, views
 from mistral_sched import job as public
 from mistral_sched.batches import batched
 from mistral_sched.calls.contexts import make_context, refuse_thread_local
-from mistral_sched.calls.encoding import Encoder, check_key, due_time, storable
+from mistral_sched.calls.encoding import Encoder, check_key, due_time, encode_exactly, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, from_json, seconds
-from mistral_sched.engine import holds
+from mistral_sched.engine import holds, journal, parents
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.hints import announce_jobs
 from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
@@ -30,15 +30,26 @@ from mistral_sched.forking import ForkAware
 from mistral_sched.group_commit import GroupCommit
 from mistral_sched.job import FinishedJob, Health, JobContext, RecurringJob, SchedulerJob, StoredJob
 from mistral_sched.listeners import Listener, Listeners
-from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, Schedule, State, new_ids
+from mistral_sched.records import (
+    FAILED,
+    NOT_FAILED,
+    Edit,
+    Job,
+    Schedule,
+    State,
+    Step,
+    StepKind,
+    new_ids,
+)
 from mistral_sched.results import Results, pause_for, raise_unless_done
-from mistral_sched.rules import changes, expiry, states
+from mistral_sched.rules import changes, expiry, states, workflows
 from mistral_sched.rules.schedules import check_name, check_times, run_of
 from mistral_sched.stores import schedules
 from mistral_sched.stores.base import NO_SESSIONS, Store, Transaction
 from mistral_sched.stores.editing import change_jobs, purge_failed
 from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.stores.sessions import Hint
+from mistral_sched.typed.steps import SIGNAL
 
 if TYPE_CHECKING:
     import asyncio
@@ -95,7 +106,7 @@ class Scheduler(ForkAware):
         self._lifecycle = threading.RLock()
         self._engine: Engine | None = None
         self._stopping: list[Engine] = []
-        self._group_commit = GroupCommit()
+        self._group_commit = GroupCommit[Job]()
 
     # Starting and stopping.
 
@@ -200,13 +211,13 @@ class Scheduler(ForkAware):
         """Store all of the jobs or none, as `schedule` does one."""
         importing.check()
         try:
-            return self._store_jobs(self._encode(list(jobs)), self._transaction(session))
+            return self._store_jobs(self.encode(list(jobs)), self._transaction(session))
         except StoreUnavailable:
             self.listeners.count("store_error")
             raise
 
-    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
-        """Check the jobs, and time them by the store's clock."""
+    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        """For this package's own use: check the jobs, and time them by the store's clock."""
         clock, encode = self.store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
         context = None
@@ -328,7 +339,10 @@ class Scheduler(ForkAware):
         return bool(self._change(jobs, lambda job: changes.reschedule(job, due), tx))
 
     def retry(self, id: str) -> bool:
-        """Run a failed job again now, with all its attempts. Return whether there was one."""
+        """Run a failed job again now, with all its attempts. Return whether there was one.
+
+        For a parent that its children have made fail, this retries those children.
+        """
         return bool(self._retry(self.store.get([_check_id(id)]), None))
 
     def cancel_all(
@@ -371,10 +385,51 @@ class Scheduler(ForkAware):
         age, total = seconds("older_than", older_than), 0
         where = self._filter(FAILED, key, queue, func_name, required=False)
         self.store.clock.sync(_CLOCK_SYNC_AGE)
-        while count := purge_failed(self.store, age, self.settings.batch_size, where):
-            LOG.info("Purged %d failed job(s), on request", count)
-            total += count
+        while edits := purge_failed(self.store, age, self.settings.batch_size, where):
+            LOG.info("Purged %d failed job(s), on request", len(edits))
+            total += len(edits)
+            self._judge_parents(edits)
         return total
+
+    def signal(
+        self,
+        name: str,
+        value: object = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        session: Transaction = None,
+    ) -> int:
+        """Send a value to the `receive` with this name, in one job or in each with a key.
+
+        Return how many jobs have taken it. A job keeps a signal that comes early. It takes only one
+        of each name, and none after that `receive` has timed out.
+        """
+        if (id is None) == (key is None):
+            raise InvalidJob("give either id or key, to say which jobs the signal is for")
+        name, store = journal.check_name(name), self.store
+        text, problem = encode_exactly(value, self.settings.max_job_size, lambda: SIGNAL)
+        if problem:
+            raise InvalidJob(f"the signal's value {problem}")
+        tx = self._transaction(session)
+        if id is None:
+            jobs = store.find(Filter(key=check_key(key)), None, tx).jobs
+        else:
+            jobs = store.get([_check_id(id)], tx)
+        store.clock.sync(_CLOCK_SYNC_AGE)
+        now = store.clock.earliest()
+
+        def stored(job: Job, kind: StepKind) -> Step | None:
+            found = store.steps(job.id, kind, name, 1, tx) if job.signals else []
+            return next((step for step in found if step.name == name), None)
+
+        def rule(job: Job) -> Edit | None:
+            if job.signals >= journal.MAX_STEPS:
+                raise InvalidJob(f"job {job.id} has had {job.signals:,} signals, and takes no more")
+            sent = Step(job.id, "signal", name, now, text)
+            return workflows.signal(job, sent, stored(job, "signal"), stored(job, "receive"))
+
+        return len(self._change(jobs, rule, tx))
 
     def _filter(
         self,
@@ -398,12 +453,21 @@ class Scheduler(ForkAware):
         self.store.clock.sync(_CLOCK_SYNC_AGE)
         now, settings = self.store.clock.earliest(), self.settings
         edits = self._change(jobs, lambda job: changes.cancel(job, now, settings), tx)
-        return sum(edit.changes is None for edit in edits)
+        return sum(not edit.job.running for edit in edits)
 
     def _retry(self, jobs: Sequence[Job], tx: Transaction) -> int:
         self.store.clock.sync(_CLOCK_SYNC_AGE)
-        now = self.store.clock.earliest()
-        return len(self._change(jobs, lambda job: changes.retry(job, now), tx))
+        store, now = self.store, self.store.clock.earliest()
+
+        def rule(job: Job) -> Edit | None:
+            if job.state is State.CHILD_FAILED and workflows.gather_of(job):
+                return workflows.wait_again(job, now, parents.errors_of_gone_children(store, job))
+            return changes.retry(job, now)
+
+        families = {job.id: job for job in parents.with_failed_children(store, jobs)}
+        made = {edit.job.id for edit in self._change([*families.values()], rule, tx)}
+        # An engine may have seen a parent's children retried, and been quicker.
+        return sum(job.id in made or job.state is State.CHILD_FAILED for job in jobs)
 
     def _change(
         self, jobs: Sequence[Job], rule: Callable[[Job], Edit | None], tx: Transaction
@@ -417,13 +481,36 @@ class Scheduler(ForkAware):
                     time.sleep(self.store.pause_between_batches)
                 made += change_jobs(self.store, some, rule, tx)
         finally:
+
+            def follow_up() -> None:
+                self.notify_changed(made, certain=tx is None)
+                self._judge_parents(made)
+
             if made and tx is None:
-                self._notify_changed(made, certain=True)
+                follow_up()
             elif made:
-                self.store.after_commit(tx, lambda: self._notify_changed(made, certain=False))
+                self.store.after_commit(tx, follow_up)
         return made
 
-    def _notify_changed(self, edits: Sequence[Edit], *, certain: bool) -> None:
+    def _judge_parents(self, edits: Sequence[Edit]) -> None:
+        """The caller is to find a cancelled parent gone, and a retried child's parent waiting."""
+        step, needs_engine = parents.ParentStep(self.store, self.settings), False
+        with contextlib.suppress(SchedulerError):  # a sweep will find the parents
+            while ids := parents.to_judge(edits):
+                if len(edits) >= _BATCH:
+                    time.sleep(self.store.pause_between_batches)
+                edits = step.run(ids)
+                self.notify_changed(edits)
+                needs_engine |= bool(step.left_to_engine or step.missed)
+        if needs_engine:
+            if engine := self._engine:
+                engine.on_hint(Hint.PARENTS)
+            else:
+                self.store.notifier.send(Hint.PARENTS)
+
+    def notify_changed(self, edits: Sequence[Edit], *, certain: bool = True) -> None:
+        """For this package's own use. Unless `certain`, a savepoint may have undone the edits."""
+        edits = [edit for edit in edits if [*(edit.changes or ())] != ["signals"]]  # it woke none
         waited = [edit.job for edit in edits if not edit.job.running]
         if len(waited) < len(edits):
             self._tell_to_stop()

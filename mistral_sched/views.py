@@ -21,6 +21,7 @@ from mistral_sched.job import (
 )
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, Schedule, State
 from mistral_sched.rules.schedules import last_run
+from mistral_sched.rules.workflows import awaited_by
 from mistral_sched.stores import schedules
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.queries import Filter
@@ -90,6 +91,8 @@ def stored_job(job: Job) -> StoredJob:
         typed=typed,
         expires_at=None if job.expires_at is None else utc(job.expires_at),
         _errors=job.errors,
+        parent=job.parent,
+        waits_for=awaited.kind if (awaited := awaited_by(job)) else None,
     )
 
 

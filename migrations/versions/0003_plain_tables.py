@@ -1,4 +1,4 @@
-"""Named options and columns, a table for each kind of note, and a view of the jobs.
+"""Named options and columns, a table for each kind of note, steps, and a view of the jobs.
 
 The first step renames the columns that a client of 0.2.0 needs for anything but a plain job. From
 then on it gets an error, or stores a row that needs no conversion. The old columns are dropped only
@@ -120,6 +120,10 @@ def job_columns() -> list[sa.Column[Any]]:
         sa.Column("errors", TEXT),
         sa.Column("expires_at", sa.Double),
         sa.Column("scheduled_at", sa.Double),
+        sa.Column("parent", ID),
+        sa.Column("awaits", TEXT),
+        flag("has_steps"),
+        counter("signals"),
     ]
 
 
@@ -133,6 +137,14 @@ def record_columns() -> list[sa.Column[Any]]:
 
 def tables() -> dict[str, list[sa.Column[Any]]]:
     return {
+        "scheduler_steps": [
+            sa.Column("job_id", ID, primary_key=True),
+            sa.Column("kind", in_byte_order(16), primary_key=True),
+            sa.Column("name", exact(200), primary_key=True),
+            sa.Column("recorded_at", sa.Double, nullable=False),
+            sa.Column("value", TEXT),
+            sa.Column("func_name", sa.String(255)),
+        ],
         "scheduler_schedules": [
             sa.Column("name", exact(200), primary_key=True),
             sa.Column("id", ID, nullable=False),
@@ -197,16 +209,16 @@ def create_view(op: Operations) -> None:
     steps.run(
         op,
         f"""{create} {VIEW} AS SELECT id,
-  CASE WHEN state IN (1, 2) THEN 'failed' WHEN state != 0 THEN 'held'
+  CASE WHEN state IN (1, 2, 9) THEN 'failed' WHEN state != 0 THEN 'held'
     WHEN captured_at IS NOT NULL THEN 'running' ELSE 'ready' END AS state,
   CASE state WHEN 3 THEN 'key' WHEN 4 THEN 'key' WHEN 5 THEN 'run_at' WHEN 6 THEN 'limit'
-    END AS waits_for,
+    WHEN 7 THEN 'children' WHEN 8 THEN 'signal' END AS waits_for,
   func_name, factory_name, arguments, queue, priority, {JOBS}.key,
   {limit_name} AS limit_name, schedule, options,
   {timestamp("run_at")} AS run_at,
   {timestamp("captured_at")} AS captured_at,
   {timestamp("failed_at")} AS failed_at,
   {timestamp("expires_at")} AS expires_at,
-  owner, attempt, failures, crashes, cancelled, progress, error, errors
+  owner, attempt, failures, crashes, cancelled, progress, error, errors, parent, awaits
 FROM {JOBS} WHERE NOT tick""",
     )

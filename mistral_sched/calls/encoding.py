@@ -21,6 +21,7 @@ from mistral_sched.errors import MAX_SECONDS, InvalidJob
 from mistral_sched.job import JobContext, SchedulerJob
 from mistral_sched.records import Job, Secret
 from mistral_sched.typed import by_pydantic
+from mistral_sched.typed.hints import ALWAYS_JSON
 from mistral_sched.typed.values import MAX_DEPTH, SURROGATE_PAIR, to_text
 
 MAX_KEY_LENGTH = 250
@@ -173,14 +174,15 @@ _NOTHING = Encoded(None)
 
 
 def encode_value(
-    value: object, max_size: int, result_of: Callable[..., object] | None = None
+    value: object, max_size: int, result_of: Callable[..., object] | typed.ValueType | None = None
 ) -> Encoded:
-    """Never raises. Unless it is the result of a typed call, it becomes mere JSON values."""
+    """Never raises. Without a function or a type to go by, it becomes mere JSON values."""
     if value is None or type(value) is Encoded:
         return value or _NOTHING
     try:
         if result_of is not None:
-            value, note = typed.result_to_stored(result_of, value)
+            kind = typed.result_type(result_of) if callable(result_of) else result_of
+            value, note = kind.write(value)
             text = _typed_json({typed.VALUE: value}, note, max_size)
         else:
             try:
@@ -196,6 +198,11 @@ def encode_value(
     except Exception as error:
         return Encoded(None, storable(f"cannot be written as JSON: {error!s:.300}"))
     return Encoded(None, f"is larger than {max_size:,} bytes")
+
+
+def encode_exactly(value: object, max_size: int, kind: Callable[[], typed.ValueType]) -> Encoded:
+    """For a step or a signal. Finding its `kind` takes time, and a plain scalar needs none."""
+    return encode_value(value, max_size, None if type(value) in ALWAYS_JSON else kind())
 
 
 def _typed_json(values: dict[str, Any], notes: str, max_size: int) -> str:

@@ -64,6 +64,25 @@ class Postponed(Failure):
     seconds: float
 
 
+class Suspended(BaseException):
+    """Ends the attempt of a job that waits, or gives way. The job must let it pass."""
+
+    def __init__(self, wait: Any) -> None:
+        super().__init__("the job goes on later; do not catch this")
+        self.wait = wait
+
+
+class Waiting(Failure):
+    """The job has raised `Suspended`."""
+
+    wait: Any
+    """A `rules.workflows.Wait`, or None if it has given way."""
+
+
+class Crashed(Failure):
+    """What the job ran in has died under it."""
+
+
 class GaveUp(Failure):
     """The job has raised `GiveUp`."""
 
@@ -220,6 +239,10 @@ def _failure(error: BaseException) -> Failure:
         gave_up = GaveUp(describe(error))
         gave_up.exception = error
         return gave_up
+    if errors and all(isinstance(leaf, Suspended) for leaf in errors):
+        waiting = Waiting("")
+        waiting.wait = vars(errors[0])["wait"]
+        return waiting
     waits = [leaf.seconds for leaf in errors if isinstance(leaf, RetryAfter)]
     if waits and len(waits) == len(errors):  # or another error would be repeated unseen
         postponed = Postponed(f"it asked to be run again after {max(waits):g} s")

@@ -17,7 +17,7 @@ from mistral_sched.cli.output import (
     print_table,
 )
 from mistral_sched.cli.parsing import Commands, Parser, add_json, count, seconds
-from mistral_sched.cli.submit import add_time_flags
+from mistral_sched.cli.submit import add_time_flags, json_value
 from mistral_sched.cli.target import Target
 from mistral_sched.inspection.display import counted, cursor, to_cursor
 from mistral_sched.inspection.inspector import selecting
@@ -46,6 +46,12 @@ def register(commands: Commands) -> None:
     add_json(group.add("show", show)).add_argument("id", metavar="ID")
     group.add("retry", retry).add_argument("id", metavar="ID")
     group.add("cancel", cancel).add_argument("id", metavar="ID")
+    add = (parser := group.add("signal", signal)).add_argument
+    add("name", metavar="NAME", help="the name that the job gives to receive")
+    add("--value", type=json_value, metavar="JSON", help="what receive returns (default: null)")
+    to = parser.add_mutually_exclusive_group(required=True)
+    to.add_argument("--id", help="send it to this job")
+    to.add_argument("--key", help="send it to each job with this key")
     for name, command in (("retry-all", retry_all), ("cancel-all", cancel_all)):
         add = _add_filters(group.add(name, command)).add_argument
         add("--dry-run", action="store_true", help="count the jobs, and change none")
@@ -93,7 +99,7 @@ def list_jobs(args: Namespace, target: Target) -> None:
 
 
 def show(args: Namespace, target: Target) -> None:
-    """Show a job, with why it is waiting, its arguments and its error; or its result."""
+    """Show a job, with why it is waiting, its arguments, steps and error; or its result."""
     job = target.inspector().job(args.id)
     if job is None:
         raise _no_such_job(args.id)
@@ -113,12 +119,30 @@ def show(args: Namespace, target: Target) -> None:
     )
     job["pod"] = job["pod"] and job["pod"].describe()
     job["limit"] = job["limit"] and _describe_limit(job["limit"])
+    workflow = {
+        name: job.pop(name) for name in ("steps", "more_steps", "children", "more_children")
+    }
     print_fields(
         {"id": job.pop("id"), "state": job.pop("state"), "why": job.pop("reason").text, **job}
     )
+    _print_workflow(workflow)
     _print_errors(errors)
     if error:
         print(escape_lines(f"error:\n{error}"))
+
+
+def _print_workflow(job: dict[str, Any]) -> None:
+    if steps := job["steps"]:
+        values = (json.dumps(step["value"], ensure_ascii=False)[:_MAX_LINE] for step in steps)
+        rows = [(step["name"], step["kind"], step["at"], next(values)) for step in steps]
+        print_table(("STEP", "KIND", "AT", "VALUE"), rows)
+    if job["more_steps"]:
+        print("It has more steps than are shown.")
+    if children := job["children"]:
+        rows = [(each["id"], each["state"], each["function"], each["error"]) for each in children]
+        print_table(("CHILD", "STATE", "FUNCTION", "ERROR"), rows)
+    if job["more_children"]:
+        print("It has more children than are shown. Those that have failed come first.")
 
 
 def _print_errors(errors: Sequence[FailedAttempt]) -> None:
@@ -152,6 +176,16 @@ def cancel(args: Namespace, target: Target) -> None:
     raise CommandError(f"job {job.id} has started; it is told to stop, and will not run again")
 
 
+def signal(args: Namespace, target: Target) -> None:
+    """Send a signal to a job, or to each job with a key."""
+    if not (taken := target.scheduler().signal(args.name, args.value, id=args.id, key=args.key)):
+        raise CommandError(
+            "no job took the signal: there is none, or it has had one of that name, or its "
+            "receive has timed out"
+        )
+    print(f"Signalled {counted(taken, 'job')}.")
+
+
 def retry_all(args: Namespace, target: Target) -> None:
     """Run again the failed jobs that match every filter."""
     filters = _filters(args)
@@ -183,6 +217,8 @@ def reschedule(args: Namespace, target: Target) -> None:
     scheduler = target.scheduler()
     if not scheduler.reschedule(args.id, args.run_after, args.run_at):
         job = _get(scheduler, args.id)
+        if job.waits_for:
+            raise CommandError(f"job {job.id} waits for its {job.waits_for}, and not for a time")
         raise CommandError(f"job {job.id} is {job.state}; only a waiting job can be rescheduled")
     print("The job is rescheduled.")
 

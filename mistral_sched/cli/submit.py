@@ -197,13 +197,16 @@ def _fields(kind: type) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _json_object(text: str, example: str = '{"name": "Ada"}') -> dict[str, Any]:
+def json_value(text: str) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise ArgumentTypeError(f"is not JSON: {error.msg}, at column {error.colno}") from None
     except (ValueError, RecursionError):
         raise ArgumentTypeError("is nested too deeply, or holds too long a number") from None
-    if not isinstance(value, dict):
+
+
+def _json_object(text: str, example: str = '{"name": "Ada"}') -> dict[str, Any]:
+    if not isinstance(value := json_value(text), dict):
         raise ArgumentTypeError(f"should be a JSON object, such as {example}")
     return value

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 from mistral_sched import awaiting, listeners
 from mistral_sched.calls import envelope
 from mistral_sched.calls.encoding import encode_value
-from mistral_sched.calls.invocation import GaveUp, Postponed, Raised, describe
+from mistral_sched.calls.invocation import Crashed, GaveUp, Postponed, Raised, Waiting, describe
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
 from mistral_sched.errors import JobCrashed, JobUnloadable, SchedulerError
@@ -24,8 +24,10 @@ from mistral_sched.rules.outcomes import (
     INTERRUPTED,
     TICKED,
     UNSTARTED,
+    WAITING,
     Outcome,
 )
+from mistral_sched.rules.workflows import Wait
 from mistral_sched.stores import schedules as stored_schedules
 from mistral_sched.stores import uncommitted
 
@@ -44,10 +46,6 @@ _LEFT_OPEN = (
     "scheduled or changed jobs in a transaction that it left open, which is now rolled back; "
     "commit the session before the job returns"
 )
-
-
-class Crashed(Failure):
-    """What the job ran in has died under it."""
 
 
 class Caller(Protocol):
@@ -76,6 +74,7 @@ class Attempt(CallState, kw_only=True):
     saved_progress: str | None = None
 
     outcome: Outcome = UNSTARTED
+    wait: Wait | None = None
     edit: Edit | None = None
     """What the outcome does to the job. The recorder sets it, except for `TICKED`."""
     exception: BaseException | None = None
@@ -271,6 +270,8 @@ class Attempt(CallState, kw_only=True):
     def _judge(self, failure: Failure | None) -> Outcome:
         if self.options.timeout:
             self.engine.timeouts.unwatch(self)
+        if self.journal:
+            failure = self.journal.judge(failure)
         # If it has committed a complete(), the edit for any outcome will find nothing.
         if self.timed_out or self.told_to_stop:
             outcome = self.stopped()
@@ -283,7 +284,7 @@ class Attempt(CallState, kw_only=True):
             self.exception = raised if is_why else None
         if self.result is not None:  # encode it now, before the job's objects can change
             settings = self.engine.settings
-            if outcomes.keep_for(self.options, settings):
+            if outcomes.keep_for(self.options, settings) or self.job.parent:
                 self.result = encode_value(self.result, settings.max_job_size, self.typed_function)
             else:
                 self.result = None
@@ -303,6 +304,9 @@ class Attempt(CallState, kw_only=True):
         job, max_deliveries = self.job, self.engine.settings.max_deliveries
         if isinstance(failure, Crashed):
             return outcomes.crashed(job, failure.error, max_deliveries)
+        if isinstance(failure, Waiting):
+            self.wait = failure.wait
+            return CANCELLED if job.cancelled else WAITING if self.wait else INTERRUPTED
         if isinstance(failure, GaveUp):
             return Outcome("gave_up", Failure(*failure))
         if isinstance(failure, Postponed):
@@ -340,7 +344,7 @@ class Attempt(CallState, kw_only=True):
     # Ending.
 
     def _finish(self, outcome: Outcome) -> None:
-        self.current_job = None  # it refers back to this attempt
+        self.current_job = self.journal = None  # they refer back to this attempt
         if self.timed_out and not self.awaits_call:  # it has ended already
             self.engine.timeouts.set_lingering(self, lingering=False)
         else:

@@ -15,9 +15,10 @@ from mistral_sched import awaiting
 from mistral_sched.calls.encoding import encode_value
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import PLAIN, Options, from_json
+from mistral_sched.engine.workflow import Workflow
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError, StoreUnavailable
 from mistral_sched.records import Edit, Finished, Job
-from mistral_sched.rules import outcomes
+from mistral_sched.rules import outcomes, workflows
 from mistral_sched.stores import editing, schedules, uncommitted
 from mistral_sched.stores.base import Store, Transaction
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from mistral_sched.aio import AsyncScheduler
     from mistral_sched.calls.coroutines import Canceller
     from mistral_sched.engine.engine import Engine
-    from mistral_sched.scheduler import Scheduler
+    from mistral_sched.engine.journal import Journal
 
 _MAX_PROGRESS = 4096
 
@@ -54,6 +55,8 @@ class CallState(Struct, eq=False):
     should_stop: bool = False
     told_to_stop: bool = False
     """The job has seen `should_stop`, or its task was cancelled."""
+    leaving: bool = False
+    """Its engine is stopping. A plain job may finish, but one with steps gives way at the next."""
     timed_out: bool = False
     cancel_on_stop: bool = False
     """Any reason to stop cancels its task, and not only a timeout."""
@@ -71,8 +74,11 @@ class CallState(Struct, eq=False):
     sessions: dict[Any, Any] | None = None
     """See `stores.uncommitted`."""
     progress: str | None = None
-    progress_refusal: str | None = None
-    """Why its progress could not be stored."""
+    refusal: str | None = None
+    """Why it can store neither progress nor steps, with a place for the feature's name."""
+    journal: Journal | None = None
+    on_step: Callable[[], None] | None = None
+    """Tells a child's engine of `note_step`."""
     current_job: CurrentJob | None = None
 
     def __post_init__(self) -> None:
@@ -107,6 +113,12 @@ class CallState(Struct, eq=False):
         if on_start:
             on_start()
 
+    def note_step(self) -> None:
+        """The attempt's first step is in the store."""
+        self.job.update(workflows.progressed(self.job))
+        if self.on_step:
+            self.on_step()
+
     def cancel(self) -> None:
         self.job.cancelled = True
         self.stop()
@@ -136,7 +148,7 @@ class CallState(Struct, eq=False):
         self.told_to_stop = True
 
 
-class CurrentJob:
+class CurrentJob(Workflow):
     """What a running job may know and do. Get it from `current_job()`."""
 
     def __init__(self, state: CallState, engine: Engine) -> None:
@@ -151,10 +163,6 @@ class CurrentJob:
     def attempt(self) -> int:
         """1 the first time the job starts, and one more each time after."""
         return self._state.job.attempt
-
-    @property
-    def scheduler(self) -> Scheduler:
-        return self._engine.scheduler
 
     @property
     def async_scheduler(self) -> AsyncScheduler:
@@ -181,8 +189,8 @@ class CurrentJob:
         Raises:
             InvalidJob: The value is larger than 4 KiB as JSON, or cannot be written as that.
         """
-        if self._state.progress_refusal:
-            raise InvalidJob(self._state.progress_refusal)
+        if self._state.refusal:
+            raise InvalidJob(self._state.refusal.format("progress"))
         text, problem = encode_value(value, _MAX_PROGRESS)
         if problem:
             raise InvalidJob(f"the progress {problem}")
@@ -211,20 +219,23 @@ class CurrentJob:
     def _remove_in(self, session: Transaction, result: object) -> bool:
         state, job, engine = self._state, self._state.job, self._engine
         store, kept = engine.store, outcomes.keep_for(state.options, engine.settings)
-        if not kept and job.schedule is None:
-            return bool(store.change([Edit(job, None)], session))
+        if not kept and job.schedule is None and job.parent is None:
+            return editing.write_captured(store, job, lambda: Edit(job, None), session)
         store.clock.sync(math.inf)
         now = Now(store.clock.earliest(), store.clock.local.monotonic())
-        record = state.summary("done", result if kept else None, engine.settings, now)
+        wanted = result if kept or job.parent else None
+        encoded = encode_value(wanted, engine.settings.max_job_size, state.typed_function)
+        record = state.summary("done", encoded if kept else None, engine.settings, now)
+        edit = workflows.removed(job, "done", record if kept else None, now.in_store, encoded)
 
         def committed() -> None:
             with contextlib.suppress(SchedulerError):
                 schedules.note_last_run(store, job, record, None)
             engine.scheduler.results.note_ended()
 
-        if removed := editing.write(store, [Edit(job, None, record if kept else None)], session):
+        if removed := editing.write_captured(store, job, lambda: edit, session):
             store.after_commit(session, committed)
-        return bool(removed)
+        return removed
 
     async def acomplete(self, session: Transaction, result: object = None) -> None:
         """As `complete`, for an AsyncSession or AsyncConnection."""

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import import_modules
 from mistral_sched.config.settings import Settings
-from mistral_sched.engine import current, holds, signals
+from mistral_sched.engine import current, holds, parents, signals
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.captures import Captures
 from mistral_sched.engine.drivers import Driver
 from mistral_sched.engine.expirer import Expirer
 from mistral_sched.engine.hints import HintReceiver, announce_jobs, due_soon
 from mistral_sched.engine.intake import Intake
+from mistral_sched.engine.journal import StepWriter
 from mistral_sched.engine.maintenance import Maintenance
 from mistral_sched.engine.membership import Membership
 from mistral_sched.engine.queue import Queue
@@ -87,6 +88,7 @@ class Engine:
         self.captures = Captures(self)
         self.timeouts = Timeouts(self)
         self.recorder = Recorder(self)
+        self.steps = StepWriter(store)
         self.membership = Membership(self)
         self.expirer = Expirer(self)
         self.releaser = Releaser(
@@ -94,6 +96,7 @@ class Engine:
             settings,
             self._owner_for,
             self.notify_jobs_available,
+            self._judge_parents,
             sweeps=settings.role != "worker",
         )
         self.releaser.watch_peers = self._watch_peers
@@ -237,6 +240,12 @@ class Engine:
             return None
         return self.node_id if self.membership.alone_in(name) or queue.jobs_wanted() else None
 
+    def _judge_parents(self, ids: Sequence[str]) -> tuple[set[str], set[str]]:
+        step = parents.ParentStep(self.store, self.settings, self)
+        if edits := step.run(ids):
+            self.scheduler.notify_changed(edits)
+        return parents.to_judge(edits), step.missed
+
     @property
     def hears_hints(self) -> bool:
         return self._hints is not None and self._hints.works
@@ -256,6 +265,8 @@ class Engine:
             self.check_captures()
         elif hint is Hint.HELD and self.served:
             self.releaser.expect(0)
+        elif hint is Hint.PARENTS:
+            self.releaser.sweep_parents()
         elif hint is Hint.EXPIRING:
             self.expirer.expect(0)
         else:
@@ -274,7 +285,7 @@ class Engine:
         self.captures.remove(attempts)
         new = [job for job in waiting if job.state is State.HELD_NEW]
         jobs = [attempt.job for attempt in attempts] + new
-        if any(job.key is not None or job.limit_name is not None for job in jobs):
+        if any(job.key is not None or job.limit_name is not None or job.parent for job in jobs):
             self.releaser.note_changed(jobs)
         if waiting:
             self.notify_jobs_available(waiting)
@@ -345,6 +356,8 @@ class Engine:
     def close(self) -> None:
         """Start no more jobs, and give back those that wait for a worker."""
         self.captures.closed = True
+        for attempt in self.captures.valid():
+            attempt.leaving = True
         for queue in self.queues.values():
             queue.give_back_prefetched()
 

@@ -36,7 +36,7 @@ _LOCKED_RETRY = 0.25
 _ARRIVED = Filter(states=(State.HELD_NEW,))
 _HELD_FOR_TURN = Filter(states=(State.HELD_KEY,))
 _HAS_TURN = Filter(states=key_rule.PAST_KEY, serial=True)
-_WAITS = Filter(states=key_rule.PAST_MERGE, running=False)
+_WAITS = Filter(states=key_rule.PAST_MERGE, running=False, replaceable=True)
 _NO_OWNER = {"owner": None, "captured_at": None, "token": 0, "attempt": 0}
 
 

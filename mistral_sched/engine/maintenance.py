@@ -25,7 +25,9 @@ class Maintenance(Loop):
     def run_once(self) -> float:
         store, settings = self._store, self._settings
         kept_for = settings.failed_job_retention
-        if kept_for is not None and (count := purge_failed(store, kept_for, settings.batch_size)):
+        if count := kept_for is not None and len(
+            purge_failed(store, kept_for, settings.batch_size)
+        ):
             LOG.warning(
                 "Purged %d failed job(s), older than failed_job_retention (%g s)", count, kept_for
             )

@@ -5,9 +5,12 @@ from __future__ import annotations
 import logging
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+from msgspec.structs import replace
 
 from mistral_sched.calls import contexts
+from mistral_sched.calls.encoding import Encoded
 from mistral_sched.calls.exceptions import PackedException, class_name
 from mistral_sched.engine import failures
 from mistral_sched.engine.attempt import Attempt
@@ -17,7 +20,7 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.loop import Loop
 from mistral_sched.pacing import Pacer
 from mistral_sched.records import FAILED, UNREAD, Edit, Failure, Job
-from mistral_sched.rules import outcomes
+from mistral_sched.rules import outcomes, workflows
 from mistral_sched.rules.outcomes import DONE, EXPIRED, WAITS, Outcome
 from mistral_sched.stores import editing, schedules
 
@@ -59,7 +62,8 @@ class Recorder(Loop):
     def add(self, attempt: Attempt) -> None:
         self._finished.append(attempt)
         job = attempt.job
-        if job.tick or job.serial or (job.limit_name is not None and attempt.blocks_others):
+        is_awaited = job.serial or (job.limit_name is not None and attempt.blocks_others)
+        if job.tick or attempt.wait or is_awaited:
             self.hurry()
         elif self._idle or len(self._finished) >= self._settings.batch_size:
             self.wake()
@@ -125,17 +129,15 @@ class Recorder(Loop):
         now = Now(self._clock.earliest(), self._clock.local.monotonic())
         if unusual := [a for a in attempts if a.outcome.failure or a.outcome is EXPIRED]:
             self._prepare(unusual)
-        edits = []
         for attempt in attempts:
-            attempt.edit = edit = self._edit_for(attempt, now)
-            edits.append(edit)
+            attempt.edit = self._edit_for(attempt, now)
         if runs := [a for a in attempts if a.job.schedule is not None and not a.job.tick]:
             self._note_last_runs(runs, now)
-        written = self._change(edits)
+        written = self._change(attempts, now)
         is_whole = len(written) == len(attempts)
         missed = [] if is_whole else [a for a in attempts if a.job.id not in written]
         stored = {j.id: j for j in self._store.get([a.job.id for a in missed])} if missed else {}
-        locked, cancelled = [], []
+        locked, outdated = [], []
         for attempt in missed:
             job = stored.get(attempt.job.id)
             if job is None or job.version != attempt.job.version:
@@ -145,14 +147,13 @@ class Recorder(Loop):
                     failures.log(
                         attempt, logging.WARNING, "raised, but is complete or another engine's"
                     )
-            elif job.cancelled != attempt.job.cancelled:  # we had not heard yet
-                attempt.job.cancelled = job.cancelled
-                cancelled.append(attempt)
+            elif attempt.job.catch_up(job):
+                outdated.append(attempt)
             else:
                 locked.append(attempt)
         if unusual:
             self._to_report |= dict.fromkeys(a for a in unusual if a.job.id in written)
-        return locked + self._write(cancelled) if cancelled else locked
+        return locked + self._write(outdated) if outdated else locked
 
     def _prepare(self, attempts: Sequence[Attempt]) -> None:
         """A failure adds to the job's errors and redacts its context, which a capture may lack."""
@@ -171,15 +172,21 @@ class Recorder(Loop):
             attempt.outcome = outcomes.once_cancelled(attempt.outcome)
         ending, failure = outcome = attempt.outcome
         if ending in ("done", "cancelled", "expired"):
-            if not outcomes.keep_for(attempt.options, settings):
+            is_kept = bool(outcomes.keep_for(attempt.options, settings))
+            if not is_kept and job.parent is None:
                 return Edit(job, None)
             result = attempt.result if outcome is DONE else None
-            return Edit(job, None, attempt.summary(ending, result, self._settings, now))
+            record = attempt.summary(ending, result, settings, now) if is_kept else None
+            return workflows.removed(job, ending, record, now.in_store, cast(Encoded, result))
         if ending == "ticked" and attempt.edit:
             return attempt.edit
-        changes = outcomes.changes_for(job, outcome, now.in_store, self.launched_by)
-        if attempt.queue.name not in self._engine.served:  # with no timers, it must not own jobs
-            changes["owner"] = None
+        # With no timers, it must not own jobs.
+        disowned = {} if attempt.queue.name in self._engine.served else {"owner": None}
+        if ending == "waiting" and attempt.wait:
+            edit = workflows.suspend(job, attempt.wait)
+            edit.changes = {**(edit.changes or {}), **disowned}
+            return edit
+        changes = outcomes.changes_for(job, outcome, now.in_store, self.launched_by) | disowned
         if attempt.timed_out and job.id in lingering_here():
             changes["lingers_on"] = job.owner
         if failure and outcomes.is_new_error(job, outcome) and not job.tick:
@@ -187,7 +194,8 @@ class Recorder(Loop):
             changes["errors"] = outcomes.errors_with(job, failure.error, kind, now.in_store, node)
         if failure and outcome.is_final and (context := self._redacted(attempt, failure)):
             changes["context"] = context
-        return Edit(job, changes)
+        edit = Edit(job, changes)
+        return edit if job.parent is None else workflows.tell_parent(edit, now.in_store)
 
     def _redacted(self, attempt: Attempt, failure: Failure) -> str | None:
         """The context that a failed job is kept with, or None to leave that alone."""
@@ -197,14 +205,24 @@ class Recorder(Loop):
         context = job.context
         return contexts.redacted(context, self._engine.invoker.context) if context else None
 
-    def _change(self, edits: Sequence[Edit]) -> set[str]:
-        """Make the edits, without any part that the store refuses."""
+    def _change(self, attempts: Sequence[Attempt], now: Now) -> set[str]:
+        """Make their edits, without any part that the store refuses."""
+        edits = [attempt.edit for attempt in attempts if attempt.edit]
         try:
             return editing.write(self._store, edits)
         except InvalidJob as error:
-            if len(edits) > 1:
-                return {job_id for edit in edits for job_id in self._change([edit])}
-            return self._change([self._made_to_fit(edits[0], error)])
+            if len(attempts) > 1:
+                return {job_id for each in attempts for job_id in self._change([each], now)}
+            [attempt], refusal = attempts, str(error)
+            if not edits[0].steps or attempt.outcome.failure:
+                attempt.edit = self._made_to_fit(edits[0], error)
+                return self._change(attempts, now)
+        what = "the wait" if attempt.wait else "its result"
+        attempt.outcome = Outcome("gave_up", Failure(f"{what} cannot be stored: {refusal}"))
+        self._prepare(attempts)
+        attempt.edit = self._edit_for(attempt, now)
+        self._to_report[attempt] = None
+        return self._change(attempts, now)
 
     def _made_to_fit(self, edit: Edit, refusal: InvalidJob) -> Edit:
         job, changes = edit.job, dict(edit.changes or {})
@@ -217,9 +235,9 @@ class Recorder(Loop):
                 self._store.change([Edit(job, {"context": changes.pop("context"), "error": None})])
             except InvalidJob as reason:
                 LOG.warning("The context of job %s cannot be erased: %s", job.id, reason)
-            return Edit(job, changes)
+            return replace(edit, changes=changes)
         if changes.pop("errors", None):
-            return Edit(job, changes)
+            return replace(edit, changes=changes)
         raise refusal
 
     def _note_last_runs(self, runs: Sequence[Attempt], now: Now) -> None:

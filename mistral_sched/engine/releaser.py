@@ -26,6 +26,9 @@ _SWEEP_ORDER: dict[State, Order] = {
     State.HELD_KEY: "key",
     State.HELD_LIMIT: "limit_name",
 }
+_PARENTS = (State.HELD_CHILDREN, State.CHILD_FAILED)
+_FEW_PARENTS = 10
+"""How many an ordinary heartbeat sweeps. Each costs two statements."""
 _NOT_YET_DUE = Filter(states=(State.HELD_UNTIL_DUE,))
 _START_LINGER = 0.05
 """By then a busy limit has been visited anyway, and its starts have gone along."""
@@ -50,7 +53,7 @@ class _Contest:
 
 
 class Releaser(Loop):
-    """It visits a key or a limit when one of its jobs changes, and when time makes room.
+    """It visits a key, a limit or a parent when one of its jobs changes, and when time makes room.
 
     Those events are kept in memory, so a crash may lose them. Sweeps make up for that: over all
     names when a node or a queue has come or gone, and otherwise over a few now and then.
@@ -62,9 +65,11 @@ class Releaser(Loop):
         settings: Settings,
         owner_for: holds.OwnerFor,
         notify_jobs_available: Callable[[Sequence[Job]], None],
+        judge_parents: Callable[[Sequence[str]], tuple[set[str], set[str]]],
         *,
         sweeps: bool,
     ) -> None:
+        """`judge_parents` returns the ids to judge next, and those that were locked."""
         super().__init__()
         self.watch_peers: Callable[[], None] = lambda: None
         """Called when another node may release, or has just released, a job for this one."""
@@ -73,13 +78,15 @@ class Releaser(Loop):
         self._settings = settings
         self._owner_for = owner_for
         self._notify_jobs_available = notify_jobs_available
+        self._judge_parents = judge_parents
         self._sweeps = sweeps
         self._lock = threading.Lock()
         self._keys: set[str] = set()
         self._locked_keys: set[str] = set()
         self._retry_keys_at = math.inf
         self._limits: dict[str, float] = {}
-        """When to visit each."""
+        self._parents: dict[str, float] = {}
+        """When to visit each limit, and each parent."""
         self._starts: dict[str, list[limits.Start]] = {}
         self._next_due_at = math.inf
         self._contests: dict[str, _Contest] = {}
@@ -92,8 +99,9 @@ class Releaser(Loop):
     def note_changed(self, jobs: Sequence[Job]) -> None:
         """For jobs that have ended, or changed otherwise, given as they were before."""
         keys, names = holds.keys_to_settle(jobs), holds.limits_to_visit(jobs)
-        if keys or names:
-            self._want(keys, names)
+        parents = {job.parent for job in jobs if job.parent}
+        if keys or names or parents:
+            self._want(keys, names, parents)
             self.wake()
 
     def note_start(self, job: Job) -> None:
@@ -109,6 +117,10 @@ class Releaser(Loop):
             margin = _START_MARGIN if self._clock.local.monotonic() > began else 0
             start = limits.Start(name, job.id, job.token, self._clock.latest() + margin)
             self._starts.setdefault(name, []).append(start)
+
+    def sweep_parents(self) -> None:
+        if self._sweeps:
+            self._sweep(_PARENTS, whole=True)
 
     def expect(self, run_at: float) -> None:
         """A job is held until then."""
@@ -128,7 +140,7 @@ class Releaser(Loop):
             self.watch_peers()
         if State.HELD_UNTIL_DUE in roster.held:
             self.expect(0)
-        states = roster.held & _SWEEP_ORDER.keys()
+        states = roster.held & {*_SWEEP_ORDER, *_PARENTS}
         if changed or roster.now >= self._sweep_limits_at:
             self._sweep_limits_at = roster.now + self._settings.fixed_delay
         else:
@@ -151,55 +163,65 @@ class Releaser(Loop):
             self._want(self._locked_keys, ())
             self._locked_keys, self._retry_keys_at = set(), math.inf
         if keys := self._take_keys():
-            self._split_on_error(self._settle, keys)
+            self._split_on_error(self._settle, keys, "keys")
+        if parents := self._take(self._parents, self._clock.earliest()):
+            self._split_on_error(self._judge, parents, "parents")
         moved = self._next_due_at <= self._clock.earliest() and self._move_due_jobs()
-        if names := self._take_limits(self._clock.earliest()):
-            self._split_on_error(self._visit, names)
-        if keys or moved or names or self._sweeps_wanted:
+        if names := self._take(self._limits, self._clock.earliest()):
+            self._split_on_error(self._visit, names, "limits")
+        if keys or parents or moved or names or self._sweeps_wanted:
             return 0
         with self._lock:
-            next_at = min([self._next_due_at, self._retry_keys_at, *self._limits.values()])
+            visits = (*self._limits.values(), *self._parents.values())
+            next_at = min([self._next_due_at, self._retry_keys_at, *visits])
         return max(next_at - self._clock.earliest(), 0)
 
     def finish(self) -> None:
         with contextlib.suppress(SchedulerError):  # peers sweep when this node has left
+            while parents := self._take(self._parents, 0):
+                self._judge(parents)
             while keys := self._take_keys():
                 self._settle(keys)
             self._want((), [*self._starts])
-            while names := self._take_limits(0):
+            while names := self._take(self._limits, 0):
                 self._visit(names)
 
-    def _want(self, keys: Iterable[str], names: Iterable[str]) -> None:
+    def _want(
+        self, keys: Iterable[str] = (), limits: Iterable[str] = (), parents: Iterable[str] = ()
+    ) -> None:
         with self._lock:
             self._keys.update(keys)
-            self._limits.update(dict.fromkeys(names, 0))
+            self._limits.update(dict.fromkeys(limits, 0))
+            self._parents.update(dict.fromkeys(parents, 0))
 
     def _take_keys(self) -> list[str]:
         with self._lock:
             count = min(len(self._keys), holds.names_per_step(self._store))
             return [self._keys.pop() for _ in range(count)]
 
-    def _take_limits(self, due_by: float) -> list[str]:
-        """A limit that is wanted again joins the end of the dict, so the names take turns."""
+    def _take(self, visits: dict[str, float], due_by: float) -> list[str]:
+        """A name that is wanted again joins the end of the dict, so the names take turns."""
         with self._lock:
-            names = [name for name, at in self._limits.items() if at <= due_by]
+            names = [name for name, at in visits.items() if at <= due_by]
             for name in (names := names[: holds.names_per_step(self._store)]):
-                del self._limits[name]
+                del visits[name]
             return names
 
-    def _split_on_error(self, step: Callable[[list[str]], None], names: list[str]) -> None:
+    def _split_on_error(
+        self, step: Callable[[list[str]], None], names: list[str], kind: str
+    ) -> None:
         """The fault may be one name's, and must not hold up the others."""
         try:
             step(names)
         except StoreUnavailable:
-            self._want(*((names, ()) if step == self._settle else ((), names)))
+            self._want(**{kind: names})
             raise
         except SchedulerError as error:
             if len(names) == 1:
                 LOG.warning("The jobs of %r stay held for now: %s", names[0], error)
                 return
-            self._split_on_error(step, names[: len(names) // 2])
-            self._split_on_error(step, names[len(names) // 2 :])
+            self._split_on_error(step, names[: len(names) // 2], kind)
+            self._split_on_error(step, names[len(names) // 2 :], kind)
 
     def _settle(self, keys: list[str]) -> None:
         step = holds.KeyStep(self._store, self._owner_for)
@@ -213,8 +235,16 @@ class Releaser(Loop):
             with self._lock:
                 for start in step.unused:
                     self._starts.setdefault(start.limit_name, []).append(start)
-            self._want((), step.limits)
+            gathering = [job.id for job in step.released if job.state is State.HELD_CHILDREN]
+            self._want((), step.limits, gathering)
             self._notify_jobs_available(step.released)
+
+    def _judge(self, parents: list[str]) -> None:
+        again, locked = self._judge_parents(parents)
+        with self._lock:
+            for job_id in locked:
+                self._parents.setdefault(job_id, self._clock.earliest() + _LOCKED_RETRY)
+        self._want(parents=again)
 
     def _move_due_jobs(self) -> bool:
         """Make the jobs that have fallen due wait for their limits. Return whether any did."""
@@ -308,10 +338,13 @@ class Releaser(Loop):
     def _sweep_page(self) -> None:
         state, whole = self._sweeps_wanted[0]
         after, size = self._swept_to.setdefault(state, None), holds.names_per_step(self._store)
-        page = self._store.find(
-            Filter(states=(state,)), size, order=_SWEEP_ORDER[state], after=after
-        )
-        if state is State.HELD_LIMIT:
+        if state in _PARENTS and not whole:
+            size = _FEW_PARENTS
+        order = _SWEEP_ORDER.get(state, "run_at")
+        page = self._store.find(Filter(states=(state,)), size, order=order, after=after)
+        if state in _PARENTS:
+            self._want(parents=[job.id for job in page.jobs])
+        elif state is State.HELD_LIMIT:
             self._want(
                 (), holds.limits_to_visit(j for j in page.jobs if j.queue in (self._queues or ()))
             )

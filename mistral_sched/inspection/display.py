@@ -83,6 +83,8 @@ def summary(job: Job, now: float) -> dict[str, Any]:
         "captured_at": shown.captured_at,
         "failed_at": shown.failed_at,
         "progress": shown.progress,
+        "parent": job.parent,
+        "waits_for": shown.waits_for,
         "error": shown.error and headline(shown.error)[:_HEADLINE],
     }
 

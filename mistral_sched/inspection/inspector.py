@@ -13,6 +13,7 @@ from mistral_sched.errors import InvalidJob
 from mistral_sched.inspection.display import details, finished, stage, summary
 from mistral_sched.inspection.overview import Overview, read_overview
 from mistral_sched.inspection.reasons import ClusterView
+from mistral_sched.inspection.workflows import steps_and_children
 from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, State
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.queries import Filter, Lookup, Order, Position, Stage, contains
@@ -20,7 +21,7 @@ from mistral_sched.views import IN_STATE
 
 MAX_SEARCHED = 20_000
 _RECORDS_AT_ONCE = 500
-_HELD = (State.HELD_NEW, State.HELD_KEY, State.HELD_LIMIT)
+_HELD = (State.HELD_NEW, State.HELD_KEY, State.HELD_LIMIT, State.HELD_CHILDREN, State.HELD_SIGNAL)
 
 Listing = tuple[list[dict[str, Any]], Position | None]
 """Jobs as they are shown, and the place from which to go on."""
@@ -54,6 +55,7 @@ class Inspector:
             "owner_label": owner and owner.label,
             "pod": view.pod_of(job),
             "reason": view.explain(job),
+            **steps_and_children(self._store, job, view.now),
         }
 
     def count(self, where: Filter, *, failed: bool) -> int:

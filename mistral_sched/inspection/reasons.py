@@ -12,6 +12,7 @@ from mistral_sched.inspection.members import Member, Pod, describe_stall, read_m
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.records import FAILED, Job, PausedQueue, State
 from mistral_sched.rules.keys import PAST_KEY
+from mistral_sched.rules.workflows import awaited_by
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.queries import Filter
 
@@ -39,6 +40,8 @@ class ClusterView:
         return next((member for member in self.members if member.id == node_id), None)
 
     def explain(self, job: Job) -> Reason:
+        if job.state is State.CHILD_FAILED:
+            return Reason("failed", "A child has made it fail. Retry either, and it goes on.")
         if job.state in FAILED:
             return Reason("failed", "It has failed, and is kept to be inspected or retried.")
         reason = self._running(job) if job.running else self._waiting(job)
@@ -71,6 +74,8 @@ class ClusterView:
 
     def _waiting(self, job: Job) -> Reason:
         held_up = self._lingering(job) or self._paused(job.queue) or self.unserved(job.queue)
+        if own := self._in_workflow(job):
+            return Reason(own.code, f"{own.text} {held_up.text}" if held_up else own.text)
         if (wait := job.run_at - self.now) > 0:
             subject = f"Attempt {job.attempt + 1}" if job.failures else "It"
             text = f"{subject} is due in {duration(wait)}."
@@ -78,6 +83,20 @@ class ClusterView:
         if job.state not in PAST_KEY and job.queue not in self.paused:
             return self._held_for_key(job)
         return held_up or (self._due(job) if job.state is State.READY else self._limited(job))
+
+    def _in_workflow(self, job: Job) -> Reason | None:
+        if (awaited := awaited_by(job)) is None:
+            return None
+        if awaited.kind == "children":
+            return Reason("children", f"It waits for its children, in the step {awaited.name!r}.")
+        if job.state is State.HELD_SIGNAL:
+            return Reason("signal", f"It waits for the signal {awaited.name!r}.")
+        if job.run_at <= self.now:
+            return None
+        left = duration(job.run_at - self.now)
+        if awaited.kind == "signal":
+            return Reason("signal", f"It waits for the signal {awaited.name!r}, for {left} more.")
+        return Reason("sleeping", f"It sleeps for {left} more, in the step {awaited.name!r}.")
 
     def _paused(self, queue: str) -> Reason | None:
         if queue not in self.paused:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 _NO_POSTPONING = "it raised RetryAfter, which the legacy scheduler cannot honour"
-_NO_PROGRESS = "the legacy scheduler has no progress; use scheduler_type = default"
+_NO_FEATURE = "the legacy scheduler has no {}; use scheduler_type = default"
 
 
 class LegacyPoller(Loop):
@@ -51,7 +51,7 @@ class LegacyPoller(Loop):
             return None
         attempts = queue.hold(self._store.capture_due(room), now)
         for attempt in attempts:
-            attempt.progress_refusal = _NO_PROGRESS
+            attempt.refusal = _NO_FEATURE
         queue.submit(attempts)
         if len(attempts) < room:
             self._poll_at = now + settings.fixed_delay + random.uniform(0, settings.random_delay)

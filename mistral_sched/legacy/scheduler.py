@@ -33,6 +33,7 @@ class LegacyScheduler(Scheduler):
     add_recurring = run_recurring = _refusing("recurring jobs")
     pause_queue = resume_queue = pause_recurring = resume_recurring = _refusing("pauses")
     cancel_all = retry_all = _refusing("cancel_all or retry_all")
+    signal = _refusing("signal")
     result = _refusing("result")
     history = _refusing("history")
 
@@ -51,8 +52,8 @@ class LegacyScheduler(Scheduler):
     def _notify_stored(self, jobs: Sequence[Job]) -> None:
         """Nobody is told of a new job. The next poll finds it."""
 
-    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
-        new = super()._encode(jobs)
+    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        new = super().encode(jobs)
         for index, job in enumerate(new):
             if used := _options_of(job.options, job.queue, job.priority, job.serial):
                 error = _lacking(" or ".join(used))

@@ -120,7 +120,12 @@ class TwoTableStore(SqlStore):
         after = job.changed(changes)
         update = self._dialect.cached(self._update, job.running, wait, after.run_at != job.run_at)
         values = {"is_running": after.running, "due": self._legacy.rounded(after.run_at)}
-        return bool(update(conn, {**params, **values}))
+        if (is_here := bool(update(conn, {**params, **values}))) and edit.steps:
+            raise InvalidJob(
+                f"job {job.id} is in the legacy scheduler's table, which has no signals; send it "
+                "again once an engine with scheduler_type = default has taken the job over"
+            )
+        return is_here
 
     def _removal(self, dialect: Dialect, running: bool, wait: bool, whole: bool) -> Statement:
         fields = [self._source.columns[name] for name in COLUMNS[1:]] if whole else []
@@ -200,8 +205,8 @@ class TwoTableStore(SqlStore):
         search = search.where(when.in_states(NOT_FAILED), ~HAS_NO_OPTIONS)
         if kept := self._db.for_engine(lambda conn: conn.rows(search.limit(_MAX_REPORTED))):
             LOG.warning(
-                "The legacy scheduler cannot run jobs that have controls, or recur. They are kept "
-                "for an engine with scheduler_type = default; among them are %s",
+                "The legacy scheduler cannot run jobs that have controls or steps, or recur. They "
+                "are kept for an engine with scheduler_type = default; among them are %s",
                 ", ".join(f"the schedule {name}" if tick else job for job, tick, name in kept),
             )
 

@@ -32,6 +32,7 @@ HAS_NO_OPTIONS = sa.and_(
     jobs.c.priority + when.number(0) == 0,
     ~jobs.c.serial,
     ~jobs.c.tick,
+    ~jobs.c.has_steps & (jobs.c.signals == 0) & jobs.c.parent.is_(None),
 )
 
 _DATETIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
@@ -163,8 +164,8 @@ class LegacyTable:
         started = sa.case((calls.processing, when.number(1)), else_=zero)
         columns: dict[str, Expression] = {
             **dict.fromkeys(COLUMNS, sa.literal_column("NULL", sa.String)),
-            **dict.fromkeys(("priority", "crashes", "failures", "postponed"), zero),
-            **dict.fromkeys(("serial", "cancelled", "tick"), sa.false()),
+            **dict.fromkeys(("priority", "crashes", "failures", "postponed", "signals"), zero),
+            **dict.fromkeys(("serial", "cancelled", "tick", "has_steps"), sa.false()),
             **dict(zip(TEXTS, self.texts, strict=True)),
             "id": calls.id,
             "run_at": self.run_at,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mistral_sched.config.settings import Settings
 from mistral_sched.records import FAILED, Edit, Job, State
-from mistral_sched.rules import expiry, states
+from mistral_sched.rules import expiry, states, workflows
 from mistral_sched.rules.outcomes import record_of
 
 _CLEAN_SLATE = {
@@ -16,11 +16,13 @@ _CLEAN_SLATE = {
 
 def cancel(job: Job, now: float, settings: Settings) -> Edit | None:
     """A waiting job is removed. A running one is marked, so that it stops for good."""
+    if workflows.gather_of(job):  # even if a child has made it fail, since it may yet go on
+        return None if job.cancelled else workflows.wind_up(job, purged=False)
     if job.tick or job.state in FAILED:
         return None
     if job.running:
         return None if job.cancelled else Edit(job, {"cancelled": True})
-    return Edit(job, None, record_of(job, "cancelled", now, settings))
+    return workflows.removed(job, "cancelled", record_of(job, "cancelled", now, settings), now)
 
 
 def reschedule(job: Job, run_at: float) -> Edit | None:
@@ -30,6 +32,8 @@ def reschedule(job: Job, run_at: float) -> Edit | None:
     """
     if job.tick or job.state in FAILED or job.running or job.cancelled:
         return None
+    if (awaited := workflows.awaited_by(job)) and awaited.kind != "sleep":
+        return None
     state = states.past_key(job) if job.state in (State.READY, State.HELD_LIMIT) else job.state
     return Edit(
         job, {**_due_at(job, run_at), "state": state, "owner": None, "token": job.token + 1}
@@ -37,10 +41,11 @@ def reschedule(job: Job, run_at: float) -> Edit | None:
 
 
 def retry(job: Job, now: float) -> Edit | None:
-    """A failed job is due now, with a clean slate. Only `attempt` and `errors` go on."""
+    """A failed job is due now, with a clean slate. Only `attempt`, `errors` and steps go on."""
     if job.tick or job.state not in FAILED:
         return None
-    return Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), **_due_at(job, now)})
+    edit = Edit(job, {**_CLEAN_SLATE, "state": states.past_merge(job), **_due_at(job, now)})
+    return workflows.tell_parent(edit, now)
 
 
 def _due_at(job: Job, run_at: float) -> dict[str, float | None]:

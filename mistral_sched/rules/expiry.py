@@ -5,6 +5,7 @@ from __future__ import annotations
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import readable
 from mistral_sched.records import FAILED, Edit, Job
+from mistral_sched.rules import workflows
 from mistral_sched.rules.outcomes import record_of
 
 
@@ -18,6 +19,5 @@ def expire(job: Job, now: float, settings: Settings) -> Edit | None:
     """A running job is left alone, and a failed one stays until somebody sees to it."""
     if job.running or job.state in FAILED or not job.has_expired(now):
         return None
-    return Edit(
-        job, None, record_of(job, "cancelled" if job.cancelled else "expired", now, settings)
-    )
+    outcome = "cancelled" if job.cancelled else "expired"
+    return workflows.removed(job, outcome, record_of(job, outcome, now, settings), now)

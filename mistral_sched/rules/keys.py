@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 from mistral_sched.controls import readable
 from mistral_sched.records import Job, State
-from mistral_sched.rules.states import past_key, past_merge
+from mistral_sched.rules.states import past_merge
+from mistral_sched.rules.workflows import after_key
 
-PAST_KEY = (State.READY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
-PAST_MERGE = (*PAST_KEY, State.HELD_KEY)
+_TO_START = (State.READY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
+PAST_KEY = (*_TO_START, State.HELD_CHILDREN, State.HELD_SIGNAL)
+PAST_MERGE = (*_TO_START, State.HELD_KEY)
+"""The states in which `if_waiting` may find a job waiting."""
 
 
 class Verdict(NamedTuple):
@@ -36,7 +39,7 @@ def settle(arrivals: Sequence[Job], settled: Sequence[Job], now: float) -> Verdi
         turn = [job for job in left if job.serial and job.state in PAST_KEY]
         if all(_yields(job, first) for job in turn):
             verdict.states.update({job.id: State.HELD_KEY for job in turn})
-            verdict.states[first.id] = past_key(first)
+            verdict.states[first.id] = after_key(first)
     return verdict
 
 
@@ -46,7 +49,7 @@ def _merge(
     """Return the jobs that are left."""
     left = list(settled)
     # A job that has expired, or was cancelled and then lost its engine, waits only to be dropped.
-    waiting = [j for j in settled if not (j.running or j.cancelled or j.has_expired(now))]
+    waiting = [j for j in settled if not (_stays(j) or j.cancelled or j.has_expired(now))]
     waiting_id = min(waiting, key=lambda job: (job.state, _due_order(job))).id if waiting else None
     for job in arrivals:
         if_waiting = readable(job.options).if_waiting
@@ -56,16 +59,20 @@ def _merge(
         # A revived job must not replace one that came after it. Ids rise.
         is_outdated = job.failed_at is not None and (waiting_id or "") > job.id
         if if_waiting == "replace" and not (is_outdated or job.has_expired(now)):
-            verdict.states.update({other.id: None for other in left if not other.running})
-            left, waiting_id = [other for other in left if other.running], None
+            verdict.states.update({other.id: None for other in left if not _stays(other)})
+            left, waiting_id = [other for other in left if _stays(other)], None
         left.append(job)
         verdict.states[job.id] = past_merge(job)
-        waiting_id = waiting_id or (None if job.has_expired(now) else job.id)
+        waiting_id = waiting_id or (None if _stays(job) or job.has_expired(now) else job.id)
     return left
 
 
+def _stays(job: Job) -> bool:
+    return job.running or not job.replaceable
+
+
 def _yields(job: Job, to: Job) -> bool:
-    return not (job.running or job.postponed) and _due_order(to) < _due_order(job)
+    return not (job.running or job.postponed or job.has_steps) and _due_order(to) < _due_order(job)
 
 
 def _due_order(job: Job) -> tuple[float, str]:

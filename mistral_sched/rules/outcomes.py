@@ -11,7 +11,7 @@ from mistral_sched.controls import Options, readable
 from mistral_sched.errors import JobCrashed
 from mistral_sched.listeners import Ending
 from mistral_sched.records import Edit, Failure, Finished, Job, State, time_in
-from mistral_sched.rules import states
+from mistral_sched.rules import states, workflows
 
 WAITS = ("postponed", "put_off")
 """The endings whose `failure` is no error: it carries a new due time."""
@@ -44,6 +44,8 @@ CANCELLED = Outcome("cancelled")
 EXPIRED = Outcome("expired")
 INTERRUPTED = Outcome("interrupted")
 """The job may have left its work unfinished, through no fault of its own. It runs again."""
+WAITING = Outcome("waiting")
+"""The edit comes from `rules.workflows.suspend`."""
 UNSTARTED = Outcome("unstarted")
 TICKED = Outcome("ticked")
 """The edit comes from `rules.schedules.tick`."""
@@ -67,7 +69,7 @@ def crashed(job: Job, error: str, max_deliveries: int) -> Outcome:
 
 def once_cancelled(outcome: Outcome) -> Outcome:
     """A cancelled job gets no new due time."""
-    if outcome.ending in ("postponed", "put_off", "expired"):
+    if outcome.ending in ("postponed", "put_off", "expired", "waiting"):
         return CANCELLED
     if outcome.ending == "retry" and outcome.failure:
         return Outcome.of(outcome.failure._replace(retry_at=None))
@@ -82,9 +84,12 @@ def changes_for(
     `loader` is the node that counts as having tried an unloadable job, if that is not its owner.
     """
     ending, failure = outcome
-    waiting = states.waiting_again(job)
+    if ending == "unstarted":
+        return unstarted(job)
+    ended = {} if job.awaits is None else {"awaits": None}
+    waiting = states.waiting_again(job) | ended
     if failure is None:
-        return unstarted(job) if ending == "unstarted" else waiting
+        return waiting
     if job.expires_at and is_too_late(job, failure):
         waiting |= {"expires_at": now}  # it must not hold its key, or make others skip
     if ending == "crashed":
@@ -100,6 +105,7 @@ def changes_for(
     if failure.retry_at is not None:
         return changes | waiting | {"run_at": failure.retry_at}
     changes |= {"state": State.FAILED, "owner": None, "captured_at": None, "failed_at": now}
+    changes |= ended
     if failure.unloadable:
         changes["state"] = State.UNLOADABLE
         changes["failed_at"] = job.failed_at or now
@@ -158,7 +164,8 @@ def revive(job: Job, owner: str, now: float) -> Edit:
     if job.has_expired(now) and job.schedule is None:
         return Edit(job, {"state": State.FAILED})
     state = states.on_arrival(job)
-    return Edit(job, {"state": state, "owner": owner if state is State.READY else None})
+    edit = Edit(job, {"state": state, "owner": owner if state is State.READY else None})
+    return workflows.tell_parent(edit, now)
 
 
 # Records.

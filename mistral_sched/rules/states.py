@@ -10,6 +10,8 @@ from mistral_sched.records import Job, State
 
 def on_arrival(job: Job) -> State:
     """For a job that is new, or revived."""
+    if job.has_steps:
+        return past_merge(job)
     if job.key is not None and (job.serial or readable(job.options).if_waiting != "add"):
         return State.HELD_NEW
     return past_key(job)

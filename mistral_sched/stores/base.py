@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from mistral_sched.clock import StoreClock
-from mistral_sched.records import Edit, Finished, Job, Node, Roster, Row, Timer
+from mistral_sched.records import Edit, Finished, Job, Node, Roster, Row, Step, StepKind, Timer
 from mistral_sched.stores.migrations import Migrations
 from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
 from mistral_sched.stores.sessions import Notifier, SessionLocks
@@ -53,8 +53,8 @@ class Changes:
 
     edits: list[Edit] = dataclasses.field(default_factory=list)
     inserts: list[Job] = dataclasses.field(default_factory=list)
-    put: list[Row | Finished] = dataclasses.field(default_factory=list)
-    """A row replaces any that has its key. A record must be new."""
+    put: list[Row | Finished | Step] = dataclasses.field(default_factory=list)
+    """A row replaces any that has its key. A record or a step must be new."""
     delete: list[Row] = dataclasses.field(default_factory=list)
 
 
@@ -251,6 +251,21 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def history(self, lookup: Lookup, limit: int) -> list[Finished]:
         """The records that have not expired, latest first."""
+
+    @abc.abstractmethod
+    def steps(
+        self,
+        job_id: str,
+        kind: StepKind | None = None,
+        prefix: str = "",
+        limit: int | None = None,
+        tx: Transaction = None,
+    ) -> list[Step]:
+        """All of a job's steps, or else the first of one kind whose names begin with `prefix`.
+
+        The order is the store's own, but a name comes before the longer ones that begin with it.
+        With `tx`, those that it has written are found too.
+        """
 
     @abc.abstractmethod
     def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:

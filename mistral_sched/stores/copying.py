@@ -6,16 +6,25 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from mistral_sched.batches import batched
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob, SchedulerError
-from mistral_sched.records import CopyReceipt, Finished, Job, LimitUsage, PausedQueue, Schedule
+from mistral_sched.records import (
+    CopyReceipt,
+    Finished,
+    Job,
+    LimitUsage,
+    PausedQueue,
+    Schedule,
+    Step,
+)
 from mistral_sched.rules.outcomes import smaller
 from mistral_sched.stores.base import Changes, Store
 from mistral_sched.stores.queries import Filter, Lookup, Position
 
 _BATCH = 100  # each job may take megabytes
 
-T = TypeVar("T", Job, Finished)
+T = TypeVar("T", Job, Finished, Step)
 
 
 class Copied(NamedTuple):
@@ -47,6 +56,9 @@ def copy(
         # A job that an earlier copy delivered, and that the target now lacks, has run there.
         present = {job.id for job in target.get([job.id for job in batch])}
         new = [job for job in batch if job.id > copied_to and job.id not in present]
+        for job in (job for job in new if job.has_rows):  # first, so that no job is there without
+            for some in batched([*{*source.steps(job.id)} - {*target.steps(job.id)}], _BATCH):
+                _add(lambda steps: _write(target, Changes(put=[*steps])), some)
         _add(target.insert, new)
         jobs, added, last = jobs + len(batch), added + len(new), max(last, batch[-1].id)
         progress(len(schedules) + jobs)
@@ -140,6 +152,8 @@ def _verify(source: Store, target: Store) -> None:
     for batch in _batches(source):
         copies = {job.id: job for job in _get(target, [job.id for job in batch])}
         wrong += [job.id for job in batch if copies.get(job.id) != job]
+        stepped = (job.id for job in batch if job.has_rows and copies.get(job.id) == job)
+        wrong += [i for i in stepped if {*source.steps(i)} != {*target.steps(i)}]
         total += len(batch)
     if wrong:
         raise SchedulerError(
@@ -172,7 +186,8 @@ def _add(write: Callable[[Sequence[T]], object], batch: Sequence[T]) -> None:
             write(batch)
     except InvalidJob as error:
         if len(batch) == 1:
-            raise InvalidJob(f"the target cannot hold job {batch[0].id}: {error}") from None
+            job_id = batch[0].job_id if isinstance(batch[0], Step) else batch[0].id
+            raise InvalidJob(f"the target cannot hold job {job_id}: {error}") from None
         for one in batch:  # each may fit by itself, and one that does not must be named
             _add(write, [one])
 

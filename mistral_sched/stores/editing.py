@@ -6,8 +6,11 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from mistral_sched.errors import InvalidJob
 from mistral_sched.records import FAILED, UNREAD, Edit, Job
+from mistral_sched.rules import workflows
 from mistral_sched.rules.outcomes import smaller
 from mistral_sched.stores.base import Store, Transaction
 from mistral_sched.stores.queries import Filter
@@ -51,6 +54,15 @@ def write(
     return _write_to_fit(store, edits, tx, wait)
 
 
+def write_captured(store: Store, job: Job, edit: Callable[[], Edit], tx: Transaction) -> bool:
+    """For the job's own attempt, to which a cancel or a signal meanwhile is no obstacle."""
+    while not write(store, [edit()], tx):
+        stored = store.get([job.id], tx)
+        if not (stored and stored[0].version == job.version and job.catch_up(stored[0])):
+            return False
+    return True
+
+
 def read_whole(store: Store, jobs: Sequence[Job], tx: Transaction = None) -> dict[str, Job]:
     """Those that may lack their call or their errors. Only an earlier capture leaves errors."""
     ids = [j.id for j in jobs if j.token > (j.captured_at is not None) or j.arguments == UNREAD]
@@ -61,7 +73,7 @@ def _with_past(edit: Edit, whole: Job | None) -> Edit:
     if edit.record is None or whole is None:
         return edit
     record = edit.record._replace(arguments=whole.arguments or "{}", errors=whole.errors)
-    return Edit(edit.job, edit.changes, record)
+    return replace(edit, record=record)
 
 
 def _write_to_fit(store: Store, edits: Sequence[Edit], tx: Transaction, wait: bool) -> set[str]:
@@ -73,12 +85,18 @@ def _write_to_fit(store: Store, edits: Sequence[Edit], tx: Transaction, wait: bo
         [edit] = edits
         for record in smaller(edit.record) if edit.record else ():
             with contextlib.suppress(InvalidJob):
-                return store.change([Edit(edit.job, edit.changes, record)], tx, wait=wait)
+                return store.change([replace(edit, record=record)], tx, wait=wait)
         raise
 
 
-def purge_failed(store: Store, older_than: float, limit: int, where: Filter = _FAILED) -> int:
-    """Remove up to `limit` jobs that failed at least so long ago. Return how many."""
+def purge_failed(
+    store: Store, older_than: float, limit: int, where: Filter = _FAILED
+) -> list[Edit]:
+    """Remove up to `limit` jobs that failed at least so long ago. Return the edits made."""
     store.clock.sync(math.inf)  # until it is read, the latest time would cover every job
-    jobs = store.find(where._replace(failed_by=store.clock.latest() - older_than), limit).jobs
-    return len(store.change([Edit(job, None) for job in jobs])) if jobs else 0
+    where = where._replace(failed_by=store.clock.latest() - older_than)
+
+    def rule(job: Job) -> Edit | None:
+        return workflows.purge(job) if where.matches(job) else None
+
+    return change_jobs(store, store.find(where, limit).jobs, rule, wait=False)

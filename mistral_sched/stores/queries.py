@@ -14,7 +14,7 @@ _QUOTE = re.compile(r'(?<!\\)(")')
 _NOT_ASCII = re.compile(r"[^\0-~]")
 
 Stage = Literal["scheduled", "due", "blocked", "running", "failed"]
-"""What operators see. A blocked job waits for its key or its limit."""
+"""What operators see. A blocked job waits for its key, its limit, its children or a signal."""
 
 Order = Literal["run_at", "failed_at", "expires_at", "id", "key", "limit_name"]
 """Ties go by id. "expires_at" leaves out the jobs that never expire. The last two are for visiting
@@ -30,10 +30,13 @@ class Filter(NamedTuple):
     key: str | None = None
     limit_name: str | None = None
     func_name: str | None = None
+    id_prefix: str | None = None
+    """It is quick only in the order of ids."""
     owner: str | None = None
     running: bool | None = None
     cancelled: bool | None = None
     serial: bool | None = None
+    replaceable: bool | None = None
     has_key: bool | None = None
     has_schedule: bool | None = None
     tick: bool | None = False
@@ -58,6 +61,7 @@ class Filter(NamedTuple):
             (self.running, job.running),
             (self.cancelled, job.cancelled),
             (self.serial, job.serial),
+            (self.replaceable, job.replaceable),
             (self.has_key, job.key is not None),
             (self.has_schedule, job.schedule is not None),
             (self.tick, job.tick),
@@ -67,6 +71,7 @@ class Filter(NamedTuple):
         return (
             (not self.states or job.state in self.states)
             and (not self.queues or job.queue in self.queues)
+            and job.id.startswith(self.id_prefix or "")
             and all(wanted is None or wanted == found for wanted, found in pairs)
             and (self.due_by is None or job.run_at <= self.due_by)
             and (self.due_after is None or job.run_at > self.due_after)

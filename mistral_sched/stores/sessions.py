@@ -33,6 +33,8 @@ class Hint(enum.Enum):
     """A running job was cancelled."""
     HELD = "held"
     """A job with a limit is held until it is due, which is soon."""
+    PARENTS = "parents"
+    """A job that waits for its children may have to fail, or go on."""
     EXPIRING = "expiring"
     """A job that waits will expire soon."""
     ENDED = "ended"

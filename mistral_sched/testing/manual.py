@@ -18,7 +18,7 @@ from mistral_sched.engine import current
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.pool import ThreadPool
 from mistral_sched.errors import ConfigError, SchedulerError
-from mistral_sched.job import DEFAULT_QUEUE, JobContext
+from mistral_sched.job import DEFAULT_QUEUE, JobContext, SchedulerJob
 from mistral_sched.listeners import Listener
 from mistral_sched.records import Job, PausedQueue, Schedule, Timer
 from mistral_sched.scheduler import Scheduler
@@ -110,6 +110,7 @@ class ManualScheduler(Scheduler):
             raise SchedulerError("run_due() and wait() cannot be called while a job is running")
         self._queues |= {tally.queue for tally in self.store.count(Filter(), limit).tallies}
         self._queues |= {schedule.queue for schedule in self.store.read(Schedule)}
+        self._manual.releaser.sweep_parents()
         while timer := self._next_due():
             if ran >= limit:
                 raise SchedulerError(f"jobs are still due after {limit} runs; is one in a loop?")
@@ -133,6 +134,12 @@ class ManualScheduler(Scheduler):
     def _notify_jobs_available(self, jobs: Sequence[Job]) -> None:
         self._queues |= {job.queue for job in jobs}
         super()._notify_jobs_available(jobs)
+
+    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        """A gather's children come this way too."""
+        new = super().encode(jobs)
+        self._queues |= {job.queue for job in new}
+        return new
 
     def start_on(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Does nothing, so that code under test may call `start`."""

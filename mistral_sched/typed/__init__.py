@@ -13,7 +13,7 @@ import functools
 import marshal
 from collections.abc import Collection, Mapping, Sequence
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 from mistral_sched.errors import InvalidJob
 from mistral_sched.typed import by_pydantic
@@ -148,12 +148,12 @@ def _from_plain_json(
 
 def _convert(signature: Signature, name: str, parameter: str | None, data: Any) -> Any:
     try:
-        return _by_annotation(signature.hint(parameter), data)
+        return by_annotation(signature.hint(parameter), data)
     except Exception as error:
         raise _unfit(signature, name, error) from None
 
 
-def _by_annotation(hint: Hint, data: Any) -> Any:
+def by_annotation(hint: Hint, data: Any) -> Any:
     if hint.annotation is Any and hint.unresolved:
         raise Unfit(f"its annotation cannot be evaluated: {hint.unresolved}")
     if hint.annotation is Any or type(data) is hint.annotation:
@@ -161,28 +161,47 @@ def _by_annotation(hint: Hint, data: Any) -> Any:
     return by_pydantic.read(hint.annotation, data)
 
 
-def result_to_stored(func: Function, result: object) -> tuple[Any, str]:
-    """JSON values, and their note as JSON."""
+class ValueType(NamedTuple):
+    """What is known of a value that is not an argument, such as a result."""
+
+    classes: Classes
+    hint: Hint
+
+    def write(self, value: object) -> tuple[Any, str]:
+        """JSON values, and their note as JSON."""
+        writer = Writer(self.classes, strict=False)
+        data, note = writer.write(value, self.hint)
+        return data, to_text([note, *sorted(writer.odd)])
+
+    def read(self, stored: Any) -> Any:
+        """A value with no notes is left as it is. Raises InvalidJob."""
+        if not has_notes(stored):
+            return stored
+        try:
+            note, *odd = stored[NOTES]
+            return Reader(self.classes, odd, strict=False).of(note, self.hint)(stored[VALUE])
+        except Exception as error:
+            raise InvalidJob(reason_for(error)) from None
+
+
+def result_type(func: Function | None) -> ValueType:
+    if func is None:
+        return ValueType(Classes(list, {}), ANY)
     signature = signature_of(func)
-    writer = Writer(signature.classes, strict=False)
-    data, note = writer.write(result, signature.hint(RESULT))
-    return data, to_text([note, *sorted(writer.odd)])
+    return ValueType(signature.classes, signature.hint(RESULT))
 
 
 def result_from_stored(func: Function | None, stored: Any) -> Any:
     """Only a result of the application's own classes needs `func`. Raises InvalidJob."""
-    signature = None if func is None else signature_of(func)
-    classes = signature.classes if signature else Classes(list, {})
-    hint = signature.hint(RESULT) if signature else ANY
+    _, hint = kind = result_type(func)
+    if has_notes(stored):
+        return kind.read(stored)
     try:
-        if _has_notes(stored):
-            note, *odd = stored[NOTES]
-            return Reader(classes, odd, strict=False).of(note, hint)(stored[VALUE])
         if stored is not None and sum(_reads(cls, stored) for cls in hint.classes) > 1:
             raise Unfit("it was stored without its class, and fits more than one")
-        return None if stored is None else _by_annotation(hint, stored)
+        return None if stored is None else by_annotation(hint, stored)
     except Exception as error:
-        raise InvalidJob(_reason(error)) from None
+        raise InvalidJob(reason_for(error)) from None
 
 
 def _reads(cls: type, data: Any) -> bool:
@@ -194,20 +213,20 @@ def _reads(cls: type, data: Any) -> bool:
 
 
 def shown_result(stored: Any) -> Any:
-    return stored[VALUE] if _has_notes(stored) else stored
+    return stored[VALUE] if has_notes(stored) else stored
 
 
-def _has_notes(stored: Any) -> bool:
+def has_notes(stored: Any) -> bool:
     return type(stored) is dict and stored.keys() == {VALUE, NOTES}
 
 
 def _unfit(signature: Signature, name: str, error: Exception) -> InvalidJob:
     return InvalidJob(
-        f"argument {name!r} of {signature.name} does not fit: {_reason(error)}{signature.advice}"
+        f"argument {name!r} of {signature.name} does not fit: {reason_for(error)}{signature.advice}"
     )
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     """The text of another's error could show the value, which may be a secret."""
     return (
         str(error) if isinstance(error, Unfit) else f"converting it raised {type(error).__name__}"

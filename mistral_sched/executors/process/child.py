@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from mistral_sched.calls.invocation import Crashed
 from mistral_sched.calls.loading import ImportFailed
-from mistral_sched.engine.attempt import Attempt, Crashed
+from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.engine import Engine
 from mistral_sched.errors import ConfigError
 from mistral_sched.executors.process import family, logs, messages
@@ -130,8 +131,11 @@ class Child(ForkAware):
 
     def _follow(self, attempt: Attempt) -> object:
         """Return the child's answer, or None if it has died or was killed."""
-        kill_at = math.inf
+        kill_at, is_leaving = math.inf, False
         while True:
+            if attempt.leaving and not is_leaving:
+                is_leaving = True
+                self._send(messages.Leaving())
             until_kill = max(kill_at - time.monotonic(), 0.001)
             message = self._receive(min(until_kill, _TICK))
             if message not in (_NOTHING, _COMPLETED):
@@ -173,6 +177,9 @@ class Child(ForkAware):
             return _NOTHING
         if isinstance(message, messages.Started) and self._attempt:
             self._attempt.note_start()
+            return _NOTHING
+        if isinstance(message, messages.Stepped) and self._attempt:
+            self._attempt.note_step()
             return _NOTHING
         if isinstance(message, messages.Progress):
             if self._attempt and self._attempt.job.id == message.job_id:  # it may outlast its job

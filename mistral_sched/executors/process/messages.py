@@ -57,6 +57,14 @@ class Stop(NamedTuple):
     timed_out: bool
 
 
+class Leaving(NamedTuple):
+    """The engine is stopping, so the job is to give way before its next step."""
+
+
+class Stepped(NamedTuple):
+    """The job has recorded its first step of this attempt."""
+
+
 class Completed(NamedTuple):
     """The job has called `complete`, so its row may vanish."""
 

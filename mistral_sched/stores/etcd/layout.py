@@ -2,6 +2,7 @@
 
     job/<id>                                       a job, as a JSON object without its defaults
     long/<id>/<field>                              a long field, which few writes have to touch
+    step/<id>/<kind>/<name>                        a job's step
     due/<folder>/<queue>/<owner>/<entry>           every job
     tick/<folder>/<queue>/<owner>/<entry>          ticks again, so that counts can leave them out
     urgent/<folder>/<queue>/<owner>/<rank>/<entry> ready jobs with a priority
@@ -43,13 +44,14 @@ from mistral_sched.records import (
     Row,
     Secret,
     State,
+    Step,
 )
 from mistral_sched.rules.keys import PAST_KEY
 from mistral_sched.stores.etcd.ops import END, Item, Span, to_json
 from mistral_sched.stores.migrations import REVISION
 from mistral_sched.stores.queries import Filter, Lookup
 
-R = TypeVar("R", bound=Row | Finished | Node)
+R = TypeVar("R", bound=Row | Finished | Node | Step)
 
 NOBODY = "-"
 FOLDERS = {state: state.name.lower() for state in State}
@@ -115,7 +117,7 @@ def load_job(item: Item) -> Stored:
     return Stored(Job(last_part(item.key), state=state, **fields), long, item.revision)
 
 
-def dump_row(row: Row | Finished | Node) -> str:
+def dump_row(row: Row | Finished | Node | Step) -> str:
     fields, defaults = row._asdict().items(), row._field_defaults.items()
     return to_json(dict(field for field in fields if field not in defaults))
 
@@ -207,6 +209,11 @@ class Layout:
 
     def row(self, kind: type, key: str) -> str:
         return self.tables[kind] + segment(key)
+
+    def steps(self, job_id: str, kind: str | None = None, name: str = "") -> str:
+        """The key of a step. It begins the keys of the steps whose names begin with this one."""
+        of_job = f"{self.root}step/{job_id}/"
+        return of_job if kind is None else f"{of_job}{kind}/{segment(name)[:-1]}"
 
     def job_entries(self, job: Job) -> list[str]:
         folder, name = folder_of(job), entry(job.run_at, job.id)

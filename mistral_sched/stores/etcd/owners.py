@@ -7,7 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mistral_sched.clock import StoreClock
-from mistral_sched.records import NOT_FAILED, Edit, Job, Node, PausedQueue, Roster, State, Timer
+from mistral_sched.records import (
+    NOT_FAILED,
+    SWEPT,
+    Edit,
+    Job,
+    Node,
+    PausedQueue,
+    Roster,
+    State,
+    Timer,
+)
 from mistral_sched.stores.base import Overdue, Unowned, Urgent
 from mistral_sched.stores.etcd import layout, migrating, ops
 from mistral_sched.stores.etcd.layout import FOLDERS, NOBODY, READY, RUNNING
@@ -16,7 +26,6 @@ from mistral_sched.stores.etcd.snapshot import Snapshot, gaps_in
 from mistral_sched.stores.etcd.table import Table
 
 _SPARES = 32  # peers go for the same jobs, and another search costs more than these do
-_HELD = (State.HELD_NEW, State.HELD_KEY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
 
 Candidates = tuple[list[str], Callable[[Job], bool]]
 """Ids from the indexes, the best first, and whether a ready job may still be taken."""
@@ -97,18 +106,18 @@ class Owners:
             return [layout.between(run, -math.inf, now + soon) for run in runs]
 
         vacant = self._vacancies(snapshot, queues)
-        spans = [Span.under(due[FOLDERS[state]]) for state in _HELD]
+        spans = [Span.under(due[FOLDERS[state]]) for state in SWEPT]
         expiring = due_soon([self._keys.expiring_jobs[FOLDERS[state]] for state in NOT_FAILED])
         spans += expiring + due_soon(vacant.prefixes(due, queues))
         reads = [ops.scan(Span.under(self._keys.tables[PausedQueue]))]
         pauses, *pages = map(ops.items, snapshot.read(reads + [ops.scan(s, 1) for s in spans]))
-        held = {state: page[0].key for state, page in zip(_HELD, pages, strict=False) if page}
+        held = {state: page[0].key for state, page in zip(SWEPT, pages, strict=False) if page}
         if (first := held.get(State.HELD_UNTIL_DUE)) and layout.time_of(first) > now + soon:
             runs = snapshot.runs([due[FOLDERS[State.HELD_UNTIL_DUE]]])  # those of other queues
             if not any(snapshot.scan(due_soon(runs), 1)):
                 del held[State.HELD_UNTIL_DUE]
         paused = dict(layout.load_row(PausedQueue, item) for item in pauses)
-        found = pages[len(_HELD) :]
+        found = pages[len(SWEPT) :]
         expires, unowned = any(found[: len(expiring)]), any(found[len(expiring) :])
         return Roster(now, vacant.nodes, unowned, frozenset(held), paused, expiring=expires)
 

@@ -1,4 +1,4 @@
-"""Finds and counts jobs and records. Indexes narrow a search, and `Filter.matches` decides."""
+"""Finds and counts jobs, records and steps. Indexes narrow a search, and a filter decides."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from mistral_sched.records import Finished, Job, State
+from mistral_sched.records import Finished, Job, State, Step
 from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.layout import NOBODY, READY, RUNNING, STATES, Stored
 from mistral_sched.stores.etcd.ops import END, Span
@@ -127,6 +127,20 @@ def history(snapshot: Snapshot, lookup: Lookup, limit: int, now: float) -> list[
     return found[:limit]
 
 
+def steps(snapshot: Snapshot, prefix: str, limit: float) -> list[Step]:
+    span, found = Span.under(prefix), list[Step]()
+    while size := int(min(limit - len(found), _MAX_PAGE)):
+        items = snapshot.items([ops.scan(span, size)])
+        for item in items:
+            head, _, value = item.value.partition(b"\n")
+            step = layout.load_row(Step, item._replace(value=head))
+            found.append(step._replace(value=value.decode() or None))
+        if len(items) < size:
+            break
+        span = span.after(items[-1].key)
+    return found
+
+
 def _count_entries(snapshot: Snapshot, where: Filter, now: float) -> list[Tally]:
     """The counts are exact: with each page of a span, etcd says how many keys it holds."""
     keys, parts = snapshot.keys, []
@@ -214,7 +228,7 @@ def _spans(
         runs = (keys.expiring_jobs[folder] for folder in layout.folders_for(where))
         spans = {run: layout.between(run, since, until) for run in runs}
     elif order == "id":
-        spans = {keys.jobs: Span.under(keys.jobs)}
+        spans = {keys.jobs: Span.under(keys.jobs + (where.id_prefix or ""))}
     else:
         index = keys.keyed if order == "key" else keys.limited
         spans = {index[folder]: Span.under(index[folder]) for folder in layout.folders_for(where)}

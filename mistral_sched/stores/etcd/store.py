@@ -24,6 +24,8 @@ from mistral_sched.records import (
     Schedule,
     Secret,
     State,
+    Step,
+    StepKind,
     Timer,
     new_ids,
 )
@@ -146,7 +148,7 @@ class EtcdStore(Store):
                 if txn and (not txn.writes or self._table.commit(txn)):
                     return
 
-    def _refuse_if_runs_cannot_fit(self, rows: Sequence[Row | Finished]) -> None:
+    def _refuse_if_runs_cannot_fit(self, rows: Sequence[object]) -> None:
         most = self._table.max_bytes - _ROOM_TO_RUN
         for row in rows:
             if isinstance(row, Schedule) and len(row.arguments or "") > most:
@@ -235,6 +237,17 @@ class EtcdStore(Store):
     def history(self, lookup: Lookup, limit: int) -> list[Finished]:
         now = self.clock.earliest()
         return self._table.read(lambda snapshot: search.history(snapshot, lookup, limit, now))
+
+    def steps(
+        self,
+        job_id: str,
+        kind: StepKind | None = None,
+        prefix: str = "",
+        limit: int | None = None,
+        tx: Transaction = None,
+    ) -> list[Step]:
+        start = self._keys.steps(job_id, kind, prefix)
+        return self._table.read(lambda snapshot: search.steps(snapshot, start, limit or math.inf))
 
     def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
         return self._table.read(lambda snapshot: EtcdView(snapshot).read(kind, keys))

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from mistral_sched.batches import batched
 from mistral_sched.errors import InvalidJob
-from mistral_sched.records import Edit, Finished, Job, Row, Schedule
+from mistral_sched.records import Edit, Finished, Job, Row, Schedule, Step
 from mistral_sched.stores.etcd import layout, ops
 from mistral_sched.stores.etcd.client import Client, Compacted
 from mistral_sched.stores.etcd.layout import LONG, MAY_BE_LONG, Layout, Stored
-from mistral_sched.stores.etcd.ops import Op
+from mistral_sched.stores.etcd.ops import Op, Span
 from mistral_sched.stores.etcd.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -35,9 +35,10 @@ class Txn:
         self.conditions: list[Op] = []
         self.writes: dict[str, str | None] = {}
         """None deletes the key."""
+        self.cleared: list[Span] = []
         self.jobs: dict[str, Stored] = {}
         """Those that it inserts or changes, as they will be."""
-        self.has_record = False
+        self.may_be_large = False
 
     def insert(self, job: Job) -> None:
         if "/" in job.id or not (job.id.isascii() and job.id.isprintable()):
@@ -53,11 +54,16 @@ class Txn:
         if edit.changes is None:
             long = (f"{keys.long}{job.id}/{name}" for name in old.long)
             self.writes |= dict.fromkeys((keys.jobs + job.id, *long, *entries))
+            if job.has_rows:
+                self.cleared.append(Span.under(keys.steps(job.id)))
         else:
             self._put_job(old, edit.changes, entries)
         if edit.record:
             self.put(edit.record)
-            self.has_record = True
+        self.writes |= {keys.steps(*key): None for key in edit.dropped}
+        for step in edit.steps:
+            self.put(step)
+        self.may_be_large = bool(edit.record or edit.steps)
         for new in edit.inserts:
             self.insert(new)
 
@@ -77,7 +83,12 @@ class Txn:
         self.writes |= {key: "" for key in after if key not in before}
         self.writes[self._keys.jobs + job_id] = layout.dump_job(new)
 
-    def put(self, row: Row | Finished) -> None:
+    def put(self, row: Row | Finished | Step) -> None:
+        if isinstance(row, Step):
+            # Its value comes last, and as it is: JSON in JSON could take twice the room.
+            head = layout.dump_row(row._replace(value=None))
+            self.writes[self._keys.steps(*row.key)] = f"{head}\n{row.value or ''}"
+            return
         key = self._keys.row(type(row), row[0])
         if isinstance(row, Schedule):
             long = row.arguments if len(row.arguments or "") > LONG else None
@@ -97,11 +108,13 @@ class Txn:
         return (
             sum(len(key) + _FRAMING for key in self.writes)
             + sum(len(v if v.isascii() else v.encode(errors="surrogatepass")) for v in values)
+            + sum(2 * len(span.end) + _FRAMING for span in self.cleared)
             + sum(len(condition["key"]) + _FRAMING for condition in self.conditions)
         )
 
     def ops(self) -> list[Op]:
-        return [ops.delete(k) if v is None else ops.put(k, v) for k, v in self.writes.items()]
+        writes = [ops.delete(k) if v is None else ops.put(k, v) for k, v in self.writes.items()]
+        return [*writes, *map(ops.delete_all, self.cleared)]
 
 
 class Table:
@@ -148,7 +161,7 @@ class Table:
             if unknown := [job_id for job_id in pending if job_id not in plans]:
                 plans |= self._plan(self.read(lambda view: view.stored(unknown)), rule)
             for txn, _ in plans.values():
-                if txn.has_record:  # refuse it before any other is made
+                if txn.may_be_large:  # refuse it before any other is made
                     self._check_size(txn)
             made = self.commit_each(txn for txn, _ in plans.values())
             pending = []
@@ -213,7 +226,7 @@ class Table:
         batch: list[Txn] = []
         room, written = self.max_bytes, set[str]()
         for txn in txns:
-            fits_within = len(txn.writes) <= self._inner_ops
+            fits_within = len(txn.writes) + len(txn.cleared) <= self._inner_ops
             size = txn.size() if fits_within else self.max_bytes
             is_full = size > room or len(batch) == self._max_txns
             if batch and (is_full or not written.isdisjoint(txn.writes)):  # etcd would refuse that

@@ -139,6 +139,9 @@ class Shape(NamedTuple):
             found.append(dialect.same_text(source.columns["key"], text("key")))
         elif len(queues := self.each("queues")) == 1:
             found.append(source.columns["queue"] == queues[0])
+        if "id_prefix" in self.given:
+            first = text("id_prefix")
+            found.append(source.columns["id"].between(first, first + "~"))
         if "due_by" in self.given:
             found.append(source.due <= due_time(source, "due_by"))
         if "due_after" in self.given:
@@ -153,9 +156,13 @@ class Shape(NamedTuple):
         """What only reading the row can answer."""
         column, queues = source.columns, self.each("queues")
         is_set = {"running": "captured_at", "has_key": "key", "has_schedule": "schedule"}
+        flags: dict[str, Expression] = {
+            name: column[of].is_not(None) for name, of in is_set.items()
+        }
+        flags["replaceable"] = ~column["has_steps"] & column["parent"].is_(None)
         found = []
         for name, wanted in self.flags:
-            flag = column[is_set[name]].is_not(None) if name in is_set else column[name]
+            flag = flags[name] if name in flags else column[name]
             if (name, wanted) != ("tick", False):
                 found.append(flag if wanted else ~flag)
         if len(queues) > 1 or (queues and "key" in self.given):

@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from mistral_sched.records import NOT_FAILED, Node, Roster, State
+from mistral_sched.records import NOT_FAILED, SWEPT, Node, Roster, State
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.dialects.base import Expression, force_index
@@ -16,7 +16,6 @@ from mistral_sched.stores.sql.schema import jobs, nodes, queues
 
 MAX_ROWS = 5000
 """A heartbeat reads no more jobs than this, lest a backlog time it out and halt its engine."""
-_HELD = (State.HELD_NEW, State.HELD_KEY, State.HELD_UNTIL_DUE, State.HELD_LIMIT)
 _LISTED = [nodes.c[name] for name in Node._fields if name != "report"]
 
 
@@ -44,7 +43,7 @@ class Nodes:
                 is_recent,
                 is_due_soon if state is State.HELD_UNTIL_DUE else sa.true(),
             )
-            for state in _HELD
+            for state in SWEPT
         )
         expiring = when.any_row(
             jobs,
@@ -100,10 +99,10 @@ class Nodes:
             now = float(now)  # PostgreSQL hands back the time of a given clock as a Decimal
             self._db.clock.observe(now, conn.asked_at)
             members = sorted(_node(row[: len(_LISTED)]) for row in rows if row[0] is not None)
-            held = frozenset(state for state, found in zip(_HELD, rest, strict=False) if found)
+            held = frozenset(state for state, found in zip(SWEPT, rest, strict=False) if found)
             paused = {row[0]: row[1] for row in conn.tuples(queues.select())} if any_paused else {}
             roster = Roster(now, members, bool(unowned), held, paused, took, bool(expiring))
-            return roster, rest[len(_HELD) :]
+            return roster, rest[len(SWEPT) :]
 
         return self._db.for_engine(beat)
 

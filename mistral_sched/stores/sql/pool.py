@@ -31,6 +31,8 @@ _FRESH = 0.0005
 
 Params = Mapping[str, Any]
 Rows = Sequence[Sequence[Any]]
+Rewrite = Callable[["Connection", str, Any], tuple[str, Any]]
+"""Gives quicker SQL and values, with the same effect, for a connection of ours."""
 
 # poll() needs no descriptor of its own and has no limit on their numbers; eventlet removes it.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -62,7 +64,9 @@ class AnyConnection(Protocol):
         """Where each table is, if the connection's settings are not ours to choose."""
 
     def execute(self, statement: sa.Executable, params: Params | None = None) -> Any: ...
-    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows: ...
+    def tuples(
+        self, statement: sa.Executable, params: Params | None = None, rewrite: Rewrite | None = None
+    ) -> Rows: ...
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> Any: ...
     def transaction(self) -> AbstractContextManager[None]: ...
 
@@ -167,13 +171,17 @@ class Connection:
     def rows(self, statement: sa.Executable | str, params: Params | None = None) -> Rows:
         return self.execute(statement, params).all()
 
-    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+    def tuples(
+        self, statement: sa.Executable, params: Params | None = None, rewrite: Rewrite | None = None
+    ) -> Rows:
         """The driver's own rows. A flag in them may be 0 or 1.
 
         SQLAlchemy only compiles the statement, once. Running it too would double the cost.
         """
         schemas = self.sqlalchemy.get_execution_options().get("schema_translate_map", {})
         sql, values = self._dialect.cached(compile_for_driver, statement, *schemas.items())(params)
+        if rewrite:
+            sql, values = rewrite(self, sql, values)
         cursor = self.send(sql, [values])
         try:
             rows: Rows = cursor.fetchall()

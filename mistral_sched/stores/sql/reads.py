@@ -1,4 +1,4 @@
-"""Finding and counting jobs, and finding records.
+"""Finding and counting jobs, and finding records and steps.
 
 A search splits the jobs into parts that each lie in due order in one index, and reads only the
 start of each. All sources are read in one statement, so a job that moves is seen exactly once.
@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import sqlalchemy as sa
 
 from mistral_sched.batches import batched
-from mistral_sched.records import Finished, Job, State
+from mistral_sched.records import Finished, Job, State, Step
 from mistral_sched.stores.queries import (
     Filter,
     JobCounts,
@@ -45,8 +45,9 @@ from mistral_sched.stores.sql.rows import (
     call_columns,
     read_calls,
     read_jobs,
+    read_steps,
 )
-from mistral_sched.stores.sql.schema import history, jobs
+from mistral_sched.stores.sql.schema import history, jobs, steps
 from mistral_sched.stores.sql.transactions import Joined
 
 PER_STATEMENT = 2000
@@ -190,7 +191,8 @@ class Reader:
                 _states(shape, source) if source is JOBS or search.order != "expires_at" else []
             )
             if search.order == "id" and states:
-                yield source, query.where(when.in_states(states, source))
+                unindexed = source.columns["state"] + when.number(0)  # only the key gives the order
+                yield source, query.where(unindexed.in_([*map(when.number, states)]))
                 continue
             for state in states:
                 part = query.where(when.in_states([state], source))
@@ -274,6 +276,22 @@ class Reader:
             query = query.where(at <= place.value, (at < place.value) | (history.c.id < place.id))
         query = query.order_by(at.desc(), history.c.id.desc()).limit(limit)
         return [Finished(*row) for row in self._db.for_caller(lambda conn: conn.rows(query))]
+
+    def steps(
+        self, conn: AnyConnection, job_id: str, kind: str | None, prefix: str, limit: int | None
+    ) -> list[Step]:
+        params = {"job_id": job_id, "kind": kind, "prefix": prefix, "limit": limit or _NO_LIMIT}
+        found = read_steps(conn.tuples(self._dialect.cached(_steps, kind is not None), params))
+        return [step for step in found if step.name.startswith(prefix)]
+
+
+def _steps(dialect: Dialect, of_one_kind: bool) -> Query:
+    query = force_index(steps.select(), steps, "PRIMARY")
+    query = query.where(steps.c.job_id == when.text("job_id"))
+    if not of_one_kind:
+        return query
+    query = query.where(steps.c.kind == when.text("kind"), steps.c.name >= when.text("prefix"))
+    return query.order_by(steps.c.name).limit(LIMIT)
 
 
 def _select(source: Source, whole: bool) -> Query:

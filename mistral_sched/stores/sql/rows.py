@@ -12,7 +12,7 @@ from msgspec import json
 from msgspec.structs import astuple
 
 from mistral_sched.batches import ByColumn, transposed
-from mistral_sched.records import JOB_DEFAULTS, LARGE_CALL, UNREAD, Call, Job, Secret, State
+from mistral_sched.records import JOB_DEFAULTS, LARGE_CALL, UNREAD, Call, Job, Secret, State, Step
 from mistral_sched.stores.sql.dialects.base import Dialect, Expression
 from mistral_sched.stores.sql.pool import Rows
 from mistral_sched.stores.sql.schema import jobs
@@ -28,7 +28,7 @@ _LEADING = COLUMNS.index("queue") + 1
 _RARE = (
     *("priority", "serial", "slot_token", "crashes", "failures", "postponed", "cancelled", "tick"),
     *("schedule", "schedule_id", "lingers_on", "tried_by"),
-    *("failed_at", "expires_at", "scheduled_at"),
+    *("failed_at", "expires_at", "scheduled_at", "parent", "awaits", "has_steps", "signals"),
 )
 """A capture returns these as one JSON array, or as NULL if none is set: each column costs time."""
 
@@ -72,6 +72,7 @@ def read_jobs(rows: Rows) -> list[Job]:
             job.context = Secret(job.context)
         if job.serial is not False:  # only PostgreSQL has real booleans
             job.serial, job.cancelled, job.tick = job.serial == 1, job.cancelled == 1, job.tick == 1
+            job.has_steps = job.has_steps == 1
         if job.limit_name:
             job.limit_name = _text(job.limit_name)
     return found
@@ -118,6 +119,10 @@ def read_captured(rows: Rows, owner: str | None, now: float) -> list[Job]:
     return found
 
 
+def read_steps(rows: Rows) -> list[Step]:
+    return [Step(row[0], row[1], _text(row[2]), *row[3:]) for row in rows]
+
+
 def _differs(column: Expression, default: object) -> Expression:
     if default is None:
         return column.is_not(None)
@@ -132,5 +137,5 @@ def _unpacked(rare: str) -> dict[str, Any]:
 
 
 def _text(name: str | bytes) -> str:
-    """MySQL keeps a limit's name as bytes."""
+    """MySQL keeps the name of a limit or a step as bytes."""
     return name.decode() if isinstance(name, bytes) else name

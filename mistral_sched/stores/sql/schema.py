@@ -123,6 +123,10 @@ jobs = sa.Table(
     sa.Column("errors", TEXT),
     sa.Column("expires_at", sa.Double),
     sa.Column("scheduled_at", sa.Double),
+    sa.Column("parent", ID),  # needs no index: the ids of a gather's children share a prefix
+    sa.Column("awaits", TEXT),
+    _flag("has_steps"),
+    _counter("signals"),
     sa.Index("scheduled_jobs_due", "state", "run_at"),
     sa.Index("scheduled_jobs_queue", "state", "queue", "run_at"),
     sa.Index("scheduled_jobs_key", "key", "state", "run_at"),
@@ -145,6 +149,18 @@ jobs = sa.Table(
         where="expires_at IS NOT NULL",
         on_mysql=True,
     ),
+    **TABLE_OPTIONS,
+)
+
+steps = sa.Table(
+    "scheduler_steps",
+    metadata,
+    sa.Column("job_id", ID, primary_key=True),
+    sa.Column("kind", _in_byte_order(16), primary_key=True),
+    sa.Column("name", _exact(200), primary_key=True, info=ANY_TEXT),
+    sa.Column("recorded_at", sa.Double, nullable=False),
+    sa.Column("value", TEXT),
+    sa.Column("func_name", sa.String(255), info=ANY_TEXT),
     **TABLE_OPTIONS,
 )
 
@@ -303,6 +319,8 @@ _WAITS_FOR = {
     State.HELD_KEY: "key",
     State.HELD_UNTIL_DUE: "run_at",
     State.HELD_LIMIT: "limit",
+    State.HELD_CHILDREN: "children",
+    State.HELD_SIGNAL: "signal",
 }
 _TIMESTAMP = {
     "postgresql": "to_timestamp({})",
@@ -335,5 +353,5 @@ def view_query(dialect: str) -> Any:
             for name in ("run_at", "captured_at", "failed_at", "expires_at")
         ),
         *jobs.c["owner", "attempt", "failures", "crashes", "cancelled", "progress", "error"],
-        jobs.c.errors,
+        *jobs.c["errors", "parent", "awaits"],
     ).where(~jobs.c.tick)

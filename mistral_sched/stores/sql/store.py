@@ -16,7 +16,7 @@ from mistral_sched.batches import batched
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import Settings
 from mistral_sched.errors import InvalidJob, StoreUnavailable
-from mistral_sched.records import Edit, Finished, Job, Node, Roster, Secret, Timer
+from mistral_sched.records import Edit, Finished, Job, Node, Roster, Secret, Step, StepKind, Timer
 from mistral_sched.stores.base import (
     Changes,
     Diagnosis,
@@ -67,7 +67,7 @@ class SqlStore(Store):
         self._job_tables = [source.table for source in sources]
         self._reader = Reader(db, sources)
         self._nodes = Nodes(db, self._heartbeat_columns())
-        self._transactions = Transactions(db, [*self._job_tables, schema.history])
+        self._transactions = Transactions(db, [*self._job_tables, schema.history, schema.steps])
         self._ownership = ownership.prepare(dialect, db.now)
         self._purges = [
             dialect.changer(Change(table, at <= db.now, order_by=[at], index=index))
@@ -306,6 +306,23 @@ class SqlStore(Store):
     def history(self, lookup: Lookup, limit: int) -> list[Finished]:
         return self._reader.history(lookup, limit)
 
+    def steps(
+        self,
+        job_id: str,
+        kind: StepKind | None = None,
+        prefix: str = "",
+        limit: int | None = None,
+        tx: Transaction = None,
+    ) -> list[Step]:
+        def read(conn: AnyConnection) -> list[Step]:
+            return self._reader.steps(conn, job_id, kind, prefix, limit)
+
+        found = self._db.for_caller(read)
+        if tx is None or job_id not in self._transactions.written(tx).edited:
+            return found
+        own = read(self._transactions.join(tx, schema.steps))
+        return sorted({step.key: step for step in (*found, *own)}.values())[:limit]
+
     def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
         return self._db.for_lookup(
             lambda c: SqlView(self._dialect, self._reader, c).read(kind, keys)
@@ -343,7 +360,7 @@ class SqlStore(Store):
 
     def check(self, *, writable: bool = False) -> Diagnosis:
         dialect = self._dialect
-        tables = [*self._job_tables, schema.nodes, schema.locks, schema.history]
+        tables = [*self._job_tables, schema.nodes, schema.locks, schema.history, schema.steps]
 
         def work(conn: Connection) -> Diagnosis:
             for table in (*tables, *schema.SMALL_TABLES.values()) if writable else ():
@@ -360,8 +377,9 @@ class SqlStore(Store):
 
 def _try_writes(conn: Connection, table: sa.Table) -> None:
     """A database checks the right to write before it finds that no row matches."""
-    [key] = table.primary_key
+    key, *_ = table.primary_key
     conn.execute(table.insert().from_select(list(table.c), table.select().where(sa.false())))
-    conn.execute(table.update().values({key: key}).where(sa.false()))
+    if table is not schema.steps:
+        conn.execute(table.update().values({key: key}).where(sa.false()))
     if table is not schema.locks:
         conn.execute(table.delete().where(sa.false()))

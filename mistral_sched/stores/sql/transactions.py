@@ -17,7 +17,7 @@ from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import Transaction
 from mistral_sched.stores.sql.adapters import Adapter, CommitWatcher, SqlAlchemyAdapter
 from mistral_sched.stores.sql.database import Database
-from mistral_sched.stores.sql.pool import Connection, Params, Rows
+from mistral_sched.stores.sql.pool import Connection, Params, Rewrite, Rows
 from mistral_sched.stores.sql.schema import jobs
 
 
@@ -36,7 +36,9 @@ class Joined(NamedTuple):
         named = {None: schema, self.table.schema: schema} if schema else {}
         return self.adapter.execute(self.prepare(statement), params, named)
 
-    def tuples(self, statement: sa.Executable, params: Params | None = None) -> Rows:
+    def tuples(
+        self, statement: sa.Executable, params: Params | None = None, rewrite: Rewrite | None = None
+    ) -> Rows:
         return [tuple(row) for row in self.execute(statement, params).fetchall()]
 
     def send(self, sql: str, rows: Sequence[Sequence[Any]]) -> object:
@@ -108,7 +110,7 @@ class Transactions:
             for edit in (edit for edit in edits if edit.job.id in changed):
                 uncommitted.note(transaction, joined.adapter.session)
                 written.inserted += edit.inserts
-                if edit.changes is None and edit.job.running:
+                if edit.job.running and (edit.changes is None or "captured_at" in edit.changes):
                     self._ending[edit.job.id] = transaction
         return changed
 
@@ -117,7 +119,7 @@ class Transactions:
         return Written() if transaction is None else self._written.get(transaction, Written())
 
     def is_ending(self, job_id: str) -> bool:
-        """Whether an open transaction has removed this running job."""
+        """Whether an open transaction has completed this running job, or a step of it."""
         return bool(getattr(self._ending.get(job_id), "is_active", False))
 
     def inspect(self, conn: Connection) -> None:

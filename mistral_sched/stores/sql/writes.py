@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from mistral_sched.batches import ByColumn, transposed
+from mistral_sched.batches import ByColumn, batched, transposed
 from mistral_sched.errors import InvalidJob
-from mistral_sched.records import NOT_FAILED, Edit, Finished, Job, Row
+from mistral_sched.records import NOT_FAILED, Edit, Finished, Job, Row, Step
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.dialects.base import (
     Change,
+    ChangeAndAdd,
     DeleteInto,
     Dialect,
     Expression,
@@ -27,7 +28,7 @@ from mistral_sched.stores.sql.dialects.base import (
 )
 from mistral_sched.stores.sql.pool import AnyConnection, Connection, Params, Rows
 from mistral_sched.stores.sql.rows import by_column
-from mistral_sched.stores.sql.schema import SMALL_TABLES, history, jobs, locks
+from mistral_sched.stores.sql.schema import SMALL_TABLES, history, jobs, locks, steps
 
 _LOCKS = 4096
 _STATEMENT_BYTES = 1_000_000
@@ -44,6 +45,32 @@ def insert_jobs(dialect: Dialect, conn: AnyConnection, new: Sequence[Job]) -> No
 def insert_records(dialect: Dialect, conn: AnyConnection, records: Sequence[Finished]) -> None:
     if records:
         insert_rows(dialect, conn, history, transposed(Finished._fields, records))
+
+
+def _insert_steps(dialect: Dialect, conn: AnyConnection, new: Sequence[Step]) -> None:
+    if new:
+        insert_rows(dialect, conn, steps, transposed(Step._fields, new))
+
+
+def _drop_steps(
+    dialect: Dialect, conn: AnyConnection, edits: Sequence[Edit], *, every_one: bool
+) -> None:
+    """Those that the edits name, and perhaps every one of their jobs'."""
+    for ids in batched([edit.job.id for edit in edits], _MAX_ROWS) if every_one else ():
+        conn.execute(dialect.cached(_removal_of_steps, False), {"ids": ids})
+    groups = defaultdict(list)
+    for job_id, kind, name in [key for edit in edits for key in edit.dropped]:
+        groups[job_id, kind].append(name)
+    for (job_id, kind), names in groups.items():
+        for some in batched(names, _MAX_ROWS):
+            params = {"ids": [job_id], "kind": kind, "names": some}
+            conn.execute(dialect.cached(_removal_of_steps, True), params)
+
+
+def _removal_of_steps(dialect: Dialect, by_name: bool) -> sa.Executable:
+    names = sa.bindparam("names", expanding=True, type_=sa.String)
+    named = [steps.c.kind == when.text("kind"), steps.c.name.in_(names)]
+    return dialect.delete_by_id(steps).where(*named if by_name else ())
 
 
 def insert_rows(dialect: Dialect, conn: AnyConnection, table: sa.Table, rows: ByColumn) -> None:
@@ -96,8 +123,9 @@ def _lock(dialect: Dialect, rows: str) -> str:
 
 
 def put_and_delete(
-    dialect: Dialect, conn: Connection, put: Sequence[Row | Finished], delete: Sequence[Row]
+    dialect: Dialect, conn: Connection, put: Sequence[Row | Finished | Step], delete: Sequence[Row]
 ) -> None:
+    _insert_steps(dialect, conn, [row for row in put if isinstance(row, Step)])
     insert_records(dialect, conn, [row for row in put if isinstance(row, Finished)])
     for kind, table in SMALL_TABLES.items():
         if keys := [row[0] for row in delete if isinstance(row, kind)]:
@@ -114,7 +142,7 @@ def by_shape(edits: Iterable[Edit]) -> Iterable[list[Edit]]:
     for edit in edits:
         job, changes = edit.job, edit.changes
         holder = None if job.captured_at is None else job.owner or ""
-        written = None if changes is None else (job.cancelled, *changes)
+        written = job.has_steps or job.signals > 0 if changes is None else (job.cancelled, *changes)
         groups[job.state, holder, written].append(edit)
     return groups.values()
 
@@ -125,32 +153,23 @@ def edit_jobs(
     """Make edits of one shape, as one transaction. Return the ids of the jobs changed."""
     job, names = edits[0].job, None if edits[0].changes is None else tuple(edits[0].changes)
     ids, records = [edit.job.id for edit in edits], [edit.record for edit in edits]
-    values = {"old_token": [edit.job.token for edit in edits]}
-    changes = [edit.changes for edit in edits if edit.changes]
-    alike = names and all_alike(changes)
-    for name in names or ():
-        column = [changes[0][name]] * len(ids) if alike else [each[name] for each in changes]
-        values[f"new_{name}"] = list(map(int, column)) if name == "state" else column
+    values = _values(edits, names or ())
     varying = tuple(name for name, column in values.items() if not all_alike(column))
     params: dict[str, Any] = {n: column[0] for n, column in values.items() if n not in varying}
     params |= {"old_state": int(job.state), "me": job.owner or "", "old_cancelled": job.cancelled}
 
-    has_records, has_inserts = any(records), any([edit.inserts for edit in edits])  # noqa: C419
-    # Records that are sent with the removal are in our character set, which a caller's may not be.
-    moves = has_records and names is None and dialect.deletes_into and not conn.schemas
-    sent: list[Sequence[Any]] = [ids, *values.values()]
-    if moves:
-        sent.append([record and record.result for record in records])
-        sent.append([record and record.arguments for record in records])
-        sent.append([record and record.errors for record in records])
-    elif has_records:  # sized whole, so that one is refused before any write
-        blank = (None,) * len(Finished._fields)
-        sent += transposed(Finished._fields, (record or blank for record in records)).values()
+    has_records, has_rows = any(records), names is None and job.has_rows
+    has_more = any([edit.inserts or edit.steps or edit.dropped for edit in edits])  # noqa: C419
+    # What is sent with the edit is in our character set, which a caller's may not be.
+    chains = dialect.chains_writes and not conn.schemas
+    moves = chains and has_records and names is None
+    adds = chains and has_more and not has_records and all(map(_only_adds_a_step, edits))
+    sent = [ids, *values.values(), *_other_texts(edits, moves=moves, has_more=has_more)]
     chunks = _chunks(dialect, sent, dialect.max_by_id if varying else _MAX_ROWS)
 
     changed: list[str] = []
-    is_one_statement = len(chunks) == 1 and not has_inserts and (moves or not has_records)
-    with contextlib.nullcontext() if is_one_statement else conn.transaction():
+    has_rest = has_rows or (has_records and not moves) or (has_more and not adds)
+    with conn.transaction() if has_rest or len(chunks) > 1 else contextlib.nullcontext():
         for chunk in chunks:
             size, given = 0, {**params, "ids": ids[chunk]}
             if varying:
@@ -158,17 +177,54 @@ def edit_jobs(
                     ids[chunk], {n: values[n][chunk] for n in varying}
                 )
                 given.update(more)
-            shape = _Shape(names, job.captured_at is not None, varying, size, wait)
+            shape = _Shape(names, job.captured_at is not None, varying, size, wait, has_rows)
             if moves and (kept := list(filter(None, records[chunk]))):
                 rows = dialect.cached(_move, shape)(conn, given, kept)
+            elif adds:
+                new_steps = {edit.job.id: edit.steps[0] for edit in edits[chunk]}
+                rows = dialect.cached(_edit_and_add, shape)(conn, given, new_steps)
             else:
                 rows = dialect.cached(_edit, shape, wait and len(ids) == 1)(conn, given)
             changed += [row[0] for row in rows]
-        if not is_one_statement:
+        if has_rest:
             made = list(map(dict(zip(ids, edits, strict=True)).__getitem__, changed))
             insert_records(dialect, conn, [] if moves else [e.record for e in made if e.record])
+            _drop_steps(dialect, conn, made, every_one=has_rows)
+            _insert_steps(dialect, conn, [] if adds else [s for edit in made for s in edit.steps])
             insert_jobs(dialect, conn, [new for edit in made for new in edit.inserts])
     return changed
+
+
+def _values(edits: Sequence[Edit], names: Sequence[str]) -> dict[str, list[Any]]:
+    """Each parameter's value for each job."""
+    values = {"old_token": [edit.job.token for edit in edits]}
+    if "signals" in names:
+        values["old_signals"] = [edit.job.signals for edit in edits]
+    changes = [edit.changes for edit in edits if edit.changes]
+    alike = names and all_alike(changes)
+    for name in names:
+        column = [changes[0][name]] * len(edits) if alike else [each[name] for each in changes]
+        values[f"new_{name}"] = list(map(int, column)) if name == "state" else column
+    return values
+
+
+def _only_adds_a_step(edit: Edit) -> bool:
+    return len(edit.steps) == 1 and not (edit.dropped or edit.inserts)
+
+
+def _other_texts(edits: Sequence[Edit], *, moves: bool, has_more: bool) -> list[Sequence[Any]]:
+    """Records and steps are sized with their edits, so that one is refused before any write."""
+    records, texts = [edit.record for edit in edits], list[Sequence[Any]]()
+    if moves:
+        texts.append([record and record.result for record in records])
+        texts.append([record and record.arguments for record in records])
+        texts.append([record and record.errors for record in records])
+    elif any(records):
+        blank = (None,) * len(Finished._fields)
+        texts += transposed(Finished._fields, (record or blank for record in records)).values()
+    if has_more:
+        texts.append([edit.steps[0].value if edit.steps else None for edit in edits])
+    return texts
 
 
 class _Shape(NamedTuple):
@@ -179,6 +235,8 @@ class _Shape(NamedTuple):
     """The parameters that differ from job to job."""
     size: int
     wait: bool
+    has_rows: bool
+    """Whether the jobs that are removed are known to have steps."""
 
 
 def _change(dialect: Dialect, shape: _Shape) -> Change:
@@ -195,8 +253,13 @@ def _change(dialect: Dialect, shape: _Shape) -> Change:
         held if shape.running else when.WAITING,
     )
     if shape.names is None:
-        return Change(jobs, same_version, wait=shape.wait)
+        no_rows = ~jobs.c.has_steps & (jobs.c.signals == when.number(0))
+        return Change(
+            jobs, same_version if shape.has_rows else same_version & no_rows, wait=shape.wait
+        )
     where = same_version & (jobs.c.cancelled == value("old", "cancelled"))
+    if "signals" in shape.names:
+        where &= jobs.c.signals == value("old", "signals")
     values = {name: value("new", name) for name in shape.names} or {"token": jobs.c.token}
     return Change(jobs, where, values, wait=shape.wait)
 
@@ -217,6 +280,10 @@ def _edit(dialect: Dialect, shape: _Shape, by_count: bool) -> Statement:
 
 def _move(dialect: Dialect, shape: _Shape) -> DeleteInto:
     return dialect.delete_into(_change(dialect, shape), history)
+
+
+def _edit_and_add(dialect: Dialect, shape: _Shape) -> ChangeAndAdd:
+    return dialect.change_and_add(_change(dialect, shape), steps)
 
 
 def in_ascii(edit: Edit) -> Edit:

@@ -26,6 +26,7 @@ Statement = Callable[[AnyConnection, Params], Rows]
 Inserter = Callable[[AnyConnection, Sequence[Sequence[Any]]], object]
 """Is given the values of each column."""
 DeleteInto = Callable[[AnyConnection, Params, Sequence[tuple[Any, ...]]], Rows]
+ChangeAndAdd = Callable[[AnyConnection, Params, Mapping[str, tuple[Any, ...]]], Rows]
 OnOwnConnection = Callable[[Callable[[Connection], Any]], Any]
 GroupsOf = Callable[[Expression], list[Query]]
 """Given a name, a query for each group of its rows. It selects their ids, in order."""
@@ -102,8 +103,8 @@ class Dialect(abc.ABC):
     """Whether a batch of inserts is one statement."""
     writers_retry_within: ClassVar[float] = 0
     """Where writers poll for a lock, and form no queue, it must stay free for this long."""
-    deletes_into: ClassVar[bool] = False
-    """Whether it has `delete_into`."""
+    chains_writes: ClassVar[bool] = False
+    """Whether it has `delete_into` and `change_and_add`."""
     on_conflict: ClassVar[str] = "ON CONFLICT (id) DO UPDATE SET"
     max_by_id: ClassVar[int] = MAX_PADDED
     """How many rows `by_id` can serve in one statement."""
@@ -326,7 +327,7 @@ class Dialect(abc.ABC):
 
     @abc.abstractmethod
     def in_ids(self, table: sa.Table) -> Expression:
-        """Match the list `ids`, as one parameter: SQLAlchemy is slow to expand a list."""
+        """Match the list `ids` with the first column. It is one parameter, for speed."""
 
     def by_id(self, name: str, column: Expression, size: int) -> Expression:
         """A value for the column that differs from row to row. `by_id_params` supplies it."""
@@ -367,6 +368,13 @@ class Dialect(abc.ABC):
     def delete_into(self, removal: Change, table: sa.Table) -> DeleteInto:
         """One statement that removes rows, and adds to `table` those given for their ids."""
         raise NotImplementedError
+
+    def change_and_add(self, change: Change, table: sa.Table) -> ChangeAndAdd:
+        """One statement that changes rows, and adds to `table` the row given for each one's id."""
+        raise NotImplementedError
+
+    def delete_by_id(self, table: sa.Table) -> sa.Delete:
+        return table.delete().where(self.in_ids(table))
 
     def send_together(
         self, conn: Connection, first: str, lock: int, sql: str, row: Sequence[Any]

@@ -166,7 +166,7 @@ class MySQL(Dialect):
         return indexed & (sa.cast(column, sa.BINARY) == sa.cast(value, sa.BINARY))
 
     def in_ids(self, table: sa.Table) -> Expression:
-        return table.c.id.bool_op("IN")(sa.bindparam("ids"))  # the driver writes out the list
+        return table.c[0].bool_op("IN")(sa.bindparam("ids"))  # the driver writes out the list
 
     def upsert(self, table: sa.Table) -> sa.Insert:
         insert = mysql.insert(table)
@@ -301,10 +301,12 @@ class MySQL(Dialect):
         """Without the hint a small table is scanned, and the scan waits for others' locks."""
         if change.values is not None:
             return change.write().with_hint(_BY_PRIMARY_KEY).where(self.in_ids(change.table))
+        return self.delete_by_id(change.table)
+
+    def delete_by_id(self, table: sa.Table) -> sa.Delete:
         # A statement that reads only the key may scan it, hint or no hint. So read another column.
-        other = next(column for column in change.table.c if not column.primary_key)
-        by_key = _DeleteByKey(change.table).where(self.in_ids(change.table))
-        return by_key.where(other.is_not_distinct_from(other))
+        other = next(column for column in table.c if not column.primary_key)
+        return _DeleteByKey(table).where(self.in_ids(table), other.is_not_distinct_from(other))
 
 
 def _with_ids_expanded(_: Dialect, statement: Query) -> Query:

@@ -23,6 +23,7 @@ from mistral_sched.stores.sql.dialects import faults
 from mistral_sched.stores.sql.dialects.base import (
     LIMIT,
     Change,
+    ChangeAndAdd,
     DeleteInto,
     Dialect,
     Expression,
@@ -62,6 +63,8 @@ _ONLY_ASYNCPG = (
     "prepared_statement_cache_size",
 )
 _PREPARE_AT, _MAX_PREPARED = 10, 100
+_REPLAN_EVERY = 500
+_NAMED = re.compile(r"%\((\w+)\)s")
 _SEPARATOR = "\x1e"
 _OLDEST = 9_06_00
 _LEAST_CONNECT_TIMEOUT = 2  # libpq's own
@@ -111,7 +114,7 @@ class PostgreSQL(Dialect):
     names = ("postgresql",)
     drivers = {"psycopg2": "psycopg2", "psycopg": "psycopg"}  # noqa: RUF012
     async_drivers = ("asyncpg", "psycopg_async")
-    deletes_into = True
+    chains_writes = True
     max_by_id = 10_000
     text_from_hex = "convert_from(decode(%s, 'hex'), 'UTF8')"
 
@@ -265,7 +268,7 @@ class PostgreSQL(Dialect):
         # The subquery hides the list's length from the planner, which then always uses the index.
         array = postgresql.ARRAY(sa.Text)
         ids = sa.select(sa.cast(sa.bindparam("ids", type_=_TextArray), array)).scalar_subquery()
-        return table.c.id == sa.any_(sa.cast(ids, array))
+        return table.c[0] == sa.any_(sa.cast(ids, array))
 
     def by_id(self, name: str, column: Expression, size: int) -> Expression:
         return sa.cast(_jsonb(name).op("->>")(column.table.c.id), _uncollated(column.type))
@@ -338,6 +341,19 @@ class PostgreSQL(Dialect):
 
         return run
 
+    def change_and_add(self, change: Change, table: sa.Table) -> ChangeAndAdd:
+        changed = self._write(change).cte("changed")
+        found = sa.select(_jsonb("rows").op("->")(changed.c.id).label("r")).offset(0).subquery()
+        fields = (
+            sa.cast(found.c.r.op("->>")(sa.literal_column(str(place))), _uncollated(column.type))
+            for place, column in enumerate(table.c)
+        )
+        added = table.insert().from_select(table.c.keys(), sa.select(*fields))
+        statement = sa.select(changed).add_cte(added.cte("added"))
+        return lambda conn, params, rows: conn.tuples(
+            statement, {**params, "rows": _to_json(rows)}, _with_kept_plan
+        )
+
     def first_of_each(self, groups_of: GroupsOf, columns: Sequence[Expression]) -> Statement:
         array = sa.cast(sa.bindparam("names", type_=sa.Text), postgresql.JSON)
         names = sa.func.json_array_elements_text(array).table_valued("value")
@@ -401,6 +417,22 @@ def _prepared(conn: AnyConnection, sql: str) -> str:
         conn.send(f"PREPARE {name} AS {numbered(sql, count)}", [()])
         conn.prepared[sql] = f"EXECUTE {name} ({', '.join(['%s'] * count)})"
     return conn.prepared.get(sql, sql)
+
+
+def _with_kept_plan(conn: Connection, sql: str, values: Any) -> tuple[str, Any]:
+    """For a statement that reads jobs. A plan made for a small table must not last long."""
+    if not conn.can_prepare:
+        return sql, values
+    sql, names = _positional(sql)
+    prepared = _prepared(conn, sql)
+    if conn.uses[sql] % _REPLAN_EVERY == 0:
+        prepared = f"DISCARD PLANS; {prepared}"
+    return prepared, tuple(map(values.get, names))
+
+
+@functools.lru_cache(_MAX_PREPARED)
+def _positional(sql: str) -> tuple[str, list[str]]:
+    return _NAMED.sub("%s", sql), _NAMED.findall(sql)
 
 
 def _jsonb(name: str) -> Expression:

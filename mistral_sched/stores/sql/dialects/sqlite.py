@@ -201,7 +201,7 @@ class SQLite(Dialect):
     def in_ids(self, table: sa.Table) -> Expression:
         """As one parameter: SQLAlchemy takes longer to expand a list than SQLite to run it."""
         ids = sa.func.json_each(sa.bindparam("ids", type_=_JsonArray)).table_valued("value")
-        return table.c.id.in_(sa.select(ids.c.value))
+        return table.c[0].in_(sa.select(ids.c.value))
 
     def changer(self, change: Change) -> Statement:
         key = change.table.c.id

@@ -1,0 +1,322 @@
+"""The calls by which a job becomes a workflow: steps, sleeps, signals and children."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import json
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from mistral_sched import awaiting, typed
+from mistral_sched.calls.encoding import due_time, encode_exactly
+from mistral_sched.calls.invocation import Suspended
+from mistral_sched.controls import seconds
+from mistral_sched.engine import children
+from mistral_sched.engine.journal import Journal, in_step
+from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError
+from mistral_sched.job import SchedulerJob
+from mistral_sched.records import Step
+from mistral_sched.rules import workflows
+from mistral_sched.rules.workflows import Awaited, Wait
+from mistral_sched.stores import uncommitted
+from mistral_sched.stores.base import NO_SESSIONS, Transaction
+from mistral_sched.typed import steps as values
+from mistral_sched.typed.values import from_text, to_text
+
+if TYPE_CHECKING:
+    from mistral_sched.engine.current import CallState
+    from mistral_sched.engine.engine import Engine
+    from mistral_sched.scheduler import Scheduler
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RECHECK = 0.005
+
+_making = threading.Lock()
+
+
+class Workflow:
+    """The part of `CurrentJob` that has steps.
+
+    A job that goes on is run again from its top. Each call here that it has finished then returns
+    what it returned before, and all other code runs again.
+    """
+
+    _state: CallState
+    _engine: Engine
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._engine.scheduler
+
+    def _journal(self, feature: str) -> Journal:
+        state = self._state
+        if state.refusal:
+            raise InvalidJob(state.refusal.format(feature))
+        if state.journal is None:
+            with _making:
+                state.journal = state.journal or Journal(state, self._engine)
+        return state.journal
+
+    # Steps.
+
+    def step(self, name: str, func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `func`, and record what it returns. Once it is recorded, it is never called again.
+
+        What it raises passes through, and is not recorded.
+        """
+        journal = self._journal("step")
+        name = journal.check(name)
+        if not (found := journal.begin(name, "step")):
+            with self._running(journal, name, func):
+                result = func(*args, **kwargs)
+                if inspect.iscoroutine(result):
+                    result.close()
+                    raise InvalidJob(f"the step {name!r} is a coroutine; use await job.astep()")
+                found = self._record(journal, name, result)
+        value: T = self._value_of(journal, found, func)
+        return value
+
+    @overload
+    async def astep(
+        self, name: str, func: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    @overload
+    async def astep(
+        self, name: str, func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    async def astep(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `step`, for a coroutine. A `func` that is not `async def` is called on a thread."""
+        import asyncio
+
+        journal = self._journal("astep")
+        async with _after_other_steps(journal):
+            name = journal.check(name)
+            begin = functools.partial(journal.begin, name, "step")
+            must_read = not journal.is_read or journal.in_doubt
+            if not (found := await awaiting.in_thread(begin) if must_read else begin()):
+                with self._running(journal, name, func):
+                    call = functools.partial(func, *args, **kwargs)
+                    is_async = inspect.iscoroutinefunction(func)
+                    result = call() if is_async else await asyncio.to_thread(call)
+                    if inspect.isawaitable(result):
+                        result = await result
+                    found = await awaiting.in_thread(lambda: self._record(journal, name, result))
+        return self._value_of(journal, found, func)
+
+    @contextlib.contextmanager
+    def _running(self, journal: Journal, name: str, func: Callable[..., object]) -> Iterator[None]:
+        token = in_step.set((journal, name))
+        journal.running[name] = func
+        try:
+            journal.give_way_if_told()
+            yield
+        except BaseException:
+            journal.release(name)
+            raise
+        finally:
+            journal.running.pop(name, None)
+            in_step.reset(token)
+
+    def _record(self, journal: Journal, name: str, result: object) -> Step:
+        if name not in journal.in_doubt:
+            found = journal.record(self._new_step(journal, name, result))
+        elif not (found := journal.settle(name)):
+            uncommitted.roll_back(uncommitted.left_open(self._state))
+            raise SchedulerError(
+                f"the step {name!r} called complete_step, and returned without a commit; commit "
+                "the session within the step's function"
+            )
+        assert found is not None
+        return found
+
+    def _new_step(self, journal: Journal, name: str, result: object) -> Step:
+        func, max_size = journal.running[name], self._engine.settings.max_job_size
+        text, problem = encode_exactly(result, max_size, lambda: values.returned_by(func))
+        if problem:
+            journal.fail(f"the result of the step {name!r} {problem}")
+        return journal.new_step("step", name, text)
+
+    def _value_of(self, journal: Journal, step: Step, func: Callable[..., object]) -> Any:
+        """Even the first run gets the value that is stored, so that no later run gets another."""
+        stored = step.value and from_text(step.value)
+        if not values.needs_type(stored):
+            return typed.shown_result(stored)
+        try:
+            return values.returned_by(func).read(stored)
+        except InvalidJob as reason:
+            journal.fail(f"the result of the step {step.name!r} cannot be read back: {reason}")
+
+    def complete_step(self, session: Transaction, result: object = None) -> None:
+        """In a step's function, record the step in that transaction. `step` returns `result`.
+
+        Commit before the function returns. The transaction's effects then happen exactly once.
+
+        Raises:
+            CaptureLost: The job is no longer this attempt's. Do not commit.
+        """
+        journal, state = self._journal("complete_step"), self._state
+        awaiting.refuse_async(session, "await current_job().acomplete_step(session)")
+        if not self._engine.store.joins_transactions:
+            raise InvalidJob(NO_SESSIONS)
+        current = in_step.get()
+        if not current or current[0] is not journal or (name := current[1]) not in journal.running:
+            raise InvalidJob("complete_step works only inside a step's function; see complete()")
+        if name in journal.in_doubt and journal.settle(name):
+            raise CaptureLost(f"the step {name!r} is complete already; roll the transaction back")
+        state.completing = True
+        if state.timed_out or not journal.record_in(session, self._new_step(journal, name, result)):
+            state.told_to_stop = True
+            raise CaptureLost(
+                f"job {state.job.id} has timed out, or was taken by another engine; roll the "
+                "transaction back"
+            )
+
+    async def acomplete_step(self, session: Transaction, result: object = None) -> None:
+        """As `complete_step`, for an AsyncSession or AsyncConnection."""
+        complete = functools.partial(self.complete_step, result=result)
+        await awaiting.in_session(session, complete, "current_job().complete_step(session)")
+
+    # Waits.
+
+    def sleep(self, name: str, duration: float | timedelta | datetime) -> None:
+        """Free the worker, and go on after so long, or at that time."""
+        journal = self._journal("sleep")
+        name = journal.check(name)
+        is_time = isinstance(duration, datetime)
+        when: dict[str, Any] = {"run_at" if is_time else "run_after": duration}
+        until = self._time(journal, SchedulerJob(**when))
+        if not journal.begin(name, "sleep"):  # only a job that is due is run again
+            step = journal.new_step("sleep", name, to_text({"until": until}))
+            journal.suspend(Wait(Awaited("sleep", name), until, step))
+
+    async def asleep(self, name: str, duration: float | timedelta | datetime) -> None:
+        """As `sleep`, for a coroutine."""
+        await self._off_loop("asleep", name, lambda: self.sleep(name, duration))
+
+    def _time(self, journal: Journal, when: SchedulerJob) -> float:
+        earliest = journal.now()
+        try:
+            return max(due_time(when, earliest, self._engine.clock.latest()), earliest)
+        except InvalidJob:
+            raise InvalidJob(
+                "a sleep takes seconds or a timedelta, up to 100 years, or a datetime with a time "
+                "zone, before the year 2200"
+            ) from None
+
+    @overload
+    def receive(
+        self, name: str, kind: type[T], *, timeout: float | timedelta | None = None
+    ) -> T: ...
+
+    @overload
+    def receive(
+        self, name: str, kind: object = ..., *, timeout: float | timedelta | None = None
+    ) -> Any: ...
+
+    def receive(
+        self, name: str, kind: object = Any, *, timeout: float | timedelta | None = None
+    ) -> Any:
+        """Return the value of the signal with this name. Until it comes, the worker is free.
+
+        Raises:
+            TimeoutError: It had not come after `timeout`.
+        """
+        journal = self._journal("receive")
+        name = journal.check(name)
+        patience = None if timeout is None else seconds("timeout", timeout)
+        found = journal.begin(name, "receive")
+        outcome = workflows.outcome_of(found) if found else None
+        while not outcome and not journal.look_for_signal(name):
+            step = found or self._new_receive(journal, name, patience)
+            until = json.loads(step.value or "{}").get("until")
+            if until is None or self._engine.clock.latest() < until:
+                new = None if found else step
+                journal.suspend(Wait(Awaited("signal", name), until, new, journal.signals_seen))
+            timed_out = journal.new_step("receive", name, '{"outcome":"timed_out"}')
+            outcome = "timed_out" if journal.record(timed_out, unless_signalled=True) else None
+        if outcome == "timed_out":
+            raise TimeoutError(f"the signal {name!r} did not come in time")
+        text = journal.signals[name].value
+        try:
+            value = values.signal_from_stored(kind, text and from_text(text))
+        except InvalidJob as reason:
+            journal.fail(f"the signal {name!r} does not fit: {reason}. Send it again, then retry")
+        if not outcome:
+            journal.record(journal.new_step("receive", name, '{"outcome":"received"}'))
+        return value
+
+    def _new_receive(self, journal: Journal, name: str, patience: float | None) -> Step:
+        until = None if patience is None else self._time(journal, SchedulerJob(patience))
+        return journal.new_step("receive", name, to_text({"until": until}))
+
+    @overload
+    async def areceive(
+        self, name: str, kind: type[T], *, timeout: float | timedelta | None = None
+    ) -> T: ...
+
+    @overload
+    async def areceive(
+        self, name: str, kind: object = ..., *, timeout: float | timedelta | None = None
+    ) -> Any: ...
+
+    async def areceive(
+        self, name: str, kind: object = Any, *, timeout: float | timedelta | None = None
+    ) -> Any:
+        """As `receive`, for a coroutine."""
+        receive = functools.partial(self.receive, name, kind, timeout=timeout)
+        return await self._off_loop("areceive", name, receive)
+
+    def gather(
+        self, name: str, jobs: Iterable[SchedulerJob], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """Schedule children, and return their results in order. Meanwhile the worker is free.
+
+        A child that fails for good, is cancelled or expires makes this job failed. With
+        `return_exceptions`, its result is a `JobFailed`, `JobCancelled` or `JobExpired` instead.
+        """
+        journal = self._journal("gather")
+        name = journal.check(name)
+        journal.begin(name, "gather")
+        try:
+            return children.gather(
+                journal, self.scheduler, name, jobs, return_exceptions=return_exceptions
+            )
+        except Exception:
+            journal.release(name)
+            raise
+
+    async def agather(
+        self, name: str, jobs: Iterable[SchedulerJob], *, return_exceptions: bool = False
+    ) -> list[Any]:
+        """As `gather`, for a coroutine."""
+        gather = functools.partial(self.gather, name, jobs, return_exceptions=return_exceptions)
+        if (context := self.scheduler.context) is not None:  # the thread may not see the job's
+            gather = functools.partial(awaiting.with_saved_context, context.save(), gather)
+        return await self._off_loop("agather", name, gather)
+
+    async def _off_loop(self, feature: str, name: str, work: Callable[[], T]) -> T:
+        journal = self._journal(feature)
+        async with _after_other_steps(journal):
+            journal.check(name)
+            return await awaiting.in_thread(work)
+
+
+@contextlib.asynccontextmanager
+async def _after_other_steps(journal: Journal) -> AsyncIterator[None]:
+    """Hold a wait back until other tasks have recorded their steps, which would else run again."""
+    import asyncio
+
+    try:
+        yield
+    except Suspended:
+        while journal.running:
+            await asyncio.sleep(_RECHECK)
+        journal.raise_suspended()
