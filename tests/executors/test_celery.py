@@ -17,6 +17,7 @@ from tests.support.engines import NEVER, NO_RESCUE, PATIENCE
 from tests.support.redis import Redis
 from tests.support.servers import started
 from tests.support.waiting import wait_until
+from tests.workflows.jobs import see_through_each_wait
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("postgresql")]
 
@@ -130,3 +131,8 @@ def test_the_engine_command_sends_to_an_app_on_redis(cluster, journal, tmp_path)
         site.worker("--pool=threads")
         cluster.drain()
     assert journal.counts("start") == {f"j{n}": 1 for n in range(5)}
+
+
+def test_a_workflow_goes_through_each_wait(cluster, broker, site):
+    site.worker("--pool=prefork", "--concurrency=2", f"--queues={broker.queue}")
+    see_through_each_wait(site.engine()[1], cluster.client, PATIENCE)

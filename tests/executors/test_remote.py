@@ -19,6 +19,7 @@ from tests.support.engines import NEVER, NO_RESCUE, PATIENCE
 from tests.support.jobs import EVERY_GATE
 from tests.support.servers import _free_port
 from tests.support.waiting import wait_until
+from tests.workflows.jobs import see_through_each_wait
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("postgresql")]
 
@@ -221,3 +222,8 @@ def test_a_worker_postpones_a_job_and_keeps_a_typed_result(cluster):
     postpone = SchedulerJob.call(kit.postpone, 0.01, times=2).options(keep=NEVER)
     results = [cluster.client.result(engine.schedule(job).id, PATIENCE) for job in (bill, postpone)]
     assert results == [kit.Invoice(order, Decimal("1.5")), 3]
+
+
+def test_a_workflow_goes_through_each_wait_on_workers(cluster):
+    cluster.start(role="worker")
+    see_through_each_wait(cluster.start(), cluster.client, PATIENCE)

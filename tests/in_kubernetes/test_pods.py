@@ -19,6 +19,7 @@ from tests.support.engines import NEVER, PATIENCE
 from tests.support.redis import Redis
 from tests.support.servers import started
 from tests.support.waiting import wait_until
+from tests.workflows.jobs import see_through_each_wait
 
 pytestmark = pytest.mark.stores("postgresql")
 RBAC = "rbac.authorization.k8s.io/v1"
@@ -407,3 +408,8 @@ def test_the_shipped_deployment_runs_jobs_as_its_service_account(cluster, journa
     finally:
         for kind in ("deployments", "replicasets"):
             site.admin.call("DELETE", kind, version="apps/v1")
+
+
+def test_a_workflow_has_a_pod_for_each_stretch_of_running(cluster, site, start):
+    see_through_each_wait(start(), cluster.client, 4 * PATIENCE)
+    site.wait_for_no_pods()

@@ -24,7 +24,7 @@ def gather(jobs, write):
         pool.submit(group.write, "first", held_write)
         entered.wait()
         futures = [pool.submit(group.write, job, held_write) for job in jobs]
-        wait_until(lambda: group._gathering and len(group._gathering.jobs) == len(jobs))
+        wait_until(lambda: group._gathering and len(group._gathering.items) == len(jobs))
         go.set()
     return [type(future.exception()) if future.exception() else None for future in futures]
 

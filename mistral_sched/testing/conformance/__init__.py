@@ -27,6 +27,7 @@ _MODULES = (
     "recurring",
     "retries",
     "scheduling",
+    "workflows",
 )
 _FIXTURES = ("bare_store", "client", "journal", "make", "manual", "scheduler", "scheduler_type")
 

@@ -63,6 +63,7 @@ def test_a_job_is_stored_just_as_it_is(bare_store):
     job.crashes, job.failures, job.postponed = 3, 2, 1
     job.state, job.failed_at, job.error, job.tried_by = State.UNLOADABLE, NOW, "no", "me peer"
     job.cancelled, job.lingers_on, job.progress = True, "peer", "[1]"
+    job.parent, job.awaits, job.has_steps, job.signals = "p", "{}", True, 2
     running = new_job("b", owner="me", captured_at=NOW, token=1, attempt=1)
     tick = new_job("c", tick=True, schedule="nightly", schedule_id="c")
 
@@ -92,11 +93,12 @@ def test_a_capture_takes_only_the_owners_due_jobs_and_can_be_repeated(bare_store
 
 def test_a_capture_returns_each_column_that_is_set(bare_store):
     texts = ("factory_name", "serializers", "key", "options", "limit_name", "schedule", "tried_by")
+    texts += ("parent", "awaits")
     values = {
         **dict.fromkeys(texts, 'a "b" \\ é'),
         **dict.fromkeys(("queue", "schedule_id", "lingers_on"), "other"),
-        **dict.fromkeys(("priority", "crashes", "failures", "postponed"), 1),
-        **dict.fromkeys(("serial", "cancelled", "tick"), True),
+        **dict.fromkeys(("priority", "crashes", "failures", "postponed", "signals"), 1),
+        **dict.fromkeys(("serial", "cancelled", "tick", "has_steps"), True),
         "slot_token": 0,
         "failed_at": NOW + 0.000001,
         "context": Secret("{}"),

@@ -9,7 +9,7 @@ from datetime import date
 from decimal import Decimal
 from uuid import UUID
 
-from mistral_sched import GiveUp, RetryAfter, current_job
+from mistral_sched import GiveUp, RetryAfter, SchedulerJob, current_job
 from mistral_sched.testing.waiting import wait_until
 
 PATIENCE = 30
@@ -93,6 +93,54 @@ class Invoice:
 
 def bill(order: UUID, *amounts: Decimal) -> Invoice:
     return Invoice(order, sum(amounts))
+
+
+def noted(value):
+    note(value)
+    return value
+
+
+def order_flow(order: UUID, parts: int) -> list[Invoice]:
+    job = current_job()
+    job.step("first", noted, "first")
+    invoice = job.step("bill", bill, order, Decimal(1))
+    job.sleep("pause", 0.01)
+    extra = job.receive("extra", Decimal)
+    return job.gather("parts", [SchedulerJob.call(bill, order, invoice.total, extra)] * parts)
+
+
+async def async_order_flow(order: UUID, parts: int) -> list[Invoice]:
+    job = current_job()
+    await job.astep("first", noted, "first")
+    invoice = await job.astep("bill", bill, order, Decimal(1))
+    await job.asleep("pause", 0.01)
+    extra = await job.areceive("extra", Decimal)
+    jobs = [SchedulerJob.call(bill, order, invoice.total, extra)] * parts
+    return await job.agather("parts", jobs)
+
+
+def step_on():
+    """It ends only once the gate is open."""
+    job, number = current_job(), 0
+    while not job.step(str(number), _note_and_look, number):
+        number += 1
+
+
+def _note_and_look(number):
+    note(number)
+    return journal.gate.wait(0.01)
+
+
+def fail_after_each_step():
+    job = current_job()
+    for number in range(3):
+        job.step(str(number), _fail_once, number)
+
+
+def _fail_once(number):
+    note(number)
+    if journal.values.count(number) == 1:
+        raise RuntimeError("out of luck")
 
 
 class Greeter:

@@ -1,7 +1,7 @@
 // One job, in a panel. The address says which, so that a link to it can be passed on.
 
 import { actionButton } from "./actions.js";
-import { badge, byId, focusOn, html, notify, show, span } from "./dom.js";
+import { badge, byId, focusOn, html, jobLink, notify, show, span, table } from "./dom.js";
 import { Feed } from "./feed.js";
 import { describeLimit, fullTime, stageOf } from "./format.js";
 import { closeJob, onViewChange, openJob, view } from "./view.js";
@@ -13,6 +13,15 @@ const ENDINGS = {
   cancelled: "It was cancelled.",
   expired: "It has expired: its next attempt could not start in time.",
 };
+const STEP_COLUMNS = [
+  ["Step", "text", (step) => step.name],
+  ["Kind", "muted", (step) => step.kind],
+  ["Value", "text muted", (step) => (step.value === null ? null : JSON.stringify(step.value))],
+];
+const CHILD_COLUMNS = [
+  ["Function", "text", (child) => jobLink(child, child.function)],
+  ["State", "", (child) => badge(stageOf(child))],
+];
 let id;
 let job;
 let cancelledHere = false;
@@ -38,8 +47,16 @@ function render(latest) {
     html("div", { class: "why" }, standing()),
     html("dl", {}, facts().flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)])),
     texts.flatMap(([name, title]) => [html("h3", {}, title), html("pre", { id: name }, job[name])]),
+    listing("Steps", STEP_COLUMNS, job.steps, job.more_steps),
+    listing("Children", CHILD_COLUMNS, job.children, job.more_children),
     earlierErrors(),
   );
+}
+
+function listing(title, columns, rows, hasMore) {
+  if (!rows?.length) return [];
+  const more = hasMore && html("p", { class: "muted" }, "There are more than are shown.");
+  return [html("h3", {}, title), table(columns, rows), more];
 }
 
 function earlierErrors() {
@@ -70,6 +87,7 @@ function facts() {
   const { pod, limit } = job;
   return [
     ["Id", span("code", job.id)],
+    ["Parent", job.parent && jobLink({ id: job.parent }, job.parent)],
     ["Queue", job.queue],
     ["Key", job.key],
     ["Schedule", job.recurring],

@@ -10,7 +10,7 @@ const STAGES = [
   ["running", "Running", "captured by a node"],
   ["due", "Due", "waiting for a worker"],
   ["scheduled", "Scheduled", "not due yet"],
-  ["blocked", "Blocked", "behind a key or a limit"],
+  ["blocked", "Blocked", "for a key, limit, child or signal"],
   ["failed", "Failed", "kept to inspect"],
 ];
 
