@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import math
 import threading
 import time
@@ -14,14 +13,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from mistral_sched import awaiting, importing, pauses, views
 from mistral_sched import job as public
-from mistral_sched.batches import batched
 from mistral_sched.calls.contexts import make_context, refuse_thread_local
 from mistral_sched.calls.encoding import Encoder, check_key, due_time, encode_exactly, storable
 from mistral_sched.calls.invocation import Invoker
 from mistral_sched.calls.loading import Loader
+from mistral_sched.changer import Changer
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, from_json, seconds
-from mistral_sched.engine import holds, journal, parents
+from mistral_sched.engine import holds, journal
 from mistral_sched.engine.engine import Engine
 from mistral_sched.engine.hints import announce_jobs
 from mistral_sched.errors import ConfigError, InvalidJob, SchedulerError, StoreUnavailable
@@ -33,20 +32,16 @@ from mistral_sched.listeners import Listener, Listeners
 from mistral_sched.records import (
     FAILED,
     NOT_FAILED,
-    Edit,
     Job,
     Schedule,
     State,
-    Step,
-    StepKind,
     new_ids,
 )
 from mistral_sched.results import Results, pause_for, raise_unless_done
-from mistral_sched.rules import changes, expiry, states, workflows
+from mistral_sched.rules import changes, expiry, states
 from mistral_sched.rules.schedules import check_name, check_times, run_of
 from mistral_sched.stores import schedules
 from mistral_sched.stores.base import NO_SESSIONS, Store, Transaction
-from mistral_sched.stores.editing import change_jobs, purge_failed
 from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.stores.sessions import Hint
 from mistral_sched.typed.steps import SIGNAL
@@ -54,13 +49,9 @@ from mistral_sched.typed.steps import SIGNAL
 if TYPE_CHECKING:
     import asyncio
 
-LOG = logging.getLogger(__name__)
-
 _MAX_COUNTED = 10_000
 _CLOCK_SYNC_AGE = 5.0
 _MAX_SKEW = 0.02
-_BATCH = 1000
-"""Jobs changed in one transaction. It is short, so that no engine waits long for its locks."""
 
 _Self = TypeVar("_Self", bound="Scheduler")
 
@@ -97,6 +88,9 @@ class Scheduler(ForkAware):
         self.invoker = Invoker(loader, context)
         self.drivers = Drivers(store, settings)
         self.results = Results(store, self.invoker)
+        self.changer = Changer(
+            store, settings, self.results, self._notify_jobs_available, self._tell_engines
+        )
         self._encoder = Encoder(loader, settings, context)
         self._after_fork_in_child()
         self._watch_forks()
@@ -211,13 +205,13 @@ class Scheduler(ForkAware):
         """Store all of the jobs or none, as `schedule` does one."""
         importing.check()
         try:
-            return self._store_jobs(self.encode(list(jobs)), self._transaction(session))
+            return self._store_jobs(self._encode(list(jobs)), self._transaction(session))
         except StoreUnavailable:
             self.listeners.count("store_error")
             raise
 
-    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
-        """For this package's own use: check the jobs, and time them by the store's clock."""
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        """Check the jobs, and time them by the store's clock. A gather's children come here too."""
         clock, encode = self.store.clock, self._encoder.encode
         called_at = clock.local.monotonic()
         context = None
@@ -318,7 +312,7 @@ class Scheduler(ForkAware):
         tx, job_id = self._transaction(session), _check_id(id)
         engine = self._engine if tx is None else None
         with engine.holding_back(job_id) if engine else contextlib.nullcontext():
-            return bool(self._cancel(self.store.get([job_id], tx), tx))
+            return bool(self.changer.cancel(self.store.get([job_id], tx), tx))
 
     def reschedule(
         self,
@@ -336,14 +330,14 @@ class Scheduler(ForkAware):
         when = SchedulerJob(0 if run_after is None else run_after, run_at=run_at)
         due, tx = due_time(when, clock.earliest(), clock.latest()), self._transaction(session)
         jobs = self.store.get([_check_id(id)], tx)
-        return bool(self._change(jobs, lambda job: changes.reschedule(job, due), tx))
+        return bool(self.changer.change(jobs, lambda job: changes.reschedule(job, due), tx))
 
     def retry(self, id: str) -> bool:
         """Run a failed job again now, with all its attempts. Return whether there was one.
 
         For a parent that its children have made fail, this retries those children.
         """
-        return bool(self._retry(self.store.get([_check_id(id)]), None))
+        return bool(self.changer.retry(self.store.get([_check_id(id)]), None))
 
     def cancel_all(
         self,
@@ -358,7 +352,7 @@ class Scheduler(ForkAware):
         Without a session, it commits a thousand jobs at a time.
         """
         where, tx = self._filter(NOT_FAILED, key, queue, func_name), self._transaction(session)
-        return self._cancel(self.store.find(where, None, tx).jobs, tx)
+        return self.changer.cancel(self.store.find(where, None, tx).jobs, tx)
 
     def retry_all(
         self,
@@ -370,7 +364,7 @@ class Scheduler(ForkAware):
     ) -> int:
         """As `retry`, for the failed jobs that match every filter. Return how many."""
         where, tx = self._filter(FAILED, key, queue, func_name), self._transaction(session)
-        return self._retry(self.store.find(where, None, tx).jobs, tx)
+        return self.changer.retry(self.store.find(where, None, tx).jobs, tx)
 
     def purge(
         self,
@@ -381,15 +375,8 @@ class Scheduler(ForkAware):
         func_name: str | Callable[..., object] | None = None,
     ) -> int:
         """Remove the jobs that failed at least so long ago and match the filters. Say how many."""
-        importing.check()
-        age, total = seconds("older_than", older_than), 0
-        where = self._filter(FAILED, key, queue, func_name, required=False)
-        self.store.clock.sync(_CLOCK_SYNC_AGE)
-        while edits := purge_failed(self.store, age, self.settings.batch_size, where):
-            LOG.info("Purged %d failed job(s), on request", len(edits))
-            total += len(edits)
-            self._judge_parents(edits)
-        return total
+        age = seconds("older_than", older_than)
+        return self.changer.purge(self._filter(FAILED, key, queue, func_name, required=False), age)
 
     def signal(
         self,
@@ -416,20 +403,7 @@ class Scheduler(ForkAware):
             jobs = store.find(Filter(key=check_key(key)), None, tx).jobs
         else:
             jobs = store.get([_check_id(id)], tx)
-        store.clock.sync(_CLOCK_SYNC_AGE)
-        now = store.clock.earliest()
-
-        def stored(job: Job, kind: StepKind) -> Step | None:
-            found = store.steps(job.id, kind, name, 1, tx) if job.signals else []
-            return next((step for step in found if step.name == name), None)
-
-        def rule(job: Job) -> Edit | None:
-            if job.signals >= journal.MAX_STEPS:
-                raise InvalidJob(f"job {job.id} has had {job.signals:,} signals, and takes no more")
-            sent = Step(job.id, "signal", name, now, text)
-            return workflows.signal(job, sent, stored(job, "signal"), stored(job, "receive"))
-
-        return len(self._change(jobs, rule, tx))
+        return self.changer.signal(jobs, name, text, tx)
 
     def _filter(
         self,
@@ -449,85 +423,11 @@ class Scheduler(ForkAware):
             func_name=None if func_name is None else self._encoder.name_of(func_name),
         )
 
-    def _cancel(self, jobs: Sequence[Job], tx: Transaction) -> int:
-        self.store.clock.sync(_CLOCK_SYNC_AGE)
-        now, settings = self.store.clock.earliest(), self.settings
-        edits = self._change(jobs, lambda job: changes.cancel(job, now, settings), tx)
-        return sum(not edit.job.running for edit in edits)
-
-    def _retry(self, jobs: Sequence[Job], tx: Transaction) -> int:
-        self.store.clock.sync(_CLOCK_SYNC_AGE)
-        store, now = self.store, self.store.clock.earliest()
-
-        def rule(job: Job) -> Edit | None:
-            if job.state is State.CHILD_FAILED and workflows.gather_of(job):
-                return workflows.wait_again(job, now, parents.errors_of_gone_children(store, job))
-            return changes.retry(job, now)
-
-        families = {job.id: job for job in parents.with_failed_children(store, jobs)}
-        made = {edit.job.id for edit in self._change([*families.values()], rule, tx)}
-        # An engine may have seen a parent's children retried, and been quicker.
-        return sum(job.id in made or job.state is State.CHILD_FAILED for job in jobs)
-
-    def _change(
-        self, jobs: Sequence[Job], rule: Callable[[Job], Edit | None], tx: Transaction
-    ) -> list[Edit]:
-        """Return the edits made. Those concerned are told, even if a later batch fails."""
-        importing.check()
-        made: list[Edit] = []
-        try:
-            for index, some in enumerate(batched(jobs, _BATCH)):
-                if index and tx is None:  # a caller's transaction keeps its locks anyway
-                    time.sleep(self.store.pause_between_batches)
-                made += change_jobs(self.store, some, rule, tx)
-        finally:
-
-            def follow_up() -> None:
-                self.notify_changed(made, certain=tx is None)
-                self._judge_parents(made)
-
-            if made and tx is None:
-                follow_up()
-            elif made:
-                self.store.after_commit(tx, follow_up)
-        return made
-
-    def _judge_parents(self, edits: Sequence[Edit]) -> None:
-        """The caller is to find a cancelled parent gone, and a retried child's parent waiting."""
-        step, needs_engine = parents.ParentStep(self.store, self.settings), False
-        with contextlib.suppress(SchedulerError):  # a sweep will find the parents
-            while ids := parents.to_judge(edits):
-                if len(edits) >= _BATCH:
-                    time.sleep(self.store.pause_between_batches)
-                edits = step.run(ids)
-                self.notify_changed(edits)
-                needs_engine |= bool(step.left_to_engine or step.missed)
-        if needs_engine:
-            if engine := self._engine:
-                engine.on_hint(Hint.PARENTS)
-            else:
-                self.store.notifier.send(Hint.PARENTS)
-
-    def notify_changed(self, edits: Sequence[Edit], *, certain: bool = True) -> None:
-        """For this package's own use. Unless `certain`, a savepoint may have undone the edits."""
-        edits = [edit for edit in edits if [*(edit.changes or ())] != ["signals"]]  # it woke none
-        waited = [edit.job for edit in edits if not edit.job.running]
-        if len(waited) < len(edits):
-            self._tell_to_stop()
-        if any(edit.record for edit in edits):
-            self.results.note_ended()
-        released = holds.release_after(self.store, waited, certain=certain)
-        # A rule gives all its jobs one due time, so one job of each kind is enough to tell.
-        kinds = {
-            (e.job.queue, e.job.options, e.changes.get("state")): e for e in edits if e.changes
-        }
-        waiting = [e.job_after for e in kinds.values() if not e.job.running]
-        self._notify_jobs_available(waiting + released)
-
-    def _tell_to_stop(self) -> None:
+    def _tell_engines(self, hint: Hint) -> None:
+        """Without wake-ups, this process's own engine would not hear."""
         if engine := self._engine:
-            engine.check_captures()
-        self.store.notifier.send(Hint.CANCEL)
+            engine.on_hint(hint)
+        self.store.notifier.send(hint)
 
     # Recurring jobs.
 

@@ -56,7 +56,7 @@ def gather(
             f"had {count:,}; build the list from the results of steps"
         )
     places = [place for place in range(len(given)) if place not in by_place]
-    children = journal.patiently(lambda: scheduler.encode([given[place] for place in places]))
+    children = journal.patiently(lambda: scheduler._encode([given[place] for place in places]))
     if children:
         _check(children, list(_lineage(journal, scheduler)))
         prefixes.append(workflows.adopt(journal.job, children, places))

@@ -243,7 +243,7 @@ class Engine:
     def _judge_parents(self, ids: Sequence[str]) -> tuple[set[str], set[str]]:
         step = parents.ParentStep(self.store, self.settings, self)
         if edits := step.run(ids):
-            self.scheduler.notify_changed(edits)
+            self.scheduler.changer.notify(edits)
         return parents.to_judge(edits), step.missed
 
     @property

@@ -133,6 +133,7 @@ class Releaser(Loop):
         queues = holds.open_queues(roster.nodes, roster.paused)
         nodes = {node.id for node in roster.nodes}
         changed = (queues, nodes) != (self._queues, self._nodes)
+        may_have_crashed = not self._nodes or bool(self._nodes - nodes)
         self._queues, self._nodes = queues, nodes
         if not (self._sweeps and roster.held):
             return
@@ -140,12 +141,13 @@ class Releaser(Loop):
             self.watch_peers()
         if State.HELD_UNTIL_DUE in roster.held:
             self.expect(0)
-        states = roster.held & {*_SWEEP_ORDER, *_PARENTS}
+        states = roster.held & _SWEEP_ORDER.keys()
         if changed or roster.now >= self._sweep_limits_at:
             self._sweep_limits_at = roster.now + self._settings.fixed_delay
         else:
             states -= {State.HELD_LIMIT}
         self._sweep(states, whole=changed)
+        self._sweep(roster.held & {*_PARENTS}, whole=may_have_crashed)
 
     def release_due(self, queues: Iterable[str] | None = None) -> None:
         """Do everything now, in this thread. `queues` stand in for those of live engines."""

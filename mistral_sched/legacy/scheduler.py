@@ -52,8 +52,8 @@ class LegacyScheduler(Scheduler):
     def _notify_stored(self, jobs: Sequence[Job]) -> None:
         """Nobody is told of a new job. The next poll finds it."""
 
-    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
-        new = super().encode(jobs)
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+        new = super()._encode(jobs)
         for index, job in enumerate(new):
             if used := _options_of(job.options, job.queue, job.priority, job.serial):
                 error = _lacking(" or ".join(used))

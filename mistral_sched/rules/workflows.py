@@ -113,6 +113,11 @@ def signal(job: Job, sent: Step, earlier: Step | None, receive: Step | None) -> 
     return Edit(job, changes, steps=[sent], dropped=[sent.key] if earlier else [])
 
 
+def only_signals(edit: Edit) -> bool:
+    """Whether the edit stores a signal that wakes no job."""
+    return [*(edit.changes or ())] == ["signals"]
+
+
 def outcome_of(receive: Step) -> Literal["received", "timed_out"] | None:
     return json.loads(receive.value or "{}").get("outcome")  # type: ignore[no-any-return]
 

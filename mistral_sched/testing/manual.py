@@ -25,6 +25,7 @@ from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import open_store
 from mistral_sched.stores.base import Unowned, Urgent
 from mistral_sched.stores.queries import Filter
+from mistral_sched.stores.sessions import Hint
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -135,9 +136,9 @@ class ManualScheduler(Scheduler):
         self._queues |= {job.queue for job in jobs}
         super()._notify_jobs_available(jobs)
 
-    def encode(self, jobs: list[SchedulerJob]) -> list[Job]:
+    def _encode(self, jobs: list[SchedulerJob]) -> list[Job]:
         """A gather's children come this way too."""
-        new = super().encode(jobs)
+        new = super()._encode(jobs)
         self._queues |= {job.queue for job in new}
         return new
 
@@ -155,8 +156,8 @@ class ManualScheduler(Scheduler):
         self.run_due()
         return super().result(id, 0)
 
-    def _tell_to_stop(self) -> None:
-        self._manual.captures.hurry()
+    def _tell_engines(self, hint: Hint) -> None:
+        self._manual.on_hint(hint)
         self._manual.captures.run_once()
 
     def __exit__(self, *_: object) -> None:

@@ -470,7 +470,7 @@ def test_a_job_that_is_removed_before_it_starts_uses_up_no_rate(start, clock, ur
     if how == "cancelled":
         assert engine.scheduler.cancel(first.id)
     if how == "replaced at a heartbeat":
-        store.insert(engine.scheduler.encode([second]))
+        store.insert(engine.scheduler._encode([second]))
         clock.sleep(5)
         engine.stay_alive()
     else:

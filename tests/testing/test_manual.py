@@ -111,7 +111,7 @@ def test_time_has_a_zone_and_never_runs_backwards(manual_scheduler):
 def test_jobs_that_are_due_together_run_in_order_wherever_the_store_put_them(url, priority):
     job = SchedulerJob(func_name=note_later, priority=priority)
     with ManualScheduler(url) as manual:
-        new = manual.encode([job] * 3)
+        new = manual._encode([job] * 3)
         manual.store.insert(new[::-1])  # as when PostgreSQL fills the gaps that a vacuum left
         manual.run_due()
     assert seen == [job.id for job in new]
