@@ -13,6 +13,7 @@ from mistral_sched.calls.tracebacks import headline
 from mistral_sched.engine.attempt import Attempt
 from mistral_sched.engine.log_filter import mark
 from mistral_sched.errors import SchedulerError
+from mistral_sched.records import Job
 from mistral_sched.rules import outcomes
 from mistral_sched.stores import schedules
 
@@ -47,6 +48,22 @@ def report(engine: Engine, failed: Sequence[Attempt]) -> None:
         engine.scheduler.results.note_ended(failed=True)
     for func_name in unloadable_runs:
         _drop_missed_runs(engine, func_name)
+
+
+def report_parent(engine: Engine, job: Job, cause: Exception) -> None:
+    """A child has made the job fail, so it has no attempt."""
+    if engine.throttle.allows(LOG, logging.ERROR, f"jobs of {job.func_name!r} failed, by a child"):
+        LOG.error(
+            "Job %s (%r) failed: %s",
+            *(job.id, job.func_name, job.error),
+            exc_info=cause,
+            extra={"mistral_sched": (job, class_name(type(cause)))},
+        )
+    engine.listeners.failed(views.stored_job(job), cause)
+    engine.scheduler.results.note_ended(failed=True)
+    with contextlib.suppress(SchedulerError):  # only people read a last run
+        record = outcomes.summary(job, "failed", engine.clock.earliest(), engine.settings)
+        schedules.note_last_run(engine.store, job, record, job.error)
 
 
 def _drop_missed_runs(engine: Engine, func_name: str) -> None:

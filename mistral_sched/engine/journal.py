@@ -77,7 +77,9 @@ class Journal:
         self._used: set[str] = set()
         self._size = 0
         self._has_progressed = False
-        self._lock = threading.RLock()
+        # Two locks, so that a task which begins a step does not wait, on its loop, for a write.
+        self._beginning = threading.Lock()
+        self._writing = threading.Lock()
         self._misuse: InvalidJob | None = None
         self._outage: str | None = None
 
@@ -85,25 +87,25 @@ class Journal:
 
     def check(self, name: object) -> str:
         """Raise unless the caller may begin a step. This never waits for the store."""
-        if self._misuse:
-            raise InvalidJob(*self._misuse.args)
-        if self.suspended:
-            if _has_waited.get() is self.suspended and not _is_unwinding():
-                self.fail(_SWALLOWED)
-            self.raise_suspended()
         name, state = check_name(name), self._state
         if (outer := in_step.get()) and outer[0] is self:
             raise InvalidJob(
                 f"the step {name!r} was begun inside the step {outer[1]!r}, and steps do not nest; "
                 "call it from the job's own function, or make the outer step a child job"
             )
+        if self._misuse:
+            raise InvalidJob(*self._misuse.args)
+        if self.suspended:
+            if _has_waited.get() is self.suspended and not _is_unwinding():
+                self.fail(_SWALLOWED)
+            self.raise_suspended()
         if state.completed or (state.finished_at and not state.should_stop):
             raise InvalidJob(f"the step {name!r} is outside its job, which has ended")
         return name
 
     def begin(self, name: str, kind: StepKind) -> Step | None:
         """Return its record, if it has one."""
-        with self._lock:
+        with self._beginning:
             if name in self._used:
                 self.fail(f"it has two steps named {name!r}; give each a name of its own")
             if not self.is_read:
@@ -189,7 +191,7 @@ class Journal:
 
     def record(self, step: Step, *, unless_signalled: bool = False) -> Step | None:
         """Return the step as it is stored, or None if a signal has come first."""
-        with self._lock:
+        with self._writing:
             if step.kind == "step" and step.name in self.steps:  # by a task that was cancelled
                 return self.steps[step.name]
             edit = self._edit(step)

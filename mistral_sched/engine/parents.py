@@ -6,29 +6,25 @@ the last to commit sees all that the others did. A sweep makes up for a look tha
 
 from __future__ import annotations
 
-import contextlib
-import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from mistral_sched import views
 from mistral_sched.calls import contexts
 from mistral_sched.calls.exceptions import class_name
 from mistral_sched.calls.tracebacks import headline
 from mistral_sched.config.settings import Settings
+from mistral_sched.engine import failures
 from mistral_sched.engine.children import error_in
-from mistral_sched.errors import JobCancelled, JobFailed, SchedulerError
+from mistral_sched.errors import JobCancelled, JobFailed
 from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, State, Step, StepKey
 from mistral_sched.rules import changes, outcomes, workflows
 from mistral_sched.rules.workflows import Awaited
-from mistral_sched.stores import editing, schedules
+from mistral_sched.stores import editing
 from mistral_sched.stores.base import Store
 from mistral_sched.stores.queries import Filter, Position
 
 if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
-
-LOG = logging.getLogger(__name__)
 
 _PAGE = 1000
 _FAILED_FOR_GOOD = (State.FAILED, State.CHILD_FAILED)
@@ -100,8 +96,9 @@ class ParentStep:
         made = editing.write(self._store, edits) if edits else set()
         self.missed = {parent for edit, parent in planned.values() if edit.job.id not in made}
         for edit in edits:
-            if edit.job.id in made and edit.job.id in self._causes and edit.changes:
-                self._report(edit.job_after, self._causes.pop(edit.job.id))
+            cause = self._causes.pop(edit.job.id, None)
+            if cause and self._engine and edit.job.id in made and edit.changes:
+                failures.report_parent(self._engine, edit.job_after, cause)
         return [edit for edit in edits if edit.job.id in made]
 
     def _judge(self, job: Job, gather: Awaited) -> Sequence[Edit]:
@@ -164,14 +161,3 @@ class ParentStep:
             failed |= {"context": redacted} if redacted else {}
         self._causes[job.id] = cause
         return [workflows.tell_parent(Edit(job, failed), self._now)]
-
-    def _report(self, job: Job, cause: Exception) -> None:
-        assert self._engine is not None
-        engine, about = self._engine, f"jobs of {job.func_name!r} failed, with a child"
-        if engine.throttle.allows(LOG, logging.ERROR, about):
-            LOG.error("Job %s (%r) failed: %s", job.id, job.func_name, job.error)
-        engine.listeners.failed(views.stored_job(job), cause)
-        engine.scheduler.results.note_ended(failed=True)
-        with contextlib.suppress(SchedulerError):  # only people read a last run
-            record = outcomes.summary(job, "failed", self._now, self._settings)
-            schedules.note_last_run(self._store, job, record, job.error)
