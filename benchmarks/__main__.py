@@ -6,7 +6,6 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from benchmarks import release, report
 from benchmarks.checks import BenchmarkError
 from benchmarks.contenders import CONTENDERS, OURS, RELEASED
 from benchmarks.databases import Databases
-from benchmarks.scenarios import RATE, SCENARIOS, Figures
+from benchmarks.scenarios import RATE, SCENARIOS, Figures, Scenario
 from benchmarks.trial import Trial
 from tests.support.servers import ServerMissingError
 
@@ -64,10 +63,10 @@ class Benchmark:
             return SCENARIOS[scenario].run(trial) | {report.OPTIONS: options}
 
 
-def _chosen(contenders: Sequence[str], args: argparse.Namespace) -> list[str]:
+def _chosen(scenario: Scenario, args: argparse.Namespace) -> list[str]:
     wanted = args.contender or (OURS if args.beside_release else CONTENDERS)
-    names = [name for name in contenders if name in wanted]
-    if not args.beside_release:
+    names = [name for name in scenario.contenders if name in wanted]
+    if not (args.beside_release and scenario.in_release):
         return names
     return [each for name in names for each in (name, name + release.SUFFIX) if each in _ENTRIES]
 
@@ -79,7 +78,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], int]:
         for number in range(rounds):
             for key in args.scenario or SCENARIOS:
                 scenario = SCENARIOS[key]
-                names = _chosen(scenario.contenders, args)
+                names = _chosen(scenario, args)
                 names = [name for name in names if _ENTRIES[name].repeated or not number]
                 if names and (scenario.repeated or not number):
                     benchmark.results.setdefault(key, {name: [] for name in names})

@@ -23,6 +23,13 @@ def check_count(what: str, found: object, expected: int) -> None:
         raise BenchmarkError(f"there should be {expected} {what}, but there are {found}")
 
 
+def check_doubled(numbers: list[int], results: list[object]) -> None:
+    check_count("results", len(results), len(numbers))
+    for number, result in zip(numbers, results, strict=True):
+        if result != 2 * number:
+            raise BenchmarkError(f"the result for {number} is {result!r}, not {2 * number}")
+
+
 def check_in_order(started: list[int], key_of: Callable[[int], str]) -> None:
     """The jobs of each key must have started in the order of their numbers."""
     latest: dict[str, int] = {}

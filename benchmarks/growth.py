@@ -63,7 +63,7 @@ def idle_beside_keys(trial: Trial) -> Costs:
         # Each key's turn goes to a job that nobody runs, which blocks the one that is served.
         trial.produce(replace(load, queue=UNSERVED), [engine])
         trial.produce(load, [engine])
-        return _idle(trial, engine, stored=2 * size)
+        return idle_costs(trial, engine, stored=2 * size)
 
     return _at_two_sizes(50 if trial.quick else 10_000, measure)
 
@@ -74,7 +74,7 @@ def idle_beside_limit(trial: Trial) -> Costs:
 
     def measure(size: int, added: int) -> Costs:
         trial.produce(Load(count=added, per_call=1000, feature="limited"), [engine])
-        return _idle(trial, engine, stored=size)
+        return idle_costs(trial, engine, stored=size)
 
     return _at_two_sizes(50 if trial.quick else 10_000, measure)
 
@@ -117,7 +117,7 @@ def compare(small_size: int, small: Costs, large_size: int, large: Costs) -> Cos
     return figures
 
 
-def _idle(trial: Trial, engine: Process, stored: int) -> Costs:
+def idle_costs(trial: Trial, engine: Process, stored: int) -> Costs:
     def counters() -> dict[str, float | None]:
         return {
             "engine CPU, ms/min": 1000 * engine.call("cpu_seconds"),

@@ -9,13 +9,14 @@ import pkgutil
 import sys
 import time
 import traceback
+from collections.abc import Sized
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from benchmarks import contenders, job, release
+from benchmarks import contenders, job, release, workflow_job
 from benchmarks.checks import BenchmarkError
 from benchmarks.contenders import Entry
 from benchmarks.contenders.base import Load, Plan
@@ -56,6 +57,9 @@ class Process:
     def megabytes(self) -> float:
         return psutil.Process(self._process.pid).memory_info().rss / 1e6
 
+    def threads(self) -> int:
+        return psutil.Process(self._process.pid).num_threads()
+
     def freeze(self) -> None:
         psutil.Process(self._process.pid).suspend()
 
@@ -86,10 +90,21 @@ class _Host:
 
     def started(self, wanted: int, timeout: float) -> int:
         """Wait until so many jobs have started here. Return how many have."""
-        deadline = time.monotonic() + timeout
-        while len(job.starts) < wanted and time.monotonic() < deadline:
-            time.sleep(0.005)
-        return len(job.starts)
+        return _await_length(job.starts, wanted, timeout)
+
+    def ended(self, wanted: int, timeout: float) -> int:
+        """As `started`, for the workflows that have their result."""
+        return _await_length(workflow_job.ends, wanted, timeout)
+
+    def take_notes(self) -> tuple[list[tuple[int, float]], list[workflow_job.End]]:
+        """The starts and the ends since the last call. `Trial.run` cannot be used after it."""
+        notes = job.starts.copy(), workflow_job.ends.copy()
+        job.starts.clear()
+        workflow_job.ends.clear()
+        return notes
+
+    def hold_jobs(self, hold: bool) -> None:
+        (workflow_job.may_return.clear if hold else workflow_job.may_return.set)()
 
     def cpu_seconds(self) -> float:
         return time.process_time()
@@ -98,6 +113,13 @@ class _Host:
         plans = [plan for plan in self._plans if plan.load.first >= first]
         due = {number: at for plan in plans for number, at in plan.due.items()}
         return due, [start for start in job.starts if start[0] >= first]
+
+
+def _await_length(notes: Sized, wanted: int, timeout: float) -> int:
+    deadline = time.monotonic() + timeout
+    while len(notes) < wanted and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return len(notes)
 
 
 def _use_release(site: Path) -> None:

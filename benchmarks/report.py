@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks import release
 from benchmarks.scenarios import LATENESS, RATE, SCENARIOS, Figures
+from benchmarks.workflows import STEP_RATE
 
 OPTIONS = "options"
 Rounds = list[Figures]
@@ -31,6 +32,7 @@ _PACKAGES = (
     "uvloop",
     "procrastinate",
     "dbos",
+    "absurd-sdk",
     "APScheduler",
     "mistral",
 )
@@ -111,21 +113,22 @@ def _cells(rounds: Rounds) -> dict[str, str]:
             cells["early"] = f"{sum(sample < 0 for sample in samples)} of {len(samples)}"
         elif name != OPTIONS and rounds[0][name] is not None:
             values = [figures[name] for figures in rounds]
-            minor = name == "statements/job"
+            minor = name in ("statements/job", "statements/step")
             cells[name] = _number(statistics.median(values)) if minor else _spread(values)
     return cells
 
 
 def _ratios(rounds: Rounds, results: dict[str, Rounds]) -> dict[str, str]:
     """Medians of ratios within a round, so that a slow spell of the disk cancels out."""
+    rate = STEP_RATE if STEP_RATE in rounds[0] else RATE
 
     def ratio(ours: Rounds, theirs: Rounds) -> float:
-        return statistics.median(a[RATE] / b[RATE] for a, b in zip(ours, theirs, strict=False))
+        return statistics.median(a[rate] / b[rate] for a, b in zip(ours, theirs, strict=False))
 
     cells = {}
-    if RATE in rounds[0] and (ours := results.get("default") or results.get("default-async")):
+    if rate in rounds[0] and (ours := results.get("default") or results.get("default-async")):
         cells["default is"] = f"{_number(ratio(ours, rounds))}x"
-    if RATE in rounds[0] and "floor" in results:
+    if rate in rounds[0] and "floor" in results:
         cells["of the floor"] = f"{_number(100 * ratio(rounds, results['floor']))}%"
     return cells
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from benchmarks import clusters, dashboard, deploys, finished, growth
+from benchmarks import clusters, dashboard, deploys, finished, growth, workflows
 from benchmarks.checks import BenchmarkError, check_count
 from benchmarks.contenders import CONTENDERS
 from benchmarks.contenders.base import Kind, Load
@@ -34,6 +34,8 @@ class Scenario:
     repeated: bool = True
     together: bool = False
     """It only waits and counts, so the contenders can run side by side."""
+    in_release: bool = True
+    """If not, the last release lacks the feature."""
 
 
 def drain(trial: Trial) -> Figures:
@@ -169,7 +171,8 @@ def engines(trial: Trial, count: int) -> Figures:
 # DBOS has no call for many jobs, and its lateness and idle cost are whatever polling it is given.
 # gylo runs its jobs in a process of its own, which the scenarios of faults do not reach.
 _OCCASIONAL = ("dbos", "gylo", "default-async", "default-history")
-_ALL = tuple(name for name in CONTENDERS if name not in _OCCASIONAL)
+_WORKFLOW_PEERS = ("dbos-workflows", "absurd", "absurd-16-workers", "absurd-async")
+_ALL = tuple(name for name in CONTENDERS if name not in _OCCASIONAL + _WORKFLOW_PEERS)
 _SCHEDULERS = tuple(name for name in _ALL if name != "floor")
 _PRODUCERS = (*_ALL, "dbos", "gylo", "default-async")
 _ON_SERVERS = ("default", "default-mariadb")
@@ -177,6 +180,9 @@ _ON_EVERY_STORE = (*_ON_SERVERS, "default-sqlite")
 _FASTEST = (*_ON_EVERY_STORE, "default-async", "pgqueuer", "gylo")
 _partial = functools.partial
 _once_together = _partial(Scenario, repeated=False, together=True)
+_of_workflows = _partial(Scenario, in_release=False)
+_STEPPERS = (*_ON_EVERY_STORE, "default-etcd", "default-async", *_WORKFLOW_PEERS)
+_WAITERS = (*_ON_EVERY_STORE, "default-etcd", "dbos-workflows", "absurd")
 
 
 def _beside(peers: tuple[str, ...], title: str, load: Load) -> Scenario:
@@ -368,6 +374,40 @@ SCENARIOS = {
         (*_ON_EVERY_STORE, "default-etcd"),
         repeated=False,
     ),
+    "steps": _of_workflows(
+        "The steps of one job",
+        _partial(workflows.steps, jobs=1),
+        tuple(name for name in _STEPPERS if name != "absurd-16-workers"),
+    ),
+    "steps-16": _of_workflows(
+        "The steps of 16 jobs at once", _partial(workflows.steps, jobs=16), _STEPPERS
+    ),
+    "sleep": _of_workflows("Lateness of sleeps of 1-4 s", workflows.sleeps, _WAITERS),
+    "signal": _of_workflows(
+        "From a signal's call in another process until its job goes on", workflows.signals, _WAITERS
+    ),
+    **{
+        f"idle-{label}": _of_workflows(
+            f"An idle engine, beside 100,000 {label} jobs",
+            _partial(workflows.idle_beside, sleeping=label == "sleeping"),
+            ("default",),
+            repeated=False,
+        )
+        for label in ("sleeping", "delayed")
+    },
+    "fan-in": _of_workflows(
+        "A parent waits for the results of 2,000 children",
+        workflows.fan_in,
+        ("default", "dbos-workflows", "absurd"),
+    ),
+    **{
+        f"fan-in-{count}": _of_workflows(
+            f"Engines: {count}, with one gather, beside as many plain jobs from one call",
+            _partial(workflows.fan_in_beside_plain, engines=count),
+            ("default",),
+        )
+        for count in (1, 2)
+    },
     "check-jobs": Scenario(
         "The command `check --jobs`, on a million jobs",
         deploys.check_jobs,

@@ -23,6 +23,8 @@ class Entry:
     """If not, it has one round: it is so far behind that its noise decides nothing."""
     released: bool = False
     """It is the last release, and not this checkout."""
+    steps: str = "scheduler_steps"
+    """Where its workflows' steps are recorded."""
 
 
 _OURS = "benchmarks.contenders.ours:Ours"
@@ -30,6 +32,14 @@ _OURS_ASYNC = "benchmarks.contenders.ours_async:OursAsync"
 _MISTRAL = "benchmarks.contenders.mistral:Mistral"
 _LEGACY = ({"scheduler_type": "legacy"},)
 _HISTORY = ({"finished_job_retention": 86400},)
+_DBOS_UNFINISHED = "dbos.workflow_status WHERE status IN ('ENQUEUED', 'PENDING')"
+_ABSURD = Entry(
+    "absurd",
+    "benchmarks.contenders.absurd:Absurd",
+    "absurd.t_default WHERE state != 'completed'",
+    steps="absurd.c_default",
+)
+_OWN_CONNECTIONS = ({"workers": 16},)
 
 CONTENDERS = {
     entry.name: entry
@@ -68,12 +78,23 @@ CONTENDERS = {
             "dbos",
             "benchmarks.contenders.dbos:Dbos",
             # It keeps finished workflows, and is not made to pay for removing them.
-            "dbos.workflow_status WHERE status IN ('ENQUEUED', 'PENDING')",
+            _DBOS_UNFINISHED,
             variants=(
                 *({"polling_interval": seconds} for seconds in (0.01, 0.1, 1)),
                 {"polling_interval": 0.1, "wake": True},
             ),
             repeated=False,
+        ),
+        Entry(
+            "dbos-workflows",
+            "benchmarks.contenders.dbos_workflows:DbosWorkflows",
+            _DBOS_UNFINISHED,
+            steps="dbos.operation_outputs",
+        ),
+        _ABSURD,
+        replace(_ABSURD, name="absurd-16-workers", variants=_OWN_CONNECTIONS),
+        replace(
+            _ABSURD, name="absurd-async", path=f"{_ABSURD.path}Async", variants=_OWN_CONNECTIONS
         ),
         Entry("mistral-default", _MISTRAL, "scheduled_jobs_v2", share=0.006, repeated=False),
         Entry(
@@ -88,7 +109,7 @@ CONTENDERS = {
         Entry("default-async", _OURS_ASYNC, "scheduled_jobs"),
         Entry("default-mariadb", _OURS, "scheduled_jobs", "mysql"),
         Entry("default-sqlite", _OURS, "scheduled_jobs", "sqlite"),
-        Entry("default-etcd", _OURS, "job", "etcd", share=0.2),
+        Entry("default-etcd", _OURS, "job", "etcd", share=0.2, steps="step"),
     )
 }
 

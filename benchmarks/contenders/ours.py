@@ -13,6 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from benchmarks.contenders import our_workflows
 from benchmarks.contenders.base import Arguments, Load, Plan, Threaded
 from benchmarks.contenders.our_jobs import MAKERS
 from benchmarks.job import work
@@ -88,6 +89,22 @@ class Ours(Threaded):
 
     def begin_chain(self, first: int, last: int) -> None:
         self.scheduler.schedule(SchedulerJob.call(link, self.url, first, last))
+
+    def begin(self, workflow: str, *args: float) -> str:
+        return self.scheduler.schedule(
+            SchedulerJob.call(getattr(our_workflows, workflow), *args)
+        ).id
+
+    def signal(self, job_id: str) -> None:
+        self.scheduler.signal("signal", time.time(), id=job_id)
+
+    def begin_long_sleeps(self, count: int, seconds: float) -> None:
+        job = SchedulerJob.call(our_workflows.long_sleep, seconds)
+        for start in range(0, count, 1000):
+            self.scheduler.schedule_many([job] * min(1000, count - start))
+
+    def schedule_doubles(self, count: int) -> None:
+        self.scheduler.schedule_many(our_workflows.doubles(count))
 
     def time_poll(self) -> float:
         poller = self.scheduler._engine.queues["default"].poller

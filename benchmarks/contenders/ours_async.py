@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from benchmarks.contenders import our_workflows
 from benchmarks.contenders.base import Arguments, Asynchronous, Load
 from benchmarks.contenders.our_jobs import MAKERS
 from benchmarks.contenders.ours import Ours
+from mistral_sched import SchedulerJob
 from mistral_sched.aio import create_async_scheduler
 
 
@@ -20,6 +22,10 @@ class OursAsync(Asynchronous):
         self.scheduler = create_async_scheduler(self.url, **self.options)
         if not client:
             self.run(self.scheduler.start())
+
+    def begin(self, workflow: str, *args: float) -> str:
+        job = SchedulerJob.call(getattr(our_workflows, f"{workflow}_async"), *args)
+        return self.run(self.scheduler.schedule(job)).id
 
     async def schedule(self, producer: int, jobs: Sequence[Arguments], delay: float) -> None:
         await self.scheduler.schedule_many(self.made(jobs, delay))

@@ -1,6 +1,12 @@
 import pytest
 
-from benchmarks.checks import BenchmarkError, check_count, check_exactly_once, check_in_order
+from benchmarks.checks import (
+    BenchmarkError,
+    check_count,
+    check_doubled,
+    check_exactly_once,
+    check_in_order,
+)
 from benchmarks.contenders.base import Load
 
 
@@ -25,3 +31,12 @@ def test_a_trial_that_reorders_the_jobs_of_a_key_has_no_figure():
     check_in_order([1, 3, 0, 2], key_of)
     with pytest.raises(BenchmarkError, match="job 2 of key-0 started before job 0"):
         check_in_order([1, 2, 3, 0], key_of)
+
+
+@pytest.mark.parametrize(
+    ("results", "verdict"), [([4, 2], "result for 1 is 4, not 2"), ([2], "should be 2 results")]
+)
+def test_a_trial_with_wrong_results_has_no_figure(results, verdict):
+    check_doubled([1, 2], [2, 4])
+    with pytest.raises(BenchmarkError, match=verdict):
+        check_doubled([1, 2], results)
