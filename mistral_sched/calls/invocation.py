@@ -239,7 +239,7 @@ def _failure(error: BaseException) -> Failure:
         gave_up = GaveUp(describe(error))
         gave_up.exception = error
         return gave_up
-    if errors and all(isinstance(leaf, Suspended) for leaf in errors):
+    if {*map(type, errors)} == {Suspended}:
         waiting = Waiting("")
         waiting.wait = vars(errors[0])["wait"]
         return waiting

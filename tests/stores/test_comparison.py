@@ -34,6 +34,7 @@ from mistral_sched.records import (
     Schedule,
     Secret,
     State,
+    Step,
     Timer,
 )
 from mistral_sched.rules.keys import PAST_KEY
@@ -74,10 +75,12 @@ FILTER_FIELDS = {
     "key": names,
     "limit_name": names,
     "func_name": functions,
+    "id_prefix": st.sampled_from(("job-00", "job-0000", "job-0001", "none")),
     "owner": numbers,
     "running": flags,
     "cancelled": flags,
     "serial": flags,
+    "replaceable": flags,
     "has_key": flags,
     "has_schedule": flags,
     "tick": st.sampled_from((True, None)),
@@ -204,6 +207,8 @@ class Comparison:
             job.cancelled = pick(True, *[False] * 5)
             job.expires_at = pick(None, None, self.at(random.randint(-8, 40) / 4))
             job.scheduled_at, job.errors = pick(None, self.at(-9)), pick(None, None, *TEXTS)
+            job.parent, job.has_steps = pick(None, None, "parent"), pick(True, False, False)
+        states += [State.HELD_CHILDREN, State.HELD_SIGNAL] * job.has_steps
         states += [State.HELD_NEW] * bool(job.key) + [State.HELD_KEY] * 2 * job.serial
         states += [State.HELD_UNTIL_DUE, State.HELD_LIMIT] * 2 * bool(job.limit_name)
         job.state = pick(*states)
@@ -504,6 +509,19 @@ class Comparison:
             lookups.append(Lookup(before=Position(record.finished_at, record.id), **fields))
         for lookup in lookups:
             self.same(lambda store, lookup=lookup: store.history(lookup, limit))
+
+    @rule(picks=several, chosen=some(names, 5), value=maybe(texts), prefix=names)
+    def steps(self, picks, chosen, value, prefix):
+        edits = []
+        for job in self.as_seen(picks):
+            steps = [Step(job.id, "signal", name, self.clock.now, value) for name in chosen]
+            changes = {"signals": job.signals + 1}
+            edits.append(Edit(job, changes, steps=steps, dropped=[step.key for step in steps]))
+        self.same(lambda store: store.change(edits))
+        for job_id in self.ids[-60:]:  # some have gone, and taken their steps along
+            if self.same(lambda store, i=job_id: sorted(store.steps(i)), "steps"):
+                assert self.reference.get([job_id])
+                self.same(lambda store, i=job_id: sorted(store.steps(i, "signal", prefix)))
 
     @rule(kind=st.sampled_from(get_args(Row)), keys=maybe(st.lists(names | queues, max_size=4)))
     def read(self, kind, keys):

@@ -8,7 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 from mistral_sched import Limit, SchedulerJob
-from mistral_sched.records import State
+from mistral_sched.records import Edit, State
+from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sql import schema
 from tests.support import plain_jobs
 from tests.support.plain_jobs import job
@@ -38,7 +39,8 @@ def test_the_view_gives_states_by_name_and_times_as_timestamps(url, store):
     assert [(row.state, row.waits_for) for row in rows] == [
         ("ready", None),
         *[("failed", None)] * 2,
-        *[("held", reason) for reason in ("key", "key", "run_at", "limit")],
+        *[("held", reason) for reason in ("key", "key", "run_at", "limit", "children", "signal")],
+        ("failed", None),
         ("running", None),
     ]
     assert "context" not in rows[0]._fields
@@ -57,6 +59,8 @@ def busy(start_engine):
     scheduler.schedule_many([job(limit=Limit("api", concurrent=1))] * 3)
     scheduler.add_recurring("nightly", job(), cron="0 3 * * *")
     engine.release()
+    [child, _] = scheduler.store.find(Filter(key="order-7"), 2, order="id").jobs
+    scheduler.store.change([Edit(child, {"parent": "a-parent"})])
     scheduler.store.capture(
         engine.engine.node_id, [scheduler.schedule(job()).id], 0, from_anyone=True
     )
@@ -78,6 +82,7 @@ def test_the_queries_give_the_right_answers(url):
         "Which functions fail most?": [(fail, 1)],
         "Why has a key's job not started?": [("ready", None), ("held", "key")],
         "Which limits hold jobs back?": [("api", 1, 2)],
+        "Which children is a parent waiting for?": [("a-parent", "ready", 1)],
         "When is each schedule next due?": [(succeed, "0 3 * * *", False)],
         "How long do jobs take?": [(succeed, 1)],
     }
