@@ -149,7 +149,7 @@ def repeated_runs(history: History) -> Iterator[tuple[Event, list[Event]]]:
     """The start of each run that another one superseded, and the faults that could explain it."""
     faults_on = Exposure(history)
     # A job that asks for another run, as by raising under a retry policy, says so at its end.
-    asked = {_run(end) for end in history.events("end") if end.get("again")}
+    asked = {_run(end) for end in _ends(history) if end.get("again")}
     asked |= {_run(conflict) for conflict in history.events("conflict")}
     for starts in history.by_job("start").values():
         # By attempt: a process frozen just before a job's first line starts it after its heir.
@@ -186,7 +186,7 @@ class Exposure:
     """Finds the faults that hit a run's own process while it ran."""
 
     def __init__(self, history: History) -> None:
-        self._ends = {_run(end): end["time"] for end in history.events("end")}
+        self._ends = {_run(end): end["time"] for end in _ends(history)}
         self._faults: dict[int, list[Event]] = {}
         for fault in history.events("fault"):
             for pid in fault["pids"]:
@@ -209,6 +209,11 @@ class Exposure:
 def _finished(history: History) -> set[str]:
     # A job may be killed between its commit and its end.
     return history.by_job("end").keys() | history.by_job("effect").keys()
+
+
+def _ends(history: History) -> list[Event]:
+    """Of runs, whether or not they finished their job."""
+    return history.events("end") + history.events("unfinished")
 
 
 def _run(event: Event) -> tuple[str, int, int]:

@@ -8,6 +8,7 @@ ack       job                   The scheduler has promised to run it.
 start     job, attempt, cargo   `cargo` describes the argument that it got.
 returned  job, attempt, value   `value` describes the result that it gave.
 end       job, attempt
+unfinished job, attempt, again  A workflow's run has ended, but not its job. `again` excuses that.
 effect    job, attempt          A row that was committed with `complete(session)`.
 record    job, attempt, result  In the store's history after the run. See `checker.result_of`.
           value                 Describes what `result()` gave for it.

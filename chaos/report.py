@@ -8,6 +8,7 @@ from chaos.admission import paused_spans
 from chaos.checker import Exposure, pauses, repeated_runs, typed_jobs
 from chaos.faults import FAULTS
 from chaos.history import History
+from chaos.workflow_rules import TIMED_OUT
 
 _EXAMPLES = 5
 
@@ -27,7 +28,8 @@ def _figures(history: History) -> dict[str, str]:
         return {"Jobs started": "0"}
     limited = {job for job, events in submitted.items() if events[0].get("limit")}
     pausable = {job for job, events in submitted.items() if events[0].get("pausable")}
-    prompt = submitted.keys() - limited - pausable or submitted  # the others are late by design
+    nested = {job for job, events in submitted.items() if events[0].get("nested")}
+    prompt = submitted.keys() - limited - pausable - nested or submitted  # those are late by design
     late = sorted(
         runs[0]["time"] - submitted[job][0]["due"]
         for job, runs in history.by_job("start").items()
@@ -66,6 +68,8 @@ def _figures(history: History) -> dict[str, str]:
         spans, dues = paused_spans(history), [submitted[job][0]["due"] for job in pausable]
         held = sum(began < due < ended for due in dues for began, ended in spans)
         figures["Pauses, and jobs that fell due in one"] = f"{len(spans):,}, {held:,}"
+    if nested:
+        figures |= _workflow_figures(history, nested)
     if conflicts := history.events("conflict"):
         figures["Conflicts that jobs let escape"] = _breakdown(
             Counter(conflict["error"] for conflict in conflicts)
@@ -75,6 +79,23 @@ def _figures(history: History) -> dict[str, str]:
             f"{resumed[len(resumed) // 2]:.1f} s, {resumed[-1]:.1f} s"
         )
     return figures
+
+
+def _workflow_figures(history: History, nested: set[str]) -> dict[str, str]:
+    started, steps = history.by_job("start").keys(), history.events("ran")
+    roots = {
+        submit["job"] for submit in history.events("submit") if submit.get("children")
+    } - nested
+    counted = Counter("taken" if s["count"] else "refused" for s in history.events("signalled"))
+    timed_out = {event["job"] for event in history.events("passed") if event["value"] == TIMED_OUT}
+    return {
+        "Workflows that ran: roots, nested": ", ".join(
+            f"{len(jobs & started):,}" for jobs in (roots, nested)
+        ),
+        "Steps that ran": _breakdown(Counter(run["step"] for run in steps)),
+        "Signals": _breakdown(counted),
+        "Waits for a signal that timed out": f"{len(timed_out):,}",
+    }
 
 
 def _breakdown(counts: Counter[str]) -> str:

@@ -43,6 +43,8 @@ class Rig(contextlib.ExitStack):
         self.url = ""
         self.inspection_url = ""
         """For the harness's own SQL, which must see every commit."""
+        self.etcd_keys: Callable[[], list[str]]
+        """Lists all that etcd holds, if that is the store."""
         self.store_proxy: Callable[[str], Any] = Proxy
         self.options: dict[str, Any] = dict(OPTIONS)
         self.routed: list[str] = []

@@ -8,6 +8,7 @@ from chaos.workloads.pauses import Paused
 from chaos.workloads.plain import Plain
 from chaos.workloads.transactional import Transactional
 from chaos.workloads.unguarded import Unguarded
+from chaos.workloads.workflows import Workflows
 
 WORKLOADS: dict[str, Workload] = {
     "plain": Plain(),
@@ -16,6 +17,7 @@ WORKLOADS: dict[str, Workload] = {
     "controls": Controlled(),
     "limits": Limited(),
     "pauses": Paused(),
+    "workflows": Workflows(),
     "coroutines": Coroutines(),
     "fatal": Fatal(),
     "pods": InPods(),

@@ -53,6 +53,15 @@ class Workload(abc.ABC):
         """Called in the harness after the last job, to record what only the store knows."""
 
 
+def new_name(func: Callable[..., object]) -> str:
+    return f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
+
+
+def new_duration(rng: random.Random) -> float:
+    """Most are instant. A few outlast every timeout, and so depend on their renewals."""
+    return rng.choices((0.0, rng.uniform(0.05, 0.4), rng.uniform(2, 4)), (92, 7.7, 0.3))[0]
+
+
 def new_job(
     func: Callable[..., object],
     rng: random.Random,
@@ -68,11 +77,10 @@ def new_job(
     `func` takes `name`, `seconds` and `cargo`, besides `arguments`. If the job may be kept, `func`
     must give `own_result` as its result.
     """
-    name = f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
+    name = new_name(func)
     if delay is None:
         delay = rng.choice((0, rng.uniform(0, 3)))
-    # Most are instant. A few outlast every timeout, and so depend on their renewals.
-    (seconds,) = rng.choices((0.0, rng.uniform(0.05, 0.4), rng.uniform(2, 4)), (92, 7.7, 0.3))
+    seconds = new_duration(rng)
     if rng.random() < kept_share:
         controls, promises["kept"] = {"keep": _KEEP, **(controls or {})}, True
     typed = rng.random() < typed_share
@@ -94,7 +102,7 @@ def own_result(name: str, cargo: Cargo) -> Outcome:
     return result
 
 
-def report_start(name: str, cargo: Cargo, **details: Any) -> None:
+def report_start(name: str, cargo: object, **details: Any) -> None:
     history.record(
         "start", job=name, attempt=current_job().attempt, cargo=describe(cargo), **details
     )

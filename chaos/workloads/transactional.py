@@ -24,7 +24,7 @@ from tests.support.servers import connect
 if TYPE_CHECKING:
     from chaos.rigs.base import Rig
 
-_FACTS = sa.Table(
+FACTS = sa.Table(
     "facts",
     sa.MetaData(),
     sa.Column("id", sa.Integer, primary_key=True),  # Galera wants one
@@ -63,7 +63,7 @@ def write_effect(connection: sa.Connection, name: str, follow: bool) -> None:
         successor = _new_job(effect, random.Random(name), follow=False)
         job.scheduler.schedule(successor, session=connection)
         facts.append({"kind": "ack", "job": successor.key, "attempt": 0})
-    connection.execute(_FACTS.insert(), facts)
+    connection.execute(FACTS.insert(), facts)
 
 
 def _new_job(func: Callable[..., object], rng: random.Random, follow: bool) -> SchedulerJob:
@@ -78,7 +78,7 @@ class Transactional(Workload):
 
     def install(self, rig: Rig) -> None:
         with connect(rig.inspection_url) as connection:
-            _FACTS.create(connection, checkfirst=True)
+            FACTS.create(connection, checkfirst=True)
 
     def connect(self, url: str) -> None:
         global _host
@@ -88,7 +88,7 @@ class Transactional(Workload):
         jobs = [_new_job(self.func, rng, follow=rng.random() < 0.3) for _ in range(3)]
         with contextlib.suppress(sa.exc.DBAPIError), _host.connect() as connection:
             scheduler.schedule_many(jobs, session=connection)
-            connection.execute(_FACTS.insert(), [{"kind": "ack", "job": job.key} for job in jobs])
+            connection.execute(FACTS.insert(), [{"kind": "ack", "job": job.key} for job in jobs])
             if rng.random() < 0.9:  # else it is rolled back
                 connection.commit()
                 for job in jobs:
@@ -97,6 +97,6 @@ class Transactional(Workload):
 
     def collect(self, rig: Rig) -> None:
         with connect(rig.inspection_url) as connection:
-            for _, kind, job, attempt in connection.execute(_FACTS.select()):
+            for _, kind, job, attempt in connection.execute(FACTS.select()):
                 history.record(kind, job=job, attempt=attempt)
-            connection.execute(_FACTS.delete())  # A subclass shares the table.
+            connection.execute(FACTS.delete())  # A subclass shares the table.

@@ -159,5 +159,6 @@ def test_recent_history_begins_with_the_line_that_was_being_written(tmp_path):
 
 
 def test_checker_imports_nothing_of_the_scheduler():
-    code = "import chaos.admission, chaos.checker, sys; sys.exit('mistral_sched' in sys.modules)"
+    modules = "chaos.admission, chaos.checker, chaos.workflow_rules"
+    code = f"import {modules}, sys; sys.exit('mistral_sched' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
