@@ -23,7 +23,6 @@ from typing import Any
 
 from mistral_sched import importing
 from mistral_sched.api import scheduler_from_settings
-from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.exceptions import PackedException
 from mistral_sched.calls.invocation import GaveUp, Invoker, Postponed, Raised, Waiting
 from mistral_sched.calls.loading import ImportFailed, Loader, import_modules
@@ -35,7 +34,6 @@ from mistral_sched.executors.process import logs, messages
 from mistral_sched.executors.process.family import Family
 from mistral_sched.listeners import Attempt, Ending, Listener, Listeners
 from mistral_sched.records import Failure, Job
-from mistral_sched.rules.outcomes import keep_for
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import Transaction
@@ -227,12 +225,9 @@ class _Server:
                 stream.flush()
         stopped = state.timed_out or state.told_to_stop
         settings = self._set_up.settings
-        kept = keep_for(state.options, settings) or job.parent
         return messages.Ended(
             failure=failure,
-            result=encode_value(
-                state.result if kept else None, settings.max_job_size, state.typed_function
-            ),
+            result=state.encode(state.result, settings),
             told_to_stop=state.told_to_stop,
             conflicted=state.conflicted,
             left_open=bool(left_open),

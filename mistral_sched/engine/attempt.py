@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Protocol
 
 from mistral_sched import awaiting, listeners
 from mistral_sched.calls import envelope
-from mistral_sched.calls.encoding import encode_value
 from mistral_sched.calls.invocation import Crashed, GaveUp, Postponed, Raised, Waiting, describe
 from mistral_sched.engine import current
 from mistral_sched.engine.current import CallState, CurrentJob
@@ -283,11 +282,7 @@ class Attempt(CallState, kw_only=True):
             is_why = not self.timed_out and outcome.ending in ("failed", "retry", "gave_up")
             self.exception = raised if is_why else None
         if self.result is not None:  # encode it now, before the job's objects can change
-            settings = self.engine.settings
-            if outcomes.keep_for(self.options, settings) or self.job.parent:
-                self.result = encode_value(self.result, settings.max_job_size, self.typed_function)
-            else:
-                self.result = None
+            self.result = self.encode(self.result, self.engine.settings)
         if self._tell_listeners:
             self._tell_listeners(outcome)
         return outcome

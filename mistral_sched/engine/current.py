@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec import Struct
 
 from mistral_sched import awaiting
-from mistral_sched.calls.encoding import encode_value
+from mistral_sched.calls.encoding import Encoded, encode_value
 from mistral_sched.config.settings import Settings
 from mistral_sched.controls import PLAIN, Options, from_json
 from mistral_sched.engine.workflow import Workflow
@@ -21,6 +21,7 @@ from mistral_sched.records import Edit, Finished, Job
 from mistral_sched.rules import outcomes, workflows
 from mistral_sched.stores import editing, schedules, uncommitted
 from mistral_sched.stores.base import Store, Transaction
+from mistral_sched.typed.hints import ALWAYS_JSON
 
 if TYPE_CHECKING:
     from mistral_sched.aio import AsyncScheduler
@@ -100,6 +101,14 @@ class CallState(Struct, eq=False):
         finished_at = (self.finished_at or now.monotonic) + offset
         encoded = encode_value(result, settings.max_job_size, self.typed_function)
         return outcomes.summary(self.job, outcome, finished_at, settings, started_at, encoded)
+
+    def encode(self, result: object, settings: Settings) -> Encoded:
+        """For the job's record, or its parent. If neither wants the result, it is dropped."""
+        function = self.typed_function
+        if not outcomes.keep_for(self.options, settings):
+            result = None if self.job.parent is None else result
+            function = None if type(result) in ALWAYS_JSON else function  # a parent needs no notes
+        return encode_value(result, settings.max_job_size, function)
 
     def note_error(self, error: BaseException, store: Store) -> None:
         """A renewal may abort the transaction that completes a job. That is not the job's fault."""
@@ -223,8 +232,7 @@ class CurrentJob(Workflow):
             return editing.write_captured(store, job, lambda: Edit(job, None), session)
         store.clock.sync(math.inf)
         now = Now(store.clock.earliest(), store.clock.local.monotonic())
-        wanted = result if kept or job.parent else None
-        encoded = encode_value(wanted, engine.settings.max_job_size, state.typed_function)
+        encoded = state.encode(result, engine.settings)
         record = state.summary("done", encoded if kept else None, engine.settings, now)
         edit = workflows.removed(job, "done", record if kept else None, now.in_store, encoded)
 

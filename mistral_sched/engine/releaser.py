@@ -166,7 +166,7 @@ class Releaser(Loop):
             self._locked_keys, self._retry_keys_at = set(), math.inf
         if keys := self._take_keys():
             self._split_on_error(self._settle, keys, "keys")
-        if parents := self._take(self._parents, self._clock.earliest()):
+        if parents := self._parents and self._take(self._parents, self._clock.earliest()):
             self._split_on_error(self._judge, parents, "parents")
         moved = self._next_due_at <= self._clock.earliest() and self._move_due_jobs()
         if names := self._take(self._limits, self._clock.earliest()):

@@ -7,9 +7,9 @@ import functools
 import inspect
 import json
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 
 from mistral_sched import awaiting, typed
 from mistral_sched.calls.encoding import due_time, encode_exactly
@@ -97,7 +97,7 @@ class Workflow:
         import asyncio
 
         journal = self._journal("astep")
-        async with _after_other_steps(journal):
+        try:
             name = journal.check(name)
             begin = functools.partial(journal.begin, name, "step")
             must_read = not journal.is_read or journal.in_doubt
@@ -109,6 +109,8 @@ class Workflow:
                     if inspect.isawaitable(result):
                         result = await result
                     found = await awaiting.in_thread(lambda: self._record(journal, name, result))
+        except Suspended:
+            await _after_other_steps(journal)
         return self._value_of(journal, found, func)
 
     @contextlib.contextmanager
@@ -304,19 +306,17 @@ class Workflow:
 
     async def _off_loop(self, feature: str, name: str, work: Callable[[], T]) -> T:
         journal = self._journal(feature)
-        async with _after_other_steps(journal):
+        try:
             journal.check(name)
             return await awaiting.in_thread(work)
+        except Suspended:
+            return await _after_other_steps(journal)
 
 
-@contextlib.asynccontextmanager
-async def _after_other_steps(journal: Journal) -> AsyncIterator[None]:
+async def _after_other_steps(journal: Journal) -> NoReturn:
     """Hold a wait back until other tasks have recorded their steps, which would else run again."""
     import asyncio
 
-    try:
-        yield
-    except Suspended:
-        while journal.running:
-            await asyncio.sleep(_RECHECK)
-        journal.raise_suspended()
+    while journal.running:
+        await asyncio.sleep(_RECHECK)
+    journal.raise_suspended()

@@ -164,7 +164,9 @@ def edit_jobs(
     chains = dialect.chains_writes and not conn.schemas
     moves = chains and has_records and names is None
     adds = chains and has_more and not has_records and all(map(_only_adds_a_step, edits))
-    sent = [ids, *values.values(), *_other_texts(edits, moves=moves, has_more=has_more)]
+    sent: list[Sequence[Any]] = [ids, *values.values()]
+    sent += _sizes_of(records, moves=moves) if has_records else ()
+    sent += [[edit.steps[0].value if edit.steps else None for edit in edits]] if has_more else ()
     chunks = _chunks(dialect, sent, dialect.max_by_id if varying else _MAX_ROWS)
 
     changed: list[str] = []
@@ -212,19 +214,16 @@ def _only_adds_a_step(edit: Edit) -> bool:
     return len(edit.steps) == 1 and not (edit.dropped or edit.inserts)
 
 
-def _other_texts(edits: Sequence[Edit], *, moves: bool, has_more: bool) -> list[Sequence[Any]]:
-    """Records and steps are sized with their edits, so that one is refused before any write."""
-    records, texts = [edit.record for edit in edits], list[Sequence[Any]]()
+def _sizes_of(records: Sequence[Finished | None], *, moves: bool) -> Iterable[Sequence[Any]]:
+    """The columns by which to size records with their edits, so that one is refused unwritten."""
     if moves:
-        texts.append([record and record.result for record in records])
-        texts.append([record and record.arguments for record in records])
-        texts.append([record and record.errors for record in records])
-    elif any(records):
-        blank = (None,) * len(Finished._fields)
-        texts += transposed(Finished._fields, (record or blank for record in records)).values()
-    if has_more:
-        texts.append([edit.steps[0].value if edit.steps else None for edit in edits])
-    return texts
+        return (
+            [record and record.result for record in records],
+            [record and record.arguments for record in records],
+            [record and record.errors for record in records],
+        )
+    blank = (None,) * len(Finished._fields)
+    return transposed(Finished._fields, (record or blank for record in records)).values()
 
 
 class _Shape(NamedTuple):
