@@ -96,7 +96,7 @@ class Journal:
         if self._misuse:
             raise InvalidJob(*self._misuse.args)
         if self.suspended:
-            if _has_waited.get() is self.suspended and not _is_unwinding():
+            if self.suspended.wait and _has_waited.get() is self.suspended and not _is_unwinding():
                 self.fail(_SWALLOWED)
             self.raise_suspended()
         if state.completed or (state.finished_at and not state.should_stop):
@@ -279,7 +279,7 @@ class Journal:
         """How the call has ended, given what it raised."""
         if self._outage:
             return Crashed(self._outage)
-        if self.suspended and failure is None:
+        if self.suspended and self.suspended.wait and failure is None:
             self._misuse = self._misuse or InvalidJob(_SWALLOWED)
         if self._misuse is None:
             return failure

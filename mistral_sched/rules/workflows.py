@@ -75,6 +75,8 @@ def progressed(job: Job) -> dict[str, Any]:
 
 
 def suspend(job: Job, wait: Wait) -> Edit:
+    # A copy, because a renewal may yet mark the job as cancelled. The edit must then miss.
+    job = job.changed({"cancelled": False})
     changes = states.waiting_again(job) | (progressed(job) if wait.step else {})
     changes["postponed"] = changes.get("postponed", job.postponed) + 1
     changes |= dict.fromkeys(("error", "failed_at", "tried_by"))

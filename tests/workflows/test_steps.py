@@ -269,6 +269,22 @@ WAITS = {
 
 
 @pytest.mark.parametrize("wait", WAITS)
+def test_a_job_that_is_cancelled_as_its_wait_is_written_does_not_wait(manual, monkeypatch, wait):
+    def after_a_cancel(edits, *args, **options):
+        monkeypatch.undo()
+        assert not manual.cancel(edits[0].job.id)
+        return manual.store.change(edits, *args, **options)
+
+    def body(job):
+        monkeypatch.setattr(manual.store, "change", after_a_cancel)
+        WAITS[wait](job)
+
+    job_id = start(manual, body)
+    manual._manual.recorder.run_once()
+    assert (manual.list_jobs(), manual.history(id=job_id)[0].outcome) == ([], "cancelled")
+
+
+@pytest.mark.parametrize("wait", WAITS)
 def test_a_waiting_job_keeps_its_serial_turn(manual, wait):
     first = start(manual, WAITS[wait], key="k", serial=True)
     second = start(manual, id, key="k", serial=True)

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from mistral_sched import CaptureLost, Retry, current_job
 from mistral_sched.records import Edit
 from tests.support.waiting import wait_until
-from tests.workflows.bodies import HOUR, error_of, fail, job_of, start
+from tests.workflows.bodies import HOUR, error_of, fail, job_of, pass_time, start
 
 ASYNC_DRIVERS = {"sqlite": "aiosqlite", "postgresql": "asyncpg", "mysql": "aiomysql"}
 EFFECT = sa.text("INSERT INTO effects VALUES (1)")
@@ -142,3 +142,22 @@ def test_a_parent_is_cancelled_with_a_transaction_and_its_children_after_it(manu
         assert manual.cancel(parent, session=session)
         session.commit()
     wait_until(lambda: not manual.list_jobs())
+
+
+@pytest.mark.stores("postgresql", "mysql")
+def test_a_signal_that_a_timeout_overtakes_is_not_counted(manual, host, monkeypatch):
+    def body(job):
+        with contextlib.suppress(TimeoutError):
+            job.receive("x", timeout=1)
+        job.sleep("stay", HOUR)
+
+    def after_the_timeout(*args, **options):
+        monkeypatch.undo()
+        pass_time(manual, 1)
+        return manual.store.change(*args, **options)
+
+    job_id = start(manual, body, key="k")
+    monkeypatch.setattr(manual.store, "change", after_the_timeout)
+    with host.begin() as session:
+        assert manual.signal("x", key="k", session=session) == 0
+    assert manual.store.steps(job_id, "signal") == []

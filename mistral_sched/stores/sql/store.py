@@ -321,7 +321,8 @@ class SqlStore(Store):
         if tx is None or job_id not in self._transactions.written(tx).edited:
             return found
         own = read(self._transactions.join(tx, schema.steps))
-        return sorted({step.key: step for step in (*found, *own)}.values())[:limit]
+        # Its snapshot may be old, so of two rows with one key the committed one counts.
+        return sorted({step.key: step for step in (*own, *found)}.values())[:limit]
 
     def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
         return self._db.for_lookup(
