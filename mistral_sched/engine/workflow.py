@@ -28,6 +28,8 @@ from mistral_sched.typed import steps as values
 from mistral_sched.typed.values import from_text, to_text
 
 if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
     from mistral_sched.engine.current import CallState
     from mistral_sched.engine.engine import Engine
     from mistral_sched.scheduler import Scheduler
@@ -220,11 +222,14 @@ class Workflow:
 
     @overload
     def receive(
-        self, name: str, kind: object = ..., *, timeout: float | timedelta | None = None
-    ) -> Any: ...
+        self, name: str, kind: TypeForm[T], *, timeout: float | timedelta | None = None
+    ) -> T: ...
+
+    @overload
+    def receive(self, name: str, *, timeout: float | timedelta | None = None) -> Any: ...
 
     def receive(
-        self, name: str, kind: object = Any, *, timeout: float | timedelta | None = None
+        self, name: str, kind: Any = Any, *, timeout: float | timedelta | None = None
     ) -> Any:
         """Return the value of the signal with this name. Until it comes, the worker is free.
 
@@ -266,11 +271,14 @@ class Workflow:
 
     @overload
     async def areceive(
-        self, name: str, kind: object = ..., *, timeout: float | timedelta | None = None
-    ) -> Any: ...
+        self, name: str, kind: TypeForm[T], *, timeout: float | timedelta | None = None
+    ) -> T: ...
+
+    @overload
+    async def areceive(self, name: str, *, timeout: float | timedelta | None = None) -> Any: ...
 
     async def areceive(
-        self, name: str, kind: object = Any, *, timeout: float | timedelta | None = None
+        self, name: str, kind: Any = Any, *, timeout: float | timedelta | None = None
     ) -> Any:
         """As `receive`, for a coroutine."""
         receive = functools.partial(self.receive, name, kind, timeout=timeout)

@@ -408,6 +408,7 @@ async def flow() -> None:
     await job.astep("c", acharge)
     c: str = await job.astep("c", acharge, 7)
     d: str = await job.areceive("d", int)
+    e: int = job.receive("e", int | None)
     right: list[float] = [job.step("e", charge, 7), await job.astep("f", acharge, order=7)]
     right = [await job.astep("g", charge, 7), job.receive("h", float, timeout=1)]
     right = job.receive("i", list[float])
@@ -421,4 +422,4 @@ def test_mypy_checks_the_arguments_and_knows_the_results(tmp_path):
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", str(user)]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     errors = [line.split(":")[1] for line in done.stdout.splitlines() if ": error:" in line]
-    assert errors == ["6", "7", "8", "9", "10", "11"], done.stdout + done.stderr
+    assert errors == ["6", "7", "8", "9", "10", "11", "12"], done.stdout + done.stderr

@@ -85,7 +85,8 @@ def test_an_attempt_that_has_lost_its_job_cannot_complete_a_step(manual, host):
 def test_a_coroutine_completes_a_step_on_an_async_session(manual, host):
     async def work():
         backend = host.url.get_backend_name()
-        engine = create_async_engine(host.url.set(drivername=f"{backend}+{ASYNC_DRIVERS[backend]}"))
+        url = host.url.set(drivername=f"{backend}+{ASYNC_DRIVERS[backend]}", query={})
+        engine = create_async_engine(url)
         async with engine.begin() as session:
             await session.execute(EFFECT)
             await current_job().acomplete_step(session, 7)
