@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from mistral_sched import Limit, Retry, SchedulerJob
+from mistral_sched import Limit, Retry, SchedulerJob, current_job
 from mistral_sched.inspection.inspector import Inspector
 from mistral_sched.records import LostNode
 from tests.support.plain_jobs import job
@@ -186,6 +186,25 @@ def test_an_expired_job_shows_its_arguments_and_errors(page, client, clock, star
         page.see("#job-body", text)
     page.see("#arguments", MARKUP)
     assert page.texts("main img, dialog img, b") == page.errors() == []
+
+
+def fan_out(text):
+    current_job().step(text, echo, text)
+    current_job().gather("all", [SchedulerJob.call(echo, text).options(run_after=60)])
+
+
+def test_a_workflow_shows_its_steps_and_links_parent_and_child(page, client, start_engine):
+    engine = start_engine("vm")
+    parent = engine.scheduler.schedule(SchedulerJob.call(fan_out, MARKUP))
+    engine.turn()
+    page.open(client, f"#job={parent.id}")
+    page.see("#job td", f'"{MARKUP}"')
+    page.see("#job [role=status]", "children")
+    assert page.texts("dialog img, b") == page.errors() == []
+    page.element("#job td a").click()
+    page.see("#job-title", "echo")
+    page.element("#job dd a").click()
+    page.see("#job-title", "fan_out")
 
 
 def test_it_shows_executors_last_runs_and_the_next_tick_without_a_pointer(page, client, busy):
