@@ -67,7 +67,8 @@ class Changer:
         now = self._now()
 
         def stored(job: Job, kind: StepKind) -> Step | None:
-            found = self._store.steps(job.id, kind, name, 1, tx) if job.signals else []
+            may_exist = job.signals if kind == "signal" else job.has_rows
+            found = self._store.steps(job.id, kind, name, 1, tx) if may_exist else []
             return next((step for step in found if step.name == name), None)
 
         def rule(job: Job) -> Edit | None:

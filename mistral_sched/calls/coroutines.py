@@ -59,6 +59,9 @@ async def await_all(result: object, subject: Subject) -> object:
             last = result
             result = await last
         return result
+    except Exception:
+        await subject.finish_steps()
+        raise
     finally:
         canceller.task = None  # a late cancel must not hit what the task does next
         subject.set_task(None)

@@ -49,6 +49,7 @@ class Subject(Protocol):
     job: Job
     options: Options
     result: object
+    function: Callable[..., object] | None
     typed_function: Callable[..., object] | None
 
     def note_start(self) -> None:
@@ -56,6 +57,9 @@ class Subject(Protocol):
 
     def set_task(self, task: Canceller | None) -> None:
         """Is told how to cancel a job's coroutine, before that starts and after it has ended."""
+
+    async def finish_steps(self) -> None:
+        """Is awaited when a job's coroutine has raised."""
 
 
 class Postponed(Failure):
@@ -187,6 +191,7 @@ class Invoker:
         except Unloadable as reason:
             raise _NotLoaded(reason) from None
         args: Sequence[Any] = ()
+        subject.function = function
         if subject.options.typed:
             subject.typed_function = function
             try:

@@ -171,6 +171,8 @@ def cancel(args: Namespace, target: Target) -> None:
     job = _get(scheduler, args.id)
     if job.state == "failed":
         raise CommandError(f"job {job.id} has failed already; `jobs purge` removes failed jobs")
+    if job.waits_for == "children":
+        raise CommandError(f"job {job.id} is cancelled already, and waits for its children to stop")
     if job.owner is None:
         raise CommandError(f"job {job.id} has started, and the legacy scheduler cannot stop it")
     raise CommandError(f"job {job.id} has started; it is told to stop, and will not run again")

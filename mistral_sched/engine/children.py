@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mistral_sched import typed
@@ -35,34 +36,39 @@ def gather(
     return_exceptions: bool,
 ) -> list[Any]:
     """A child that has left neither a result nor an error is made again, under a new prefix."""
+
+    @functools.cache
+    def encoded() -> list[Job]:
+        return journal.patiently(functools.partial(scheduler._encode, _listed(jobs)))
+
     if found := journal.steps.get(name):
         record = json.loads(found.value or "")
         count, prefixes = record["children"], record["id_prefixes"]
         endings = [ending for prefix in prefixes for ending in journal.endings.get(prefix, ())]
         by_place = {int(ending.name[ID_PREFIX:], 16): ending for ending in endings}
         if len(by_place) == count:
-            results = [_result(journal, scheduler, by_place[place]) for place in range(count)]
+            ordered = [by_place[place] for place in range(count)]
+            results = [*_results(journal, scheduler, ordered, encoded)]
             for error in () if return_exceptions else results:
                 if isinstance(error, SchedulerError):
                     raise error
             return results
     else:
-        count, prefixes, by_place = None, [], {}
+        record, prefixes, by_place = None, [], {}
 
-    given = _listed(jobs)
-    if count not in (None, len(given)):
+    given = encoded()
+    digest = _digest(given)
+    if record and record["digest"] != digest:
         journal.fail(
-            f"the gather {name!r} must make a child again, and has {len(given):,} jobs where it "
-            f"had {count:,}; build the list from the results of steps"
+            f"the gather {name!r} must make a child again, and its jobs have other arguments or "
+            "another order than they had; build the list from the results of steps"
         )
     places = [place for place in range(len(given)) if place not in by_place]
-    children = journal.patiently(lambda: scheduler._encode([given[place] for place in places]))
-    if children:
+    if children := [given[place] for place in places]:
         _check(children, list(_lineage(journal, scheduler)))
         prefixes.append(workflows.adopt(journal.job, children, places))
-    step = journal.new_step(
-        "gather", name, to_text({"children": len(given), "id_prefixes": prefixes})
-    )
+    record = {"children": len(given), "id_prefixes": prefixes, "digest": digest}
+    step = journal.new_step("gather", name, to_text(record))
     if not children:
         journal.record(step)
         return []
@@ -79,6 +85,12 @@ def _listed(jobs: Iterable[SchedulerJob]) -> list[SchedulerJob]:
             "gather children of its own"
         )
     return given
+
+
+def _digest(jobs: Sequence[Job]) -> str:
+    """Of the arguments alone, since a deploy may rename a function or change its options."""
+    text = "".join([f"{job.arguments}\n" for job in jobs])
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _lineage(journal: Journal, scheduler: Scheduler) -> Iterator[Job]:
@@ -104,16 +116,29 @@ def _check(children: Sequence[Job], lineage: Sequence[Job]) -> None:
             )
 
 
-def _result(journal: Journal, scheduler: Scheduler, ending: Step) -> Any:
-    stored = ending.value and from_text(ending.value)
-    if ending.kind == "child_error":
-        return error_in(ending)
-    if not needs_type(stored):
-        return typed.shown_result(stored)
-    try:
-        return scheduler.invoker.convert_result(ending.func_name or "", stored)
-    except InvalidJob as reason:
-        journal.fail(f"the result of its child {ending.name} cannot be read back: {reason}")
+def _results(
+    journal: Journal,
+    scheduler: Scheduler,
+    endings: Sequence[Step],
+    given: Callable[[], list[Job]],
+) -> Iterator[Any]:
+    convert = scheduler.invoker.convert_result
+    for place, ending in enumerate(endings):
+        stored = ending.value and from_text(ending.value)
+        if ending.kind == "child_error":
+            yield error_in(ending)
+        elif not needs_type(stored):
+            yield typed.shown_result(stored)
+        else:
+            try:
+                yield convert(ending.func_name or "", stored)
+            except InvalidJob as reason:
+                try:  # a deploy may have renamed the function
+                    yield convert(given()[place].func_name, stored)
+                except (InvalidJob, IndexError):
+                    journal.fail(
+                        f"the result of its child {ending.name} cannot be read back: {reason}"
+                    )
 
 
 def error_in(ending: Step) -> SchedulerError:

@@ -65,6 +65,7 @@ class CallState(Struct, eq=False):
 
     result: object = None
     """What the job returned. Once the attempt has ended, it is encoded or dropped."""
+    function: Callable[..., object] | None = None
     typed_function: Callable[..., object] | None = None
     """Of a typed call. Its result is encoded by the classes that this names."""
     completing: bool = False
@@ -128,6 +129,10 @@ class CallState(Struct, eq=False):
         if self.on_step:
             self.on_step()
 
+    async def finish_steps(self) -> None:
+        if self.journal:
+            await self.journal.finish_steps()
+
     def cancel(self) -> None:
         self.job.cancelled = True
         self.stop()
@@ -188,9 +193,9 @@ class CurrentJob(Workflow):
         `complete`, it will run again.
         """
         state = self._state
-        if state.should_stop:
+        if should_stop := state.should_stop:
             state.told_to_stop = True
-        return state.told_to_stop
+        return should_stop
 
     def progress(self, value: object) -> None:
         """Report how far the job has come. Only the latest value is sent, with the next renewal.

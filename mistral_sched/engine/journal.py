@@ -17,8 +17,8 @@ from mistral_sched.errors import InvalidJob, StoreUnavailable
 from mistral_sched.group_commit import GroupCommit
 from mistral_sched.records import Edit, Failure, Job, Step, StepKind
 from mistral_sched.rules import workflows
-from mistral_sched.rules.workflows import ID_PREFIX, Wait
-from mistral_sched.stores import editing
+from mistral_sched.rules.workflows import ID_PREFIX, Awaited, Wait
+from mistral_sched.stores import editing, uncommitted
 from mistral_sched.stores.base import Store, Transaction
 
 if TYPE_CHECKING:
@@ -36,13 +36,15 @@ MAX_SIZE = 2**28
 
 _CLOCK_AGE = 5.0
 _RETRY = 0.1
+_RECHECK = 0.005
 _SWALLOWED = (
     "it caught the exception by which a job waits, and went on. Let a BaseException pass: catch "
     "Exception, and do not wait within asyncio.gather(return_exceptions=True)"
 )
 
 in_step: ContextVar[tuple[Journal, str] | None] = ContextVar("mistral_sched.step", default=None)
-_has_waited: ContextVar[Suspended | None] = ContextVar("mistral_sched.waited", default=None)
+_has_waited: ContextVar[tuple[Suspended, object] | None] = ContextVar("waited", default=None)
+"""The wait that was raised in this context, and the task in which it was."""
 
 
 def check_name(name: object) -> str:
@@ -96,12 +98,17 @@ class Journal:
         if self._misuse:
             raise InvalidJob(*self._misuse.args)
         if self.suspended:
-            if self.suspended.wait and _has_waited.get() is self.suspended and not _is_unwinding():
+            if self.suspended.wait and self._has_swallowed():
                 self.fail(_SWALLOWED)
             self.raise_suspended()
         if state.completed or (state.finished_at and not state.should_stop):
             raise InvalidJob(f"the step {name!r} is outside its job, which has ended")
         return name
+
+    def _has_swallowed(self) -> bool:
+        """A pool's thread does catch a wait, but only to hand it to the job's own."""
+        is_own = uncommitted.running.get() is self._state
+        return is_own and _has_waited.get() == (self.suspended, _task()) and not _is_unwinding()
 
     def begin(self, name: str, kind: StepKind) -> Step | None:
         """Return its record, if it has one."""
@@ -127,6 +134,13 @@ class Journal:
     def release(self, name: str) -> None:
         """The step has raised, so the job may try it again."""
         self._used.discard(name)
+
+    def is_recorded(self, name: str, tx: Transaction) -> bool:
+        """Whether an earlier `complete_step` stands, in this transaction or in another."""
+        if name not in self.in_doubt:
+            return False
+        own = self._store.steps(self.job.id, "step", name, 1, tx)
+        return any(step.name == name for step in own) or self.settle(name) is not None
 
     def settle(self, name: str) -> Step | None:
         """Learn whether a transaction has recorded the step."""
@@ -203,6 +217,12 @@ class Journal:
                     return None
             except InvalidJob as error:
                 self.fail(f"the step {step.name!r} cannot be recorded: {error}")
+            except Suspended:
+                if self._outage and step.kind == "step":
+                    # Record it as the attempt ends, and so after any lock that the job has itself.
+                    wait = Wait(Awaited("sleep", step.name), step.recorded_at, step)
+                    self._outage, self.suspended = None, Suspended(wait)
+                self.raise_suspended()
             if unless_signalled:
                 self.job.signals = self.signals_seen = self.signals_seen + 1
             self._keep([step])
@@ -252,7 +272,20 @@ class Journal:
 
     # Ending the attempt.
 
+    async def finish_steps(self) -> None:
+        """Begin no more, and let other tasks record theirs, which would else run again."""
+        self.suspended = self.suspended or Suspended(None)
+        await self.steps_ended()
+
+    async def steps_ended(self, name: str | None = None) -> None:
+        while name in self.running if name else self.running:
+            import asyncio
+
+            await asyncio.sleep(_RECHECK)
+
     def give_way_if_told(self) -> None:
+        if self.suspended:
+            self.raise_suspended()
         if self._state.should_stop or self._state.leaving or self.job.cancelled:
             self.give_way()
 
@@ -267,7 +300,7 @@ class Journal:
 
     def raise_suspended(self) -> NoReturn:
         assert self.suspended is not None
-        _has_waited.set(self.suspended)
+        _has_waited.set((self.suspended, _task()))
         raise Suspended(self.suspended.wait)
 
     def fail(self, problem: str) -> NoReturn:
@@ -313,6 +346,13 @@ class StepWriter:
 def _is_unwinding() -> bool:
     """Whether this is a `finally` or an `except` through which a wait is passing."""
     error = sys.exc_info()[1]
-    while error and not isinstance(error, Suspended):
+    while error and not isinstance(error, Suspended | GeneratorExit):
         error = error.__context__
     return error is not None
+
+
+def _task() -> object:
+    try:
+        return sys.modules["asyncio"].current_task()
+    except (KeyError, RuntimeError):
+        return None

@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from mistral_sched import views
 from mistral_sched.calls import contexts
 from mistral_sched.calls.exceptions import class_name
 from mistral_sched.calls.tracebacks import headline
@@ -27,7 +30,6 @@ if TYPE_CHECKING:
     from mistral_sched.engine.engine import Engine
 
 _PAGE = 1000
-_FAILED_FOR_GOOD = (State.FAILED, State.CHILD_FAILED)
 
 
 def to_judge(edits: Iterable[Edit]) -> set[str]:
@@ -55,6 +57,12 @@ def with_failed_children(store: Store, jobs: Iterable[Job]) -> Iterator[Job]:
             for page in pages_of_children(store, gather, Filter(states=FAILED)):
                 yield from with_failed_children(store, page)
         yield job
+
+
+def lacking_code(store: Store, job: Job) -> Job | None:
+    """The job or a failed one below it, if a deploy may yet revive that."""
+    family = with_failed_children(store, [job])
+    return next((each for each in family if each.state is State.UNLOADABLE), None)
 
 
 def errors_of_gone_children(store: Store, job: Job) -> list[StepKey]:
@@ -104,7 +112,7 @@ class ParentStep:
     def _judge(self, job: Job, gather: Awaited) -> Sequence[Edit]:
         if job.cancelled:
             return self._wind_up(job, gather)
-        if job.state not in (State.HELD_CHILDREN, State.CHILD_FAILED):  # it waits for its key
+        if job.state not in (State.HELD_CHILDREN, State.CHILD_FAILED, State.HELD_KEY):
             return []
         prefix, errors = gather.id_prefix or "", list[Step]()
         # The last child is the likeliest to be left, so this passes over few that have ended.
@@ -114,15 +122,19 @@ class ParentStep:
             errors = self._store.steps(job.id, "child_error", prefix, 1)
         elif not left:
             left = self._store.find(Filter(id_prefix=prefix), _PAGE, order="id").jobs
-            if discarded := [workflows.purge(c) for c in left if c.state in _FAILED_FOR_GOOD]:
-                return [*filter(None, discarded)]
-            if left and left[0].state is State.UNLOADABLE:  # a deploy may yet revive it
+            purges = (workflows.purge(c) for c in left if not lacking_code(self._store, c))
+            if discarded := [*filter(None, purges)]:
+                return discarded
+            if left and left[0].state in FAILED:
                 errors = self._store.steps(job.id, "child_error", left[0].id, 1)
-        if job.state is State.CHILD_FAILED:
-            return [] if errors else [workflows.wait_again(job, self._now)]
         if errors:
-            return self._fail(job, errors[0])
-        return [] if left else [Edit(job, workflows.resume(job, self._now))]
+            is_told = job.state is State.CHILD_FAILED and gather.blames == errors[0].name
+            return [] if is_told else self._fail(job, gather, errors[0])
+        if job.state is State.CHILD_FAILED:
+            return [workflows.wait_again(job, self._now)]
+        if left or job.state is State.HELD_KEY:
+            return []
+        return [Edit(job, workflows.resume(job, self._now))]
 
     def _wind_up(self, job: Job, gather: Awaited) -> Sequence[Edit]:
         now, settings, has_children = self._now, self._settings, False
@@ -138,7 +150,8 @@ class ParentStep:
         record = outcomes.record_of(job, "cancelled", now, settings)
         return [workflows.removed(job, "cancelled", record, now)]
 
-    def _fail(self, parent: Job, ending: Step) -> Sequence[Edit]:
+    def _fail(self, parent: Job, gather: Awaited, ending: Step) -> Sequence[Edit]:
+        """If it has failed already, its error comes to name this child."""
         if (engine := self._engine) is None:
             self.left_to_engine = True
             return []
@@ -152,12 +165,23 @@ class ParentStep:
         found = {job.id: job for job in self._store.get([parent.id, ending.name], whole=True)}
         if (job := found.get(parent.id)) is None or not Edit(parent, {}).applies(job):
             return []
-        kind, node = class_name(type(cause)), self._settings.node_name
-        failed = {"state": State.CHILD_FAILED, "error": error, "failed_at": self._now}
-        failed["errors"] = outcomes.errors_with(job, error, kind, self._now, node)
-        may_revive = ending.name in found and found[ending.name].state is State.UNLOADABLE
-        if job.context and not may_revive:
+        awaits = replace(gather, blames=ending.name).text()
+        failed = {"state": State.CHILD_FAILED, "error": error, "awaits": awaits}
+        failed["failed_at"] = job.failed_at or self._now
+        unloadable = lacking_code(self._store, found[ending.name]) if ending.name in found else None
+        if job.state is not State.CHILD_FAILED and _is_news(job, unloadable):
+            kind, node = class_name(type(cause)), self._settings.node_name
+            failed["errors"] = outcomes.errors_with(job, error, kind, self._now, node)
+            self._causes[job.id] = cause
+        if job.context and not unloadable:
             redacted = contexts.redacted(job.context, engine.invoker.context)
             failed |= {"context": redacted} if redacted else {}
-        self._causes[job.id] = cause
         return [workflows.tell_parent(Edit(job, failed), self._now)]
+
+
+def _is_news(parent: Job, unloadable: Job | None) -> bool:
+    """Every engine tries a job that cannot be loaded, and each try fails its parent again."""
+    if unloadable is None or unloadable.failed_at is None:
+        return True
+    errors = views.stored_job(parent).errors
+    return not errors or errors[-1].failed_at < views.utc(unloadable.failed_at)

@@ -217,7 +217,7 @@ class Recorder(Loop):
             if not edits[0].steps or attempt.outcome.failure:
                 attempt.edit = self._made_to_fit(edits[0], error)
                 return self._change(attempts, now)
-        what = "the wait" if attempt.wait else "its result"
+        what = f"the step {attempt.wait.awaited.name!r}" if attempt.wait else "its result"
         attempt.outcome = Outcome("gave_up", Failure(f"{what} cannot be stored: {refusal}"))
         self._prepare(attempts)
         attempt.edit = self._edit_for(attempt, now)

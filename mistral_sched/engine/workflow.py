@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import json
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from datetime import datetime, timedelta
@@ -14,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 from mistral_sched import awaiting, typed
 from mistral_sched.calls.encoding import due_time, encode_exactly
 from mistral_sched.calls.invocation import Suspended
-from mistral_sched.controls import seconds
 from mistral_sched.engine import children
 from mistral_sched.engine.journal import Journal, in_step
 from mistral_sched.errors import CaptureLost, InvalidJob, SchedulerError
@@ -36,8 +34,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_RECHECK = 0.005
+End = float | timedelta | datetime
 
 _making = threading.Lock()
 
@@ -96,24 +93,42 @@ class Workflow:
 
     async def astep(self, name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As `step`, for a coroutine. A `func` that is not `async def` is called on a thread."""
-        import asyncio
-
         journal = self._journal("astep")
         try:
             name = journal.check(name)
+            await journal.steps_ended(name)  # its thread outlives a task that was cancelled
             begin = functools.partial(journal.begin, name, "step")
             must_read = not journal.is_read or journal.in_doubt
             if not (found := await awaiting.in_thread(begin) if must_read else begin()):
-                with self._running(journal, name, func):
-                    call = functools.partial(func, *args, **kwargs)
-                    is_async = inspect.iscoroutinefunction(func)
-                    result = call() if is_async else await asyncio.to_thread(call)
-                    if inspect.isawaitable(result):
-                        result = await result
-                    found = await awaiting.in_thread(lambda: self._record(journal, name, result))
+                call = functools.partial(func, *args, **kwargs)
+                found = await self._await_step(journal, name, call)
         except Suspended:
             await _after_other_steps(journal)
         return self._value_of(journal, found, func)
+
+    async def _await_step(self, journal: Journal, name: str, call: functools.partial[Any]) -> Step:
+        import asyncio
+
+        def on_thread() -> Step | Awaitable[Any]:
+            """A cancel does not stop a thread, so this one records what its function did."""
+            with self._running(journal, name, call.func):
+                result = call()
+                return (
+                    result if inspect.isawaitable(result) else self._record(journal, name, result)
+                )
+
+        try:
+            begun = (
+                None if inspect.iscoroutinefunction(call) else await asyncio.to_thread(on_thread)
+            )
+        except asyncio.CancelledError:
+            journal.release(name)
+            raise
+        if isinstance(begun, Step):
+            return begun
+        with self._running(journal, name, call.func):
+            result = await (begun or call())
+            return await awaiting.in_thread(lambda: self._record(journal, name, result))
 
     @contextlib.contextmanager
     def _running(self, journal: Journal, name: str, func: Callable[..., object]) -> Iterator[None]:
@@ -131,6 +146,8 @@ class Workflow:
 
     def _record(self, journal: Journal, name: str, result: object) -> Step:
         if name not in journal.in_doubt:
+            if self._state.should_stop and self._state.told_to_stop:  # it may be half done
+                journal.give_way()
             found = journal.record(self._new_step(journal, name, result))
         elif not (found := journal.settle(name)):
             uncommitted.roll_back(uncommitted.left_open(self._state))
@@ -143,10 +160,13 @@ class Workflow:
 
     def _new_step(self, journal: Journal, name: str, result: object) -> Step:
         func, max_size = journal.running[name], self._engine.settings.max_job_size
-        text, problem = encode_exactly(result, max_size, lambda: values.returned_by(func))
+        text, problem = encode_exactly(result, max_size, lambda: self._result_type(func))
         if problem:
             journal.fail(f"the result of the step {name!r} {problem}")
         return journal.new_step("step", name, text)
+
+    def _result_type(self, func: Callable[..., object]) -> typed.ValueType:
+        return values.result_of_step(func, self._state.function)
 
     def _value_of(self, journal: Journal, step: Step, func: Callable[..., object]) -> Any:
         """Even the first run gets the value that is stored, so that no later run gets another."""
@@ -154,9 +174,12 @@ class Workflow:
         if not values.needs_type(stored):
             return typed.shown_result(stored)
         try:
-            return values.returned_by(func).read(stored)
+            return self._result_type(func).read(stored)
         except InvalidJob as reason:
-            journal.fail(f"the result of the step {step.name!r} cannot be read back: {reason}")
+            journal.fail(
+                f"the result of the step {step.name!r} cannot be read back: {reason}. Annotate "
+                "the step's function with the class, or import that in the job's module"
+            )
 
     def complete_step(self, session: Transaction, result: object = None) -> None:
         """In a step's function, record the step in that transaction. `step` returns `result`.
@@ -173,7 +196,7 @@ class Workflow:
         current = in_step.get()
         if not current or current[0] is not journal or (name := current[1]) not in journal.running:
             raise InvalidJob("complete_step works only inside a step's function; see complete()")
-        if name in journal.in_doubt and journal.settle(name):
+        if journal.is_recorded(name, session):
             raise CaptureLost(f"the step {name!r} is complete already; roll the transaction back")
         state.completing = True
         if state.timed_out or not journal.record_in(session, self._new_step(journal, name, result)):
@@ -190,47 +213,41 @@ class Workflow:
 
     # Waits.
 
-    def sleep(self, name: str, duration: float | timedelta | datetime) -> None:
+    def sleep(self, name: str, duration: End) -> None:
         """Free the worker, and go on after so long, or at that time."""
         journal = self._journal("sleep")
         name = journal.check(name)
-        is_time = isinstance(duration, datetime)
-        when: dict[str, Any] = {"run_at" if is_time else "run_after": duration}
-        until = self._time(journal, SchedulerJob(**when))
+        until = self._time(journal, "a sleep", duration)
         if not journal.begin(name, "sleep"):  # only a job that is due is run again
             step = journal.new_step("sleep", name, to_text({"until": until}))
             journal.suspend(Wait(Awaited("sleep", name), until, step))
 
-    async def asleep(self, name: str, duration: float | timedelta | datetime) -> None:
+    async def asleep(self, name: str, duration: End) -> None:
         """As `sleep`, for a coroutine."""
         await self._off_loop("asleep", name, lambda: self.sleep(name, duration))
 
-    def _time(self, journal: Journal, when: SchedulerJob) -> float:
+    def _time(self, journal: Journal, what: str, end: End) -> float:
+        """One in the past means now: a later run may compute it from the same deadline."""
+        when = SchedulerJob(run_at=end) if isinstance(end, datetime) else SchedulerJob(end)
         earliest = journal.now()
         try:
             return max(due_time(when, earliest, self._engine.clock.latest()), earliest)
         except InvalidJob:
             raise InvalidJob(
-                "a sleep takes seconds or a timedelta, up to 100 years, or a datetime with a time "
+                f"{what} takes seconds or a timedelta, up to 100 years, or a datetime with a time "
                 "zone, before the year 2200"
             ) from None
 
     @overload
-    def receive(
-        self, name: str, kind: type[T], *, timeout: float | timedelta | None = None
-    ) -> T: ...
+    def receive(self, name: str, kind: type[T], *, timeout: End | None = None) -> T: ...
 
     @overload
-    def receive(
-        self, name: str, kind: TypeForm[T], *, timeout: float | timedelta | None = None
-    ) -> T: ...
+    def receive(self, name: str, kind: TypeForm[T], *, timeout: End | None = None) -> T: ...
 
     @overload
-    def receive(self, name: str, *, timeout: float | timedelta | None = None) -> Any: ...
+    def receive(self, name: str, *, timeout: End | None = None) -> Any: ...
 
-    def receive(
-        self, name: str, kind: Any = Any, *, timeout: float | timedelta | None = None
-    ) -> Any:
+    def receive(self, name: str, kind: Any = Any, *, timeout: End | None = None) -> Any:
         """Return the value of the signal with this name. Until it comes, the worker is free.
 
         Raises:
@@ -238,12 +255,17 @@ class Workflow:
         """
         journal = self._journal("receive")
         name = journal.check(name)
-        patience = None if timeout is None else seconds("timeout", timeout)
+        if isinstance(kind, int | str | End):
+            raise InvalidJob(
+                f"receive takes the signal's type after its name, not {type(kind).__name__}; "
+                "give a time limit as timeout="
+            )
+        deadline = None if timeout is None else self._time(journal, "a timeout", timeout)
         found = journal.begin(name, "receive")
         outcome = workflows.outcome_of(found) if found else None
         while not outcome and not journal.look_for_signal(name):
-            step = found or self._new_receive(journal, name, patience)
-            until = json.loads(step.value or "{}").get("until")
+            step = found or journal.new_step("receive", name, to_text({"until": deadline}))
+            until = workflows.deadline_of(step)
             if until is None or self._engine.clock.latest() < until:
                 new = None if found else step
                 journal.suspend(Wait(Awaited("signal", name), until, new, journal.signals_seen))
@@ -255,31 +277,22 @@ class Workflow:
         try:
             value = values.signal_from_stored(kind, text and from_text(text))
         except InvalidJob as reason:
-            journal.fail(f"the signal {name!r} does not fit: {reason}. Send it again, then retry")
+            remedy = "Give receive its class" if kind is Any else "Send it again"
+            journal.fail(f"the signal {name!r} does not fit: {reason}. {remedy}, then retry")
         if not outcome:
             journal.record(journal.new_step("receive", name, '{"outcome":"received"}'))
         return value
 
-    def _new_receive(self, journal: Journal, name: str, patience: float | None) -> Step:
-        until = None if patience is None else self._time(journal, SchedulerJob(patience))
-        return journal.new_step("receive", name, to_text({"until": until}))
+    @overload
+    async def areceive(self, name: str, kind: type[T], *, timeout: End | None = None) -> T: ...
 
     @overload
-    async def areceive(
-        self, name: str, kind: type[T], *, timeout: float | timedelta | None = None
-    ) -> T: ...
+    async def areceive(self, name: str, kind: TypeForm[T], *, timeout: End | None = None) -> T: ...
 
     @overload
-    async def areceive(
-        self, name: str, kind: TypeForm[T], *, timeout: float | timedelta | None = None
-    ) -> T: ...
+    async def areceive(self, name: str, *, timeout: End | None = None) -> Any: ...
 
-    @overload
-    async def areceive(self, name: str, *, timeout: float | timedelta | None = None) -> Any: ...
-
-    async def areceive(
-        self, name: str, kind: Any = Any, *, timeout: float | timedelta | None = None
-    ) -> Any:
+    async def areceive(self, name: str, kind: Any = Any, *, timeout: End | None = None) -> Any:
         """As `receive`, for a coroutine."""
         receive = functools.partial(self.receive, name, kind, timeout=timeout)
         return await self._off_loop("areceive", name, receive)
@@ -322,9 +335,6 @@ class Workflow:
 
 
 async def _after_other_steps(journal: Journal) -> NoReturn:
-    """Hold a wait back until other tasks have recorded their steps, which would else run again."""
-    import asyncio
-
-    while journal.running:
-        await asyncio.sleep(_RECHECK)
+    """Hold a wait back, since a task group would cancel the steps under way."""
+    await journal.finish_steps()
     journal.raise_suspended()

@@ -29,6 +29,11 @@ class Awaited(msgspec.Struct, frozen=True, omit_defaults=True):
     """The step's."""
     id_prefix: str | None = None
     return_exceptions: bool = False
+    blames: str | None = None
+    """The child that the error of a failed parent names."""
+
+    def text(self) -> str:
+        return json.dumps(msgspec.to_builtins(self), separators=(",", ":"))
 
 
 class Wait(NamedTuple):
@@ -80,7 +85,7 @@ def suspend(job: Job, wait: Wait) -> Edit:
     changes = states.waiting_again(job) | (progressed(job) if wait.step else {})
     changes["postponed"] = changes.get("postponed", job.postponed) + 1
     changes |= dict.fromkeys(("error", "failed_at", "tried_by"))
-    changes["awaits"] = json.dumps(msgspec.to_builtins(wait.awaited), separators=(",", ":"))
+    changes["awaits"] = wait.awaited.text()
     until = wait.until
     if wait.awaited.kind == "signal":
         changes["signals"] = job.signals  # the edit misses if another comes before it
@@ -91,7 +96,8 @@ def suspend(job: Job, wait: Wait) -> Edit:
     else:
         changes["run_at"] = until
     steps = [wait.step] if wait.step else []
-    return Edit(job, changes, None, wait.children, steps, [s.key for s in steps if wait.children])
+    rewritten = [step.key for step in steps if step.kind in ("gather", "step")]
+    return Edit(job, changes, None, wait.children, steps, rewritten)
 
 
 def resume(job: Job, now: float) -> dict[str, Any]:
@@ -109,6 +115,8 @@ def signal(job: Job, sent: Step, earlier: Step | None, receive: Step | None) -> 
         return None
     if earlier and job.state not in FAILED:
         return None
+    if receive and not earlier and (until := deadline_of(receive)) and until < sent.recorded_at:
+        return None
     changes = {"signals": job.signals + 1}
     if awaited_by(job) == Awaited("signal", sent.name) and job.state not in FAILED:
         changes |= resume(job, sent.recorded_at)
@@ -122,6 +130,10 @@ def only_signals(edit: Edit) -> bool:
 
 def outcome_of(receive: Step) -> Literal["received", "timed_out"] | None:
     return json.loads(receive.value or "{}").get("outcome")  # type: ignore[no-any-return]
+
+
+def deadline_of(receive: Step) -> float | None:
+    return json.loads(receive.value or "{}").get("until")  # type: ignore[no-any-return]
 
 
 # Children.

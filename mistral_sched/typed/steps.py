@@ -9,7 +9,7 @@ from typing import Any
 from mistral_sched.errors import InvalidJob
 from mistral_sched.typed import NOTES, ValueType, by_annotation, has_notes, reason_for
 from mistral_sched.typed.by_pydantic import Unfit
-from mistral_sched.typed.classes import Classes
+from mistral_sched.typed.classes import Classes, full_name
 from mistral_sched.typed.hints import Hint, names_around
 from mistral_sched.typed.layouts import ANY
 from mistral_sched.typed.signatures import RESULT, Function, Signature, signature_of
@@ -22,10 +22,36 @@ class _AnyClass(Classes):
         return cls.__qualname__
 
 
+class _OrTheJobs(Classes):
+    """A step's function may be a library's, which knows nothing of the job's classes."""
+
+    def __init__(self, own: Classes, job_function: Function) -> None:
+        self._own = own
+        self._job_function = job_function
+
+    def name_of(self, cls: type, hint: Hint) -> str:
+        try:
+            return self._own.name_of(cls, hint)
+        except Unfit:  # the full name, since the step's module may have a namesake
+            _returned_by(self._job_function).classes.name_of(cls, ANY)
+            return full_name(cls)
+
+    def find(self, name: str, hint: Hint) -> Any:
+        try:
+            return self._own.find(name, hint)
+        except Unfit:
+            return _returned_by(self._job_function).classes.find(name, ANY)
+
+
 SIGNAL = ValueType(_AnyClass(list, {}), ANY)
 
 
-def returned_by(func: Function) -> ValueType:
+def result_of_step(func: Function, job_function: Function | None) -> ValueType:
+    classes, hint = _returned_by(func)
+    return ValueType(_OrTheJobs(classes, job_function or func), hint)
+
+
+def _returned_by(func: Function) -> ValueType:
     """Only a module's own functions are cached: any other callable may hold large objects."""
     func = getattr(func, "__func__", func)
     with contextlib.suppress(TypeError, ValueError):  # one that is written in C may not say

@@ -1,13 +1,16 @@
 """`gather`."""
 
 import contextlib
+from dataclasses import dataclass
 from decimal import Decimal
 
 import pytest
 
 from mistral_sched import JobCancelled, JobExpired, JobFailed, Limit, Retry, SchedulerJob
 from mistral_sched.engine import children
-from mistral_sched.records import Edit
+from mistral_sched.records import Edit, State
+from mistral_sched.rules.outcomes import revive
+from mistral_sched.stores.queries import Filter
 from mistral_sched.testing import ManualScheduler
 from tests.workflows.bodies import HOUR, error_of, fail, job_of, pass_time, start
 
@@ -16,6 +19,23 @@ pytestmark = pytest.mark.any_store
 
 def price(number: int) -> Decimal:
     return Decimal(number) / 2
+
+
+@dataclass
+class Label:
+    number: int
+
+
+def make_label(number: int) -> Label:
+    return Label(number)
+
+
+def print_label(number: int) -> Label:
+    return Label(number)
+
+
+def mended_job():
+    return "mended"
 
 
 def gathering(*jobs, **options):
@@ -102,11 +122,8 @@ def test_a_child_that_is_gone_fails_the_parent_whose_retry_makes_it_again(manual
     def child(_):
         return "mended" if mended else print if fate == "its result" else fail()
 
-    def body(job):
-        other = job_of(lambda _: calls.append("other"))
-        return job.gather("all", [other, job_of(child, run_after=5, expire_after=5, key="k")])
-
-    parent = start(manual, body)
+    other = job_of(lambda _: calls.append("other"))
+    parent = start(manual, gathering(other, job_of(child, run_after=5, expire_after=5, key="k")))
     [lost] = children_of(manual, parent)
     if fate == "was cancelled":
         assert manual.cancel(lost)
@@ -149,12 +166,62 @@ def test_return_exceptions_returns_each_error_on_every_run(manual):
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("return_exceptions", [False, True])
-def test_a_child_whose_code_is_missing_is_kept(manual, return_exceptions):
-    missing = SchedulerJob(func_name="no_such_module.work")
-    parent = start(manual, gathering(missing, return_exceptions=return_exceptions))
-    assert "no_such_module" in error_of(manual, parent)
-    assert len(children_of(manual, parent)) == 1
+def test_those_above_a_job_with_missing_code_fail_once_and_go_on_after_a_deploy(
+    url, failures, monkeypatch, return_exceptions, nested
+):
+    def revive_all():
+        manual.advance(1)
+        jobs = manual.store.find(Filter(states=(State.UNLOADABLE,)), 10).jobs
+        assert manual.changer.change(jobs, lambda job: revive(job, None, job.run_at), None)
+        manual.run_due()
+
+    child = SchedulerJob(func_name=f"{__name__}.deployed")
+    child = job_of(gathering(child)) if nested else child
+    context = Context()
+    context.redact = None
+    with ManualScheduler(url, context=context, listeners=[failures]) as manual:
+        parent = start(manual, gathering(child, return_exceptions=return_exceptions))
+        revive_all()
+        assert "deployed" in error_of(manual, parent)
+        assert (len(failures.heard), len(manual.get(parent).errors)) == (2 + nested, 1)
+        monkeypatch.setitem(globals(), "deployed", mended_job)
+        revive_all()
+        assert manual.result(parent) == [["mended"] if nested else "mended"]
+
+
+def test_a_failed_parent_names_the_child_that_still_holds_it_up(manual, failures):
+    mended = []
+    parent = start(manual, gathering(job_of(flaky(mended)), job_of(id, run_after=5)))
+    first, second = children_of(manual, parent)
+    mended.append(True)
+    assert (manual.cancel(second), manual.retry(first), manual.run_due()) == (True, True, 1)
+    assert f"{second} (tests.workflows.bodies._run) was cancelled" in error_of(manual, parent)
+    assert [job_id for job_id, _ in failures.heard] == [first, parent]
+
+
+def test_a_child_is_not_made_again_from_a_list_that_has_changed(manual):
+    jobs = [SchedulerJob.call(price, number).options(run_after=number) for number in (0, 1)]
+    parent = start(manual, lambda job: job.gather("all", jobs))
+    assert (manual.cancel(*children_of(manual, parent)), manual.run_due()) == (True, 0)
+    jobs.reverse()
+    assert (manual.retry(parent), manual.run_due()) == (True, 1)
+    assert "build the list from the results of steps" in error_of(manual, parent)
+
+
+def test_results_are_read_after_a_deploy_has_renamed_their_function(manual, monkeypatch):
+    def body(job):
+        labels = job.gather("all", [SchedulerJob.call(functions[-1], 7)])
+        job.sleep("deploy", 1)
+        return labels == [Label(7)]
+
+    functions = [make_label]
+    parent = start(manual, body)
+    monkeypatch.delitem(globals(), "make_label")
+    functions.append(print_label)
+    pass_time(manual, 1)
+    assert manual.result(parent) is True
 
 
 @pytest.mark.parametrize("with_failure", [False, True])
@@ -202,6 +269,12 @@ def test_a_failed_serial_parent_gives_up_its_turn_and_waits_for_it_again(manual)
     assert (manual.retry(first), manual.run_due(), manual.get(first).blocked) == (True, 1, True)
     assert pass_time(manual, 5) == 2
     assert (manual.get(second), manual.result(first)) == (None, ["mended"])
+
+
+def test_a_parent_that_waits_for_its_turn_fails_with_its_child(manual):
+    first = start(manual, gathering(job_of(fail)), key="k", serial=True)
+    start(manual, lambda job: job.sleep("x", 5), key="k", serial=True)
+    assert (manual.retry(first), manual.run_due(), manual.get(first).state) == (True, 1, "failed")
 
 
 def test_a_child_is_not_replaced_and_makes_no_other_job_skip(manual):
@@ -260,5 +333,6 @@ def test_a_gather_that_cannot_work_is_refused(manual, monkeypatch, jobs, error):
 @pytest.mark.stores("etcd")
 def test_children_that_do_not_fit_one_write_fail_the_parent(manual, failures):
     job_id = start(manual, gathering(*[job_of(id)] * 20_000))
+    assert "the step 'all' cannot be stored" in error_of(manual, job_id)
     assert "max_request_bytes" in error_of(manual, job_id)
     assert (len(manual.list_jobs()), len(failures.heard)) == (1, 1)

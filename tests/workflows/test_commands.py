@@ -67,6 +67,16 @@ def test_show_lists_the_failed_children_first(manual, run):
     assert shown.index("RuntimeError") < shown.index(" waiting ") < shown.index("more children")
 
 
+def test_a_second_cancel_says_that_the_parent_waits_for_its_children(manual, run):
+    def child(job):
+        cancel = ("jobs", "cancel", manual.get(job.id).parent)
+        said.extend([run(*cancel), run(*cancel, status=1)])
+
+    said = []
+    start(manual, lambda job: job.gather("x", [job_of(child)]))
+    assert "cancelled already, and waits for its children" in said[1]
+
+
 def test_status_counts_no_waiting_job_as_late(url, run):
     waits = [
         lambda job: job.sleep("x", START),

@@ -120,6 +120,22 @@ def test_a_step_is_recorded_once_through_a_fault(cluster, proxy, store_name, fau
     assert (cluster.client.result(job.id, PATIENCE), calls) == ([7, 1], ["work"])
 
 
+@pytest.mark.slow
+@pytest.mark.stores("sqlite")
+def test_a_step_that_its_own_job_locks_out_of_the_store_is_not_repeated(cluster, host):
+    calls = []
+
+    def body(job):
+        with host.begin() as session:
+            session.exec_driver_sql("INSERT INTO effects VALUES (1)")
+            job.step("x", calls.append, 1)
+
+    timeouts = {"store_timeout": 1, "captured_job_timeout": 1}
+    (engine := cluster.scheduler(**NO_RESCUE | timeouts)).start()
+    job = engine.schedule(job_of(body))
+    assert (cluster.client.result(job.id, PATIENCE), calls) == (None, [1])
+
+
 @pytest.mark.stores("postgresql", "mysql")
 def test_a_job_that_a_signal_has_locked_holds_up_no_other_jobs_steps(cluster, host):
     (engine := cluster.scheduler(**NO_RESCUE)).start()

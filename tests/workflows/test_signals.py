@@ -2,13 +2,13 @@
 
 import contextlib
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
 
 from mistral_sched import InvalidJob, Retry
 from mistral_sched.engine.journal import Journal
-from tests.workflows.bodies import HOUR, error_of, fail, job_of, pass_time, start
+from tests.workflows.bodies import HOUR, START, error_of, fail, job_of, pass_time, start
 
 pytestmark = pytest.mark.any_store
 
@@ -106,6 +106,32 @@ def test_a_timeout_is_recorded_and_a_later_signal_is_not_taken(manual):
     assert manual.signal("review", "late", id=job_id) == 0
     pass_time(manual, 1)
     assert manual.result(job_id) == "timed out"
+
+
+def test_a_signal_past_the_deadline_is_not_taken_though_the_job_has_yet_to_run(manual):
+    job_id = start(manual, review)
+    manual.advance(HOUR + 1)
+    assert (manual.signal("review", "late", id=job_id), manual.result(job_id)) == (0, "timed out")
+
+
+@pytest.mark.parametrize("as_time", [False, True])
+def test_a_timeout_may_lie_in_the_past_when_the_job_is_run_again(manual, as_time):
+    def body(job):
+        left = timedelta(seconds=10 if job.attempt == 1 else -10)
+        with contextlib.suppress(TimeoutError):
+            return job.receive("x", timeout=START + left if as_time else left)
+        return "timed out"
+
+    signalled, other = start(manual, body), start(manual, body)
+    assert manual.signal("x", "in time", id=signalled) == 1
+    pass_time(manual, 20)
+    assert (manual.result(signalled), manual.result(other)) == ("in time", "timed out")
+
+
+def test_an_object_that_comes_with_no_kind_asks_for_one(manual):
+    job_id = start(manual, lambda job: job.receive("x"))
+    assert (manual.signal("x", YES, id=job_id), manual.run_due()) == (1, 1)
+    assert "Give receive its class" in error_of(manual, job_id)
 
 
 def test_the_deadline_is_stored_once(manual):

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import random
 import subprocess
 import sys
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
@@ -14,10 +16,19 @@ from pathlib import Path
 
 import pytest
 
-from mistral_sched import InvalidJob, Limit, Retry, SchedulerError, create_scheduler, current_job
+from mistral_sched import (
+    InvalidJob,
+    Limit,
+    Retry,
+    SchedulerError,
+    SchedulerJob,
+    create_scheduler,
+    current_job,
+)
 from mistral_sched.engine import journal
 from mistral_sched.records import Edit
 from mistral_sched.rules.outcomes import revive
+from tests.support.engines import PATIENCE
 from tests.workflows.bodies import HOUR, START, error_of, fail, job_of, pass_time, start
 
 pytestmark = pytest.mark.any_store
@@ -195,6 +206,59 @@ def test_a_wait_passes_except_and_finally_and_uses_no_retry(manual):
     assert (calls, manual.history()[0].errors) == (["cleaned"], [])
 
 
+def in_a_generator(job):
+    def numbers():
+        try:
+            yield 1
+        finally:
+            with contextlib.suppress(BaseException):  # or Python would print it
+                job.step("after", int)
+
+    for _ in numbers():
+        job.sleep("x", 1)
+
+
+def in_a_pool(job):
+    with ThreadPoolExecutor(1) as pool:
+        calls = [pool.submit(job.sleep, "x", 1), pool.submit(job.step, "after", int)]
+    return [call.result() for call in calls]
+
+
+async def behind_a_shield(job):
+    try:
+        await job.asleep("x", 1)
+    finally:
+        await asyncio.shield(job.astep("after", int))
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("body", [in_a_generator, in_a_pool, behind_a_shield])
+def test_a_step_that_a_passing_wait_sets_off_does_not_count_as_swallowing_it(manual, body):
+    job_id = start(manual, body)
+    assert (manual.get(job_id).state, pass_time(manual, 1)) == ("waiting", 1)
+    assert manual.get(job_id) is None
+
+
+def test_a_step_that_was_told_to_stop_is_not_recorded_half_done(manual):
+    def copy_rows():
+        manual.advance(11 if current_job().attempt == 1 else 0)
+        return "some" if current_job().should_stop else "all"
+
+    retry = Retry(2, delay=0)
+    job_id = start(manual, lambda job: job.step("x", copy_rows), timeout=10, retry=retry)
+    assert manual.result(job_id) == "all"
+
+
+@pytest.mark.stores("sqlite")
+def test_a_result_may_be_of_a_class_that_only_the_job_names(manual):
+    job = manual.schedule(SchedulerJob.call(choose_a_charge).options(keep=60))
+    assert manual.result(job.id) is True
+
+
+def choose_a_charge() -> bool:
+    return current_job().step("x", random.choice, [charge()]) == charge()
+
+
 def test_a_wake_time_is_stored_once(manual):
     def body(job):
         job.sleep("x", HOUR)
@@ -330,7 +394,9 @@ async def nothing():
         (lambda job: job.step("\0", int), "with no NUL"),
         (lambda job: job.sleep("a", "1 h"), "a sleep takes seconds or a timedelta"),
         (lambda job: job.sleep("a", START.replace(tzinfo=None)), "with a time zone"),
-        (lambda job: job.receive("a", timeout=-1), "timeout must be"),
+        (lambda job: job.receive("a", timeout="1 h"), "a timeout takes seconds"),
+        (lambda job: job.receive("a", timedelta(seconds=5)), "give a time limit as timeout="),
+        (lambda job: job.receive("a", "Verdict"), "takes the signal's type after its name"),
         (lambda job: job.complete_step(None), "only inside a step's function"),
     ],
 )
@@ -382,6 +448,53 @@ def test_a_wait_lets_the_steps_of_other_tasks_finish(manual):
     job_id = start(manual, body)
     pass_time(manual, 1)
     assert (manual.result(job_id), sorted(calls)) == (["a", "b", None, "c"], ["a", "b"])
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize("kind", ["coroutine", "thread", "cancelled thread"])
+def test_a_failure_lets_the_steps_of_other_tasks_finish(manual, kind):
+    calls, began, failed = [], threading.Event(), threading.Event()
+
+    def slow():
+        calls.append(began.set())
+        failed.wait(PATIENCE)
+
+    async def slow_coroutine():
+        await asyncio.to_thread(slow)
+
+    async def body(job):
+        step = job.astep("slow", slow_coroutine if kind == "coroutine" else slow)
+        other = asyncio.create_task(step)
+        if job.attempt == 1:
+            await asyncio.to_thread(began.wait, PATIENCE)
+            if kind == "cancelled thread":
+                other.cancel()
+                await asyncio.wait([other])
+            threading.Timer(0.02, failed.set).start()
+            fail()
+        await other
+
+    job_id = start(manual, body, retry=Retry(2, delay=0))
+    assert (manual.result(job_id), len(calls)) == (None, 1)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_step_that_is_tried_again_after_a_cancel_waits_for_its_thread(manual):
+    calls, began, go_on = [], threading.Event(), threading.Event()
+
+    def slow():
+        calls.append(began.set())
+        return go_on.wait(PATIENCE)
+
+    async def body(job):
+        first = asyncio.create_task(job.astep("slow", slow))
+        await asyncio.to_thread(began.wait, PATIENCE)
+        first.cancel()
+        await asyncio.wait([first])
+        asyncio.get_running_loop().call_later(0.02, go_on.set)
+        return await job.astep("slow", slow)
+
+    assert (manual.result(start(manual, body)), len(calls)) == (True, 1)
 
 
 @pytest.mark.stores("sqlite")

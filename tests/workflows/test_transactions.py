@@ -53,6 +53,15 @@ def test_a_step_cannot_be_completed_twice(manual, host):
     assert effects(host) == 1
 
 
+def test_a_step_cannot_be_completed_twice_in_one_transaction(manual, host):
+    def work():
+        with host.begin() as session:
+            current_job().complete_step(session)
+            current_job().complete_step(session)
+
+    assert "complete already" in error_of(manual, start(manual, lambda job: job.step("x", work)))
+
+
 @pytest.mark.parametrize("end", ["rollback", "in_transaction"])
 def test_a_step_that_does_not_commit_is_not_recorded(manual, host, end):
     def work():
