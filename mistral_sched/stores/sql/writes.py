@@ -90,19 +90,24 @@ def insert_if_key_unused(dialect: Dialect, conn: Connection, job: Job) -> bool:
     """Where the driver can send the lock with the insert, it costs one round trip."""
     columns = by_column([job])
     _chunks(dialect, [*columns.values()], 1)  # checks its size
-    sql, row = dialect.cached(_guarded_insert, (*columns,)), [v for [v] in columns.values()]
+    sql, uses_of_key = dialect.cached(_guarded_insert, (*columns,))
+    row = [value for [value] in columns.values()] + [job.key] * uses_of_key
     first = dialect.cached(_lock, dialect.placeholder)
-    return dialect.send_together(conn, first, _lock_of(job.key or ""), sql, (*row, job.key)) == 1
+    return dialect.send_together(conn, first, _lock_of(job.key or ""), sql, row) == 1
 
 
-def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> str:
-    key, mark = dialect.engine.dialect.identifier_preparer.quote("key"), dialect.placeholder
+def _guarded_insert(dialect: Dialect, columns: Sequence[str]) -> tuple[str, int]:
+    """The statement, and how many times it takes the key after the row."""
+    condition = dialect.same_text(sa.column("key"), sa.literal_column("?"))
+    same_key, mark = str(condition.compile(dialect.engine)), dialect.placeholder
     states = ", ".join(str(int(state)) for state in NOT_FAILED)
-    return (
+    sql = (
         f"{dialect.insert_into(jobs, columns, None)} SELECT {', '.join([mark] * len(columns))} "
         f"WHERE NOT EXISTS (SELECT 1 FROM {dialect.qualified(jobs)} AS rivals "
-        f"WHERE {key} = {mark} AND state + 0 IN ({states}))"  # only the index of keys will do
+        f"WHERE {same_key.replace('?', mark)} "
+        f"AND state + 0 IN ({states}))"  # only the index of keys will do
     )
+    return sql, same_key.count("?")
 
 
 def lock(dialect: Dialect, conn: Connection, names: Iterable[str]) -> None:

@@ -169,6 +169,14 @@ def test_a_record_that_is_just_too_large_is_refused_before_its_job_is_removed(st
     assert store.change([Edit(job, None, record_of(job))], tx) == {job.id}
 
 
+def test_a_key_is_unused_though_one_that_looks_like_it_is_in_use(store):
+    keys = ["k", "k ", "K", "ḱ"]
+
+    for expected in (True, False):
+        for job in new_jobs(len(keys), key=keys.__getitem__):
+            assert store.insert([job], if_key_unused=True) == expected, job.key
+
+
 @pytest.mark.stores("postgresql")
 def test_a_job_with_an_unused_key_takes_one_round_trip(store):
     stored(store, 1, key="k", state=State.FAILED)
