@@ -20,8 +20,13 @@ def folder(tmp_path):
     return tmp_path / "jobs.db-engines"
 
 
+def lasting(folder):
+    """A starting engine first makes a probe, which it removes at once."""
+    return {path for path in folder.glob("*") if not path.name.startswith("probe-")}
+
+
 def pipes(folder):
-    return sorted(path.suffix for path in folder.glob("*"))
+    return sorted(path.suffix for path in lasting(folder))
 
 
 def fork_and_stop_in_the_child(scheduler):
@@ -61,7 +66,7 @@ def test_a_child_that_ends_leaves_its_parents_pipes_alone(cluster, journal, url,
     cluster.options |= NO_HEARTBEATS
     a, _ = cluster.start(queues="a"), cluster.start()
     wait_until(lambda: pipes(folder) == [".hints", ".hints", ".lock", ".lock"])
-    before = members(url), set(folder.iterdir())
+    before = members(url), lasting(folder)
 
     assert a.call(fork_and_stop_in_the_child) == 0
 

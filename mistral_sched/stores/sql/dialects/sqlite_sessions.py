@@ -61,7 +61,7 @@ class _PipeSession(SqlSession, ForkAware):
         self._watch_forks()
 
     def usable(self) -> bool:
-        probe = f"{uuid.uuid4().hex}{_HINTS}"
+        probe = f"probe-{uuid.uuid4().hex}{_HINTS}"  # if we die, peers clear it as a hint pipe
         try:
             self._folder.create(probe).close()
         except OSError as error:
