@@ -50,7 +50,6 @@ class Subject(Protocol):
     options: Options
     result: object
     function: Callable[..., object] | None
-    typed_function: Callable[..., object] | None
 
     def note_start(self) -> None:
         """Is told, perhaps twice, that a function with a limit is about to run its first line."""
@@ -193,7 +192,6 @@ class Invoker:
         args: Sequence[Any] = ()
         subject.function = function
         if subject.options.typed:
-            subject.typed_function = function
             try:
                 args, arguments = typed.from_stored(function, arguments)
             except InvalidJob as reason:  # an engine with other code may yet take it

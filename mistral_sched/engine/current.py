@@ -66,8 +66,7 @@ class CallState(Struct, eq=False):
     result: object = None
     """What the job returned. Once the attempt has ended, it is encoded or dropped."""
     function: Callable[..., object] | None = None
-    typed_function: Callable[..., object] | None = None
-    """Of a typed call. Its result is encoded by the classes that this names."""
+    """Its steps' results, and a typed call's own, are encoded by the classes that this names."""
     completing: bool = False
     """The job has called `complete`, whatever came of that."""
     completed: bool = False
@@ -100,12 +99,13 @@ class CallState(Struct, eq=False):
         offset = now.in_store - now.monotonic
         started_at = None if self.started_at is None else self.started_at + offset
         finished_at = (self.finished_at or now.monotonic) + offset
-        encoded = encode_value(result, settings.max_job_size, self.typed_function)
+        function = self.function if self.options.typed else None
+        encoded = encode_value(result, settings.max_job_size, function)
         return outcomes.summary(self.job, outcome, finished_at, settings, started_at, encoded)
 
     def encode(self, result: object, settings: Settings) -> Encoded:
         """For the job's record, or its parent. If neither wants the result, it is dropped."""
-        function = self.typed_function
+        function = self.function if self.options.typed else None
         if not outcomes.keep_for(self.options, settings):
             result = None if self.job.parent is None else result
             function = None if type(result) in ALWAYS_JSON else function  # a parent needs no notes
