@@ -16,7 +16,7 @@ from mistral_sched.records import Edit, Job, State, Step, StepKind
 from mistral_sched.results import Results
 from mistral_sched.rules import changes, workflows
 from mistral_sched.stores.base import Store, Transaction
-from mistral_sched.stores.editing import change_jobs, purge_failed
+from mistral_sched.stores.editing import change_jobs, purge_failed, read_step
 from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sessions import Hint
 
@@ -68,8 +68,7 @@ class Changer:
 
         def stored(job: Job, kind: StepKind) -> Step | None:
             may_exist = job.signals if kind == "signal" else job.has_rows
-            found = self._store.steps(job.id, kind, name, 1, tx) if may_exist else []
-            return next((step for step in found if step.name == name), None)
+            return read_step(self._store, (job.id, kind, name), tx) if may_exist else None
 
         def rule(job: Job) -> Edit | None:
             if job.signals >= MAX_SIGNALS:

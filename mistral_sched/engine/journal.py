@@ -139,8 +139,8 @@ class Journal:
         """Whether an earlier `complete_step` stands, in this transaction or in another."""
         if name not in self.in_doubt:
             return False
-        own = self._store.steps(self.job.id, "step", name, 1, tx)
-        return any(step.name == name for step in own) or self.settle(name) is not None
+        own = editing.read_step(self._store, (self.job.id, "step", name), tx)
+        return own is not None or self.settle(name) is not None
 
     def settle(self, name: str) -> Step | None:
         """Learn whether a transaction has recorded the step."""
@@ -237,7 +237,7 @@ class Journal:
             while True:
                 stored = self._refresh()
                 edit.job.cancelled = stored.cancelled
-                if step in self._store.steps(*step.key, 1):
+                if editing.read_step(self._store, step.key) == step:
                     return True
                 if not edit.applies(stored):
                     return False

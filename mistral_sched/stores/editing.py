@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from mistral_sched.errors import InvalidJob
-from mistral_sched.records import FAILED, UNREAD, Edit, Job
+from mistral_sched.records import FAILED, UNREAD, Edit, Job, Step, StepKey
 from mistral_sched.rules import workflows
 from mistral_sched.rules.outcomes import smaller
 from mistral_sched.stores.base import Store, Transaction
@@ -41,6 +41,11 @@ def change_jobs(
         latest = store.get(missed, tx, whole=whole)
         jobs = [job for job in latest if wait or not missed[job.id].applies(job)]
     return made
+
+
+def read_step(store: Store, key: StepKey, tx: Transaction = None) -> Step | None:
+    """The store matches names by prefix, so its first may be another step."""
+    return next((step for step in store.steps(*key, 1, tx) if step.key == key), None)
 
 
 def write(
