@@ -38,7 +38,7 @@ _LOST_BY_0001 = (
 )
 _COLUMNS = (
     *("id", "name", "state", "status", "options", "controls", "queue", "limit_name"),
-    *("parent", "has_steps", "signals"),
+    *("parent", "has_steps", "signals", "priority"),
 )
 
 
@@ -71,6 +71,8 @@ def _lost_of(row: Mapping[str, Any], to: str) -> Iterator[str]:
         yield "a parent, steps or signals"
     elif (state := row.get("state", row.get("status", 0))) not in _STATES:
         yield f"state {state}"
+    if row.get("priority", 0) < 0:
+        yield "a priority below 0"
     options = parse(row.get("options", row.get("controls"))) or {}
     if to == "0001":
         yield from (f"option {name}" for name in options if name not in _KNOWN_TO_0001)

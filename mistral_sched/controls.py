@@ -21,7 +21,7 @@ from mistral_sched.job import (
     SchedulerJob,
 )
 
-MAX_PRIORITY = 100
+MIN_PRIORITY, MAX_PRIORITY = -100, 100
 MIN_EVERY = 0.1
 QUEUE_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 QUEUE_RULE = "1 to 64 lower-case letters, digits, dots, dashes and underscores"
@@ -136,8 +136,8 @@ def _columns(
     options = _checked(retry, if_waiting, timeout, limit, keep, typed, expire_after)
     if type(serial) is not bool:
         raise _refuse("serial", serial, "True or False")
-    if type(priority) is not int or not 0 <= priority <= MAX_PRIORITY:
-        raise _refuse("priority", priority, f"a whole number from 0 to {MAX_PRIORITY}")
+    if type(priority) is not int or not MIN_PRIORITY <= priority <= MAX_PRIORITY:
+        raise _refuse("priority", priority, f"a whole number from {MIN_PRIORITY} to {MAX_PRIORITY}")
     if not isinstance(queue, str) or not QUEUE_NAME.fullmatch(queue):
         raise _refuse("queue", queue, QUEUE_RULE)
     return Columns(to_json(options), str.__str__(queue), priority, serial)

@@ -149,7 +149,7 @@ class SchedulerJob:
         if_waiting: What to do if a job with this key is waiting: "add" this one too, "skip" this
             one, or "replace" the other. A running job does not count.
         serial: Serial jobs with one key run one at a time in the whole cluster, in due order.
-        priority: From 0 to 100. Of the due jobs in a queue, the highest starts first.
+        priority: From -100 to 100. Of the due jobs in a queue, the highest starts first.
         timeout: An attempt that takes longer is told to stop, and counts as a failure.
         queue: Only the engines that serve this queue run the job.
         limit: The job waits, holding no worker, until this lets it start.

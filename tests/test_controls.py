@@ -26,7 +26,7 @@ def client(manual_scheduler):
         "retry": [3, {"attempts": 3}, Retry],
         "if_waiting": ["ignore", None, [], "skip", "replace"],  # the last two lack a key
         "serial": ["yes", 1, True],
-        "priority": [-1, 101, 1.5, "1", True, None],
+        "priority": [-101, 101, 1.5, "1", True, None],
         "timeout": [0, -1, math.nan, math.inf, "5", True, timedelta(0)],
         "queue": ["", "Mail", "a,b", "a:1", "a\n", "q" * 65, None, b"mail"],
     }.items(),

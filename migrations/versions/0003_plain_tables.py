@@ -55,7 +55,7 @@ def upgrade(op: Operations) -> None:
     steps.create_index(op, JOBS, "limit", *limited, where="limit_name IS NOT NULL")
     steps.create_index(op, JOBS, "expires", "state", "expires_at", where="expires_at IS NOT NULL")
     if steps.database(op) != "mysql":
-        steps.create_index(op, JOBS, "priority", *in_turn, where="state = 0 AND priority > 0")
+        steps.create_index(op, JOBS, "priority", *in_turn, where="state = 0 AND priority <> 0")
     create_view(op)
 
 

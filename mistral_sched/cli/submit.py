@@ -103,7 +103,7 @@ def add_job_flags(parser: Parser) -> None:
     add = parser.add_argument_group("controls").add_argument
     add("--if-waiting", choices=get_args(IfWaiting), help="if a job with this key is waiting")
     add("--serial", action="store_true", default=None, help="run this key's jobs one at a time")
-    add("--priority", type=int, metavar="N", help="from 0 to 100; the highest starts first")
+    add("--priority", type=int, metavar="N", help="-100 to 100; the highest starts first")
     add("--timeout", type=seconds, metavar="SECONDS", help="an attempt that takes longer fails")
     add("--queue", metavar="NAME", help="leave the job to the engines that serve this queue")
     add("--keep", type=seconds, metavar="SECONDS", help="keep a record of it, with its result")

@@ -22,8 +22,8 @@ class TimerQueue:
     """The nearest `capacity` of an engine's jobs.
 
     Every job up to a watermark is here. Those beyond it are only in the store, and `refill`
-    reads them in as their time nears. Up to `capacity` jobs with a priority are kept even beyond
-    the watermark. A timer is a hint: the store decides at the capture.
+    reads them in as their time nears. Up to `capacity` jobs whose priority lets them pass others
+    are kept even beyond the watermark. A timer is a hint: the store decides at the capture.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -44,6 +44,12 @@ class TimerQueue:
         with self._lock:
             return sum(_due_by(timers, until) for timers in self._by_priority.values())
 
+    def next_unless_low(self) -> float:
+        """As `next_at`, but for the timers whose priority is below 0."""
+        with self._lock:
+            firsts = [ts[0].run_at for priority, ts in self._by_priority.items() if priority >= 0]
+        return min(firsts, default=math.inf)
+
     @property
     def refill_at(self) -> float:
         """When the first job that was left in the store is due; never while we are half full."""
@@ -59,8 +65,11 @@ class TimerQueue:
         """
         with self._lock:
             before, dropped = self.next_at, False
+            lowest = min([0, *self._by_priority])
             for timer in timers:
-                if keep or (timer.priority and len(self._kept) < self._capacity):
+                if timer.priority < lowest:
+                    lowest = timer.priority
+                if keep or (timer.priority > lowest and len(self._kept) < self._capacity):
                     self._kept.add(timer)
                 elif timer > self._watermark:
                     dropped = True

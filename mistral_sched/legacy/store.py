@@ -21,7 +21,7 @@ from mistral_sched.errors import ConfigError, InvalidJob, SchemaError
 from mistral_sched.job import DEFAULT_QUEUE
 from mistral_sched.legacy.table import HAS_NO_OPTIONS, InSeconds, LegacyTable, Move, legacy_table
 from mistral_sched.records import FAILED, NOT_FAILED, Edit, Job, Node, Roster, State, Timer
-from mistral_sched.stores.base import Overdue, Store, Transaction, Unowned, Urgent
+from mistral_sched.stores.base import Overdue, Search, Store, Transaction, Unowned
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql import migrate, writes
 from mistral_sched.stores.sql.dialects.base import Change, Dialect, Expression, Statement
@@ -153,9 +153,7 @@ class TwoTableStore(SqlStore):
         self._should_hand_over = True
         return roster._replace(unowned_jobs=True)
 
-    def take(
-        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> list[Timer]:
+    def take(self, owner: str, queue: str, which: Search, limit: int) -> list[Timer]:
         if queue == DEFAULT_QUEUE:
             if isinstance(which, Overdue):  # each poll asks for those once, and nothing else does
                 self._should_hand_over = True

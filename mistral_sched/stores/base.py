@@ -34,10 +34,16 @@ class Unowned(NamedTuple):
 
     since: float
     until: float
+    skip_low: bool = False
+    """Leave out those that `Low` finds."""
 
 
 class Urgent(NamedTuple):
-    """The due jobs with a priority and no live owner, the highest first."""
+    """The due jobs with a priority above 0 and no live owner, the highest first."""
+
+
+class Low(NamedTuple):
+    """As `Urgent`, for the priorities below 0. A job that holds a slot of a limit is left out."""
 
 
 class Overdue(NamedTuple):
@@ -45,6 +51,9 @@ class Overdue(NamedTuple):
 
     captured: float
     waiting: float
+
+
+Search = Unowned | Urgent | Low | Overdue
 
 
 @dataclasses.dataclass
@@ -162,9 +171,7 @@ class Store(abc.ABC):
         """
 
     @abc.abstractmethod
-    def take(
-        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> list[Timer]:
+    def take(self, owner: str, queue: str, which: Search, limit: int) -> list[Timer]:
         """Become the owner of the first such ready jobs. Fewer than `limit` means no more.
 
         A job that was captured waits again, with one more crash.

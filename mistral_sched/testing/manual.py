@@ -23,7 +23,7 @@ from mistral_sched.listeners import Listener
 from mistral_sched.records import Job, PausedQueue, Schedule, Timer
 from mistral_sched.scheduler import Scheduler
 from mistral_sched.stores import open_store
-from mistral_sched.stores.base import Unowned, Urgent
+from mistral_sched.stores.base import Low, Unowned, Urgent
 from mistral_sched.stores.queries import Filter
 from mistral_sched.stores.sessions import Hint
 
@@ -127,9 +127,11 @@ class ManualScheduler(Scheduler):
         while self._manual.expirer.expire_some(self._clock.now)[1]:
             pass
         self._manual.releaser.release_due(queues)
-        due, take, until_now = [], self.store.take, Unowned(0, self._clock.now)
+        due: list[Timer] = []
+        searches = (Urgent(), Unowned(0, self._clock.now, skip_low=True), Low())
         for queue in queues:
-            due += take(_OWNER, queue, Urgent(), _TIES) or take(_OWNER, queue, until_now, _TIES)
+            found = (self.store.take(_OWNER, queue, which, _TIES) for which in searches)
+            due += next(filter(None, found), [])
         return min(due, key=lambda timer: (-timer.priority, timer), default=None)
 
     def _notify_jobs_available(self, jobs: Sequence[Job]) -> None:

@@ -90,6 +90,31 @@ def test_a_priority_passes_the_jobs_that_were_claimed_with_it_behind_them(start,
     assert seen == ["urgent", "first", "second"]
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 100])
+@pytest.mark.parametrize("low_from", ["client", "engine"])
+def test_jobs_pass_a_backlog_of_lower_priority(start, client, clock, batch_size, low_from):
+    engine = start(in_memory_workers=1, batch_size=batch_size)
+    scheduler = client if low_from == "client" else engine.scheduler
+    scheduler.schedule_many([job("lowest", priority=-100, run_after=0.5)] * 8)
+    for place, (name, priority) in enumerate({"low": -1, "plain": 0, "urgent": 1}.items()):
+        client.schedule_many([job(name, priority=priority, run_after=0.6 + place / 10)] * 4)
+    clock.sleep(1)
+    drain(engine)
+
+    assert seen == ["urgent"] * 4 + ["plain"] * 4 + ["low"] * 4 + ["lowest"] * 8
+    assert not engine.queue.backlog.waits
+
+
+def test_a_job_passes_more_low_ones_than_fit_in_memory(start, clock):
+    engine = start(in_memory_workers=1, batch_size=1, max_in_memory_jobs=4)
+    engine.scheduler.schedule_many([job("low", priority=-1, run_after=0.5)] * 12)
+    engine.scheduler.schedule(job("plain", run_after=0.6))
+    clock.sleep(1)
+    drain(engine)
+
+    assert seen == ["plain"] + ["low"] * 12
+
+
 def test_a_priority_that_falls_due_passes_a_long_backlog(start, client, clock):
     engine = start(in_memory_workers=1, batch_size=1)
     client.schedule_many([job("plain")] * 20)

@@ -77,7 +77,7 @@ def test_a_downgrade_names_what_would_be_lost(url, db):
 
 def test_0002_takes_no_job_that_expires_and_no_record_of_one(url, db):
     engine = ManualEngine(url, clock := ManualClock(0))
-    job = SchedulerJob(func_name="a.b", queue="idle", keep=1e9, expire_after=1)
+    job = SchedulerJob(func_name="a.b", queue="idle", keep=1e9, expire_after=1, priority=-1)
     expired, waiting = engine.scheduler.schedule_many([job, job.options(run_after=60)])
     clock.sleep(2)
     engine.turn()
@@ -85,7 +85,10 @@ def test_0002_takes_no_job_that_expires_and_no_record_of_one(url, db):
 
     error = db("downgrade")[2]
 
-    assert f"expired job {expired.id}, job {waiting.id} (option expire_after)" in error
+    assert (
+        f"expired job {expired.id}, job {waiting.id} (a priority below 0, option expire_after)"
+        in error
+    )
 
 
 def test_0002_takes_no_typed_value_of_this_version_and_no_erased_context(url, db):

@@ -39,7 +39,7 @@ from mistral_sched.records import (
 )
 from mistral_sched.rules.keys import PAST_KEY
 from mistral_sched.stores import open_store
-from mistral_sched.stores.base import Changes, Overdue, Store, Unowned, Urgent, View
+from mistral_sched.stores.base import Changes, Low, Overdue, Store, Unowned, Urgent, View
 from mistral_sched.stores.queries import Filter, Lookup, Order, Position
 from mistral_sched.testing.manual import ManualClock
 
@@ -196,7 +196,7 @@ class Comparison:
         context = pick(None, *map(Secret, TEXTS))
         call = Call(pick(*FUNCTIONS), pick(None, "make"), pick(None, *TEXTS), None, context)
         job = Job(self.new_id("job"), self.at(random.randint(-32, 24) / 4), *call)
-        job.queue, job.priority = pick(QUEUES[0], *QUEUES), pick(0, 0, 7, 100)
+        job.queue, job.priority = pick(QUEUES[0], *QUEUES), pick(0, 0, 7, 100, -1, -100)
         job.schedule = pick(None, None, *NAMES[:2])
         job.tick = job.schedule is not None and pick(True, False, False)
         states = [State.READY] * 4 + [*FAILED]
@@ -326,13 +326,13 @@ class Comparison:
         since = -math.inf if span[0] is None else self.at(min(span))
         self.take_each(owner, queue, Unowned(since, self.at(span[1])), limit)
 
-    @rule(owner=numbers, queue=queues, limit=limits)
-    def claim(self, owner, queue, limit):
-        self.take_each(owner, queue, Unowned(-math.inf, self.at(0)), limit, "claim")
+    @rule(owner=numbers, queue=queues, limit=limits, skip_low=st.booleans())
+    def claim(self, owner, queue, limit, skip_low):
+        self.take_each(owner, queue, Unowned(-math.inf, self.at(0), skip_low), limit, "claim")
 
-    @rule(owner=numbers, queue=queues, limit=limits)
-    def take_urgent(self, owner, queue, limit):
-        self.take_each(owner, queue, Urgent(), limit)
+    @rule(owner=numbers, queue=queues, limit=limits, kind=st.sampled_from([Urgent, Low]))
+    def take_by_priority(self, owner, queue, limit, kind):
+        self.take_each(owner, queue, kind(), limit)
 
     @rule(owner=numbers, queue=queues, ages=st.tuples(seconds.map(abs), seconds.map(abs)))
     def take_overdue(self, owner, queue, ages):
@@ -708,5 +708,5 @@ def test_the_stores_agree(new_lasting_url, shared_server):
                 comparison.empty_the_stores()
 
         compare()
-    wanted = {*METHODS, *Filter._fields, *get_args(Order), Unowned, Urgent, Overdue}
+    wanted = {*METHODS, *Filter._fields, *get_args(Order), Unowned, Urgent, Low, Overdue}
     assert wanted - answered == set()

@@ -80,7 +80,7 @@ def test_children_nest_and_keep_their_own_options(manual):
 
 
 def test_a_bad_child_stores_none_of_them(manual):
-    job_id = start(manual, gathering(job_of(id), job_of(id, priority=-1)))
+    job_id = start(manual, gathering(job_of(id), job_of(id, priority=-101)))
     assert "priority must be" in error_of(manual, job_id)
     assert (len(manual.list_jobs()), manual.store.steps(job_id)) == (1, [])
 

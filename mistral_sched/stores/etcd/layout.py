@@ -223,7 +223,8 @@ class Layout:
         keys = [f"{self.due[folder]}{job.queue}/{owner}/{name}"]
         if job.tick:
             keys.append(f"{self.ticks[folder]}{job.queue}/{owner}/{name}")
-        if job.priority and job.state is State.READY:
+        is_ranked = job.priority > 0 or (job.priority and job.limit_name is None)
+        if is_ranked and job.state is State.READY:
             keys.append(f"{self.urgent[folder]}{job.queue}/{owner}/{rank:03}/{name}")
         if job.limit_name is not None:
             limit = self.limited[folder] + segment(job.limit_name)

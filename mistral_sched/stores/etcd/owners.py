@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mistral_sched.clock import StoreClock
+from mistral_sched.controls import MAX_PRIORITY
 from mistral_sched.records import (
     NOT_FAILED,
     SWEPT,
@@ -18,7 +19,7 @@ from mistral_sched.records import (
     State,
     Timer,
 )
-from mistral_sched.stores.base import Overdue, Unowned, Urgent
+from mistral_sched.stores.base import Low, Overdue, Search, Unowned, Urgent
 from mistral_sched.stores.etcd import layout, migrating, ops
 from mistral_sched.stores.etcd.layout import FOLDERS, NOBODY, READY, RUNNING
 from mistral_sched.stores.etcd.ops import Item, Span
@@ -137,16 +138,14 @@ class Owners:
     def _everyone(self) -> ops.Op:
         return ops.scan(Span.under(self._keys.nodes))
 
-    def take(
-        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> list[Timer]:
+    def take(self, owner: str, queue: str, which: Search, limit: int) -> list[Timer]:
         """Go on past the jobs that a peer took first: a short answer means that none is left."""
 
         def look(snapshot: Snapshot) -> Candidates:
             if isinstance(which, Unowned):
                 return self._unowned(snapshot, queue, which, count)
-            if isinstance(which, Urgent):
-                return self._urgent(snapshot, queue, count)
+            if isinstance(which, Urgent | Low):
+                return self._by_priority(snapshot, queue, count, low=isinstance(which, Low))
             return self._overdue(snapshot, owner, queue, which, count)
 
         def rule(job: Job) -> Edit | None:
@@ -173,18 +172,36 @@ class Owners:
         return sorted(set(taken))
 
     def _unowned(self, snapshot: Snapshot, queue: str, span: Unowned, count: int) -> Candidates:
-        vacant = self._vacancies(snapshot, [queue])
-        runs = vacant.prefixes(self._keys.due, [queue])
-        ids = snapshot.first_ids((layout.between(run, *span) for run in runs), count)
-        return ids, lambda job: vacant.cover(job) and span.since <= job.run_at <= span.until
+        vacant, since, until = self._vacancies(snapshot, [queue]), span.since, span.until
 
-    def _urgent(self, snapshot: Snapshot, queue: str, count: int) -> Candidates:
+        def first_ids(runs: Sequence[str], limit: int) -> list[str]:
+            return snapshot.first_ids((layout.between(run, since, until) for run in runs), limit)
+
+        runs, limit = vacant.prefixes(self._keys.due, [queue]), count
+        ids = first_ids(runs, limit)
+        low_runs = span.skip_low and self._ranked_runs(snapshot, vacant, queue, low=True)
+        while low_runs:  # an entry by due time does not show its priority
+            low = set(first_ids(low_runs, limit))
+            if len(usual := [i for i in ids if i not in low]) >= count or len(ids) < limit:
+                ids = usual[:count]
+                break
+            limit *= 4
+            ids = first_ids(runs, limit)
+        return ids, lambda job: vacant.cover(job) and since <= job.run_at <= until
+
+    def _by_priority(self, snapshot: Snapshot, queue: str, count: int, *, low: bool) -> Candidates:
         now, vacant = self._clock.earliest(), self._vacancies(snapshot, [queue])
-        runs = snapshot.runs(vacant.prefixes(self._keys.urgent, [queue]))
+        runs = self._ranked_runs(snapshot, vacant, queue, low=low)
         pages = snapshot.scan((layout.between(run, -math.inf, now) for run in runs), count)
         keys = sorted((key for page in pages for key in page), key=lambda k: k.split("/")[-2:])
         ids = [layout.id_of(key) for key in keys[:count]]
         return ids, lambda job: vacant.cover(job) and job.run_at <= now
+
+    def _ranked_runs(
+        self, snapshot: Snapshot, vacant: Vacancies, queue: str, *, low: bool
+    ) -> list[str]:
+        runs = snapshot.runs(vacant.prefixes(self._keys.urgent, [queue]))
+        return [run for run in runs if (int(run.split("/")[-2]) > MAX_PRIORITY) == low]
 
     def _overdue(
         self, snapshot: Snapshot, owner: str, queue: str, ages: Overdue, count: int

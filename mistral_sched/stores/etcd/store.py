@@ -33,12 +33,11 @@ from mistral_sched.stores.base import (
     NO_SESSIONS,
     Changes,
     Diagnosis,
-    Overdue,
     R,
+    Search,
     Store,
     Transaction,
     Unowned,
-    Urgent,
     View,
 )
 from mistral_sched.stores.etcd import address, layout, migrating, ops, search
@@ -123,9 +122,7 @@ class EtcdStore(Store):
 
         return {stored.job.id for stored in self._table.change(by_id, rule)}
 
-    def take(
-        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> list[Timer]:
+    def take(self, owner: str, queue: str, which: Search, limit: int) -> list[Timer]:
         return self._owners.take(owner, queue, which, limit)
 
     def claim(self, owner: str, queue: str, which: Unowned, limit: int) -> list[Job]:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from mistral_sched.controls import MAX_PRIORITY
+from mistral_sched.controls import MAX_PRIORITY, MIN_PRIORITY
 from mistral_sched.records import State, Timer
-from mistral_sched.stores.base import Overdue, Unowned, Urgent
+from mistral_sched.stores.base import Low, Overdue, Unowned, Urgent
 from mistral_sched.stores.sql import conditions as when
 from mistral_sched.stores.sql.conditions import CAPTURED, ME, MINE, READY, WAITING, number, seconds
 from mistral_sched.stores.sql.dialects.base import (
@@ -26,6 +26,9 @@ from mistral_sched.stores.sql.schema import jobs
 _TIMER = [*jobs.c["id", "run_at", "crashes", "priority", "tick"]]
 _MY_QUEUE = jobs.c.queue == when.text("my_queue")
 _IN_SPAN = jobs.c.run_at.between(seconds("since"), seconds("until"))
+_NO_LIMIT = jobs.c.limit_name.is_(None)
+# Adding 0 keeps the planner from the index of priorities, which is not in due order.
+_NOT_TOO_LOW = (jobs.c.priority + number(0) >= sa.bindparam("least", type_=sa.Integer)) | ~_NO_LIMIT
 _QUEUE_INDEX = "scheduled_jobs_queue"
 _TAKEN: dict[str, Any] = {
     "crashes": jobs.c.crashes + sa.case((CAPTURED, number(1)), else_=number(0)),
@@ -54,7 +57,7 @@ def prepare(dialect: Dialect, now: Expression) -> Ownership:
     captured = {name: jobs.c[name] + is_new for name in ("token", "attempt")} | {"captured_at": now}
     fields = captured_columns(JOBS, dialect)
     claimed = _TAKEN | {name: jobs.c[name] + number(1) for name in ("token", "attempt")}
-    unowned = READY & _MY_QUEUE & _IN_SPAN & when.unowned(now)
+    unowned = READY & _MY_QUEUE & _IN_SPAN & _NOT_TOO_LOW & when.unowned(now)
     claim = Change(
         jobs, unowned, claimed | {"captured_at": now}, fields, [jobs.c.run_at], _QUEUE_INDEX
     )
@@ -84,23 +87,29 @@ def _searches(dialect: Dialect, now: Expression) -> dict[type[Any], Statement]:
         where = READY & _MY_QUEUE & where
         return dialect.changer(Change(jobs, where, _TAKEN, _TIMER[1:], order, index))
 
-    urgent = sa.and_(
-        # Each priority by name, so that its index is read only as far as the jobs are due.
-        jobs.c.priority.in_([number(n) for n in range(1, MAX_PRIORITY + 1)]),
-        jobs.c.priority > number(0),
-        jobs.c.run_at <= now,
-        # Always true. MySQL searches the index of limits, where this leads it to the jobs that have
-        # no limit. Those that have one and are ready are few, since each holds a slot.
-        jobs.c.limit_name.is_(None) | (jobs.c.limit_name >= sa.literal_column("''")),
-    )
+    def by_priority(lowest: int, highest: int, limits: Expression) -> Statement:
+        where = sa.and_(
+            # Each priority by name, so that its index is read only as far as the jobs are due.
+            jobs.c.priority.in_([number(n) for n in range(lowest, highest + 1)]),
+            jobs.c.priority != number(0),
+            jobs.c.run_at <= now,
+            limits,
+            when.unowned(now),
+        )
+        return take(where, dialect.priority_index, jobs.c.priority.desc())
+
+    # Always true. MySQL searches the index of limits, where this leads it to the jobs that have no
+    # limit. Those that have one and are ready are few, since each holds a slot.
+    any_limit = _NO_LIMIT | (jobs.c.limit_name >= sa.literal_column("''"))
     overdue = sa.and_(
         jobs.c.run_at <= now + when.CAPTURE_MARGIN,
         jobs.c.owner != ME,
         when.expired(now, seconds("captured")) | when.overdue(now, seconds("waiting")),
     )
     return {
-        Unowned: take(_IN_SPAN & when.unowned(now), _QUEUE_INDEX),
-        Urgent: take(urgent & when.unowned(now), dialect.priority_index, jobs.c.priority.desc()),
+        Unowned: take(_IN_SPAN & _NOT_TOO_LOW & when.unowned(now), _QUEUE_INDEX),
+        Urgent: by_priority(1, MAX_PRIORITY, any_limit),
+        Low: by_priority(MIN_PRIORITY, -1, _NO_LIMIT),
         Overdue: take(overdue, _QUEUE_INDEX),
     }
 

@@ -134,7 +134,7 @@ jobs = sa.Table(
     _partial(
         "scheduled_jobs_priority",
         *("queue", sa.desc(sa.column("priority")), "run_at"),
-        where="state = 0 AND priority > 0",
+        where="state = 0 AND priority <> 0",
     ),
     # On MySQL this also finds the jobs that have a priority, since each index costs every insert.
     _partial(

@@ -15,17 +15,17 @@ import sqlalchemy as sa
 from mistral_sched.batches import batched
 from mistral_sched.clock import Clock
 from mistral_sched.config.settings import Settings
+from mistral_sched.controls import MIN_PRIORITY
 from mistral_sched.errors import InvalidJob, StoreUnavailable
 from mistral_sched.records import Edit, Finished, Job, Node, Roster, Secret, Step, StepKind, Timer
 from mistral_sched.stores.base import (
     Changes,
     Diagnosis,
-    Overdue,
     R,
+    Search,
     Store,
     Transaction,
     Unowned,
-    Urgent,
     View,
 )
 from mistral_sched.stores.queries import Filter, JobCounts, Lookup, Order, Page, Position
@@ -170,9 +170,7 @@ class SqlStore(Store):
             i for each in groups for i in writes.edit_jobs(self._dialect, conn, each, wait=wait)
         }
 
-    def take(
-        self, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> list[Timer]:
+    def take(self, owner: str, queue: str, which: Search, limit: int) -> list[Timer]:
         rows = self._search(self._ownership.take[type(which)], owner, queue, which, limit)
         return ownership.read_timers(rows)
 
@@ -180,11 +178,10 @@ class SqlStore(Store):
         rows = self._search(self._ownership.claim, owner, queue, which, limit)
         return read_captured(rows, owner, self.clock.earliest())
 
-    def _search(
-        self, run: Statement, owner: str, queue: str, which: Unowned | Urgent | Overdue, limit: int
-    ) -> Rows:
+    def _search(self, run: Statement, owner: str, queue: str, which: Search, limit: int) -> Rows:
         times = {name: finite(value) for name, value in which._asdict().items()}
-        params = {**times, "me": owner, "my_queue": queue, "limit": limit}
+        least = 0 if isinstance(which, Unowned) and which.skip_low else MIN_PRIORITY
+        params = {**times, "least": least, "me": owner, "my_queue": queue, "limit": limit}
         return self._db.for_engine(lambda conn: run(conn, params))
 
     def give_up(self, owner: str, ids: Sequence[str]) -> set[str]:

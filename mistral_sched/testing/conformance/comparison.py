@@ -17,7 +17,7 @@ from mistral_sched.records import (
     Timer,
 )
 from mistral_sched.stores import open_store
-from mistral_sched.stores.base import Changes, Overdue, Unowned, Urgent
+from mistral_sched.stores.base import Changes, Low, Overdue, Unowned, Urgent
 from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.testing.manual import ManualClock
 
@@ -57,7 +57,7 @@ class History:
         call = Call(self.pick(*FUNCTIONS), None, arguments, None, self.pick(None, Secret("{}")))
         run_at = self.clock.now + self.random.uniform(-5, 15)
         job = Job(self.ids[-1], run_at, *call, self.pick(None, *KEYS), queue=self.pick(*QUEUES))
-        job.priority, job.limit_name = self.pick(0, 0, 7, 100), self.pick(None, None, *LIMITS)
+        job.priority, job.limit_name = self.pick(0, 0, 7, -100), self.pick(None, None, *LIMITS)
         states = [State.READY] * 3
         if job.key:
             job.serial = True
@@ -135,7 +135,7 @@ class History:
             self.clock.now,
             self.pick(2, 50),
         )
-        which = self.pick(Unowned(self.pick(-1e18, now), now + 5), Urgent())
+        which = self.pick(Unowned(self.pick(-1e18, now), now + 5), Urgent(), Low())
         self.both("take", lambda store: sorted(store.take(owner, queue, which, limit)))
         after = Timer(self.pick(-1e18, now), "")
         self.both("timers", lambda store: store.timers(owner, queue, after, now + 5, limit))

@@ -24,7 +24,7 @@ from mistral_sched.records import (
     Timer,
 )
 from mistral_sched.stores import open_store
-from mistral_sched.stores.base import Changes, Overdue, Unowned, Urgent
+from mistral_sched.stores.base import Changes, Low, Overdue, Unowned, Urgent
 from mistral_sched.stores.queries import Filter, Lookup
 from mistral_sched.testing.manual import ManualClock
 
@@ -267,3 +267,14 @@ def test_a_check_changes_nothing_and_a_closed_store_stays_usable(bare_store):
     bare_store.close()
     assert bare_store.check().database == before.database
     assert (every_job(bare_store), sorted(ids(bare_store.nodes()))) == ([], ["me", "peer"])
+
+
+def test_a_search_can_pass_over_the_low_priorities_and_take_them_later(bare_store):
+    bare_store.register(ME)
+    low = [new_job(f"low-{n}", n - 300, priority=-100) for n in range(200)]
+    bare_store.insert(low[:100])
+    bare_store.insert([*low[100:], new_job("higher", -2, priority=-1), new_job("plain", -1)])
+
+    assert bare_store.take("me", "default", Urgent(), 1) == []
+    assert ids(bare_store.take("me", "default", Unowned(0, NOW, skip_low=True), 1)) == ["plain"]
+    assert ids(bare_store.take("me", "default", Low(), 2)) == ["low-0", "higher"]

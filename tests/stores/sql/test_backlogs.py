@@ -6,7 +6,7 @@ Each case is tried with fresh statistics, with those from before its jobs came, 
 import pytest
 
 from mistral_sched.records import NOT_FAILED, Node, State, Timer
-from mistral_sched.stores.base import Changes, Unowned, Urgent
+from mistral_sched.stores.base import Changes, Low, Unowned, Urgent
 from mistral_sched.stores.queries import Filter, Position
 from tests.support.rows import NOW, analyze, new_jobs, rows_read
 
@@ -121,6 +121,15 @@ def test_taking_jobs_behind_another_queues(store, fill):
     fill(backlog(queue="unserved"), new_jobs(1))
 
     assert len(cheaply(store, lambda: store.take("me", "default", Unowned(0, NOW), 10))) == 1
+
+
+def test_taking_low_jobs_behind_lower_and_plain_ones(store, fill):
+    low = new_jobs(2, priority=-1)
+    fill(backlog(), backlog(priority=-2), low)
+
+    taken = cheaply(store, lambda: store.take("me", "default", Low(), 2))
+
+    assert taken == [job.timer for job in low]
 
 
 def test_taking_urgent_jobs_behind_plain_held_and_later_ones(store, store_name, fill):
