@@ -7,7 +7,7 @@ import contextlib
 import functools
 import inspect
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -91,7 +91,7 @@ def _awaitable(
         if session is None:
             if saves_context and context is not None:  # the thread may not see the caller's
                 work = functools.partial(awaiting.with_saved_context, context.save(), work)
-            return await awaiting.in_thread(work)
+            return await self._in_thread(work)
         return await awaiting.in_session(
             session,
             lambda joined: work(session=joined) if takes_session else work(),
@@ -108,6 +108,10 @@ class AsyncScheduler:
     def __init__(self, scheduler: Scheduler) -> None:
         self.sync = scheduler
         """The same scheduler, for threads."""
+
+    def _in_thread(self, work: Callable[[], T]) -> Awaitable[T]:
+        """A provider whose sessions belong to threads has its own way to the caller's."""
+        return getattr(self.sync.session_provider, "in_thread", awaiting.in_thread)(work)
 
     async def __aenter__(self) -> AsyncScheduler:
         await self.start()
@@ -145,12 +149,12 @@ class AsyncScheduler:
         began = time.monotonic()
         while job := await self.get(id):
             await asyncio.sleep(pause_for(job, began, timeout))
-        await awaiting.in_thread(lambda: raise_unless_done(self.sync.store, id))
+        await self._in_thread(lambda: raise_unless_done(self.sync.store, id))
 
     async def result(self, id: str, timeout: float | None = None) -> Any:
         """As `Scheduler.result`, with no thread held meanwhile."""
         with contextlib.suppress(TimeoutError):
-            return await awaiting.in_thread(lambda: self.sync.result(id, 0))
+            return await self._in_thread(lambda: self.sync.result(id, 0))
         ended = asyncio.wrap_future(await awaiting.in_thread(lambda: self.sync.results.watch(id)))
         try:
             in_time, _ = await asyncio.wait([ended], timeout=timeout)

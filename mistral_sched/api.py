@@ -89,14 +89,14 @@ def scheduler_from_settings(
     context: JobContext | None = None,
     listeners: Iterable[Listener] = (),
 ) -> Scheduler:
-    listeners = _listeners(listeners, settings.listener_classes)
+    listeners = load_listeners(listeners, settings.listener_classes)
     store = open_store(connection, settings)
     return SCHEDULERS[settings.scheduler_type](
         store, settings, session_provider, context, listeners
     )
 
 
-def _listeners(given: Iterable[Listener], paths: Iterable[str]) -> list[Listener]:
+def load_listeners(given: Iterable[Listener], paths: Iterable[str]) -> list[Listener]:
     try:
         listeners = [*given, *(Loader([ANY_MODULE]).load(path)() for path in paths)]
     except (Unloadable, TypeError) as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from mistral_sched.controls import columns_of
 from mistral_sched.errors import InvalidJob
@@ -29,7 +29,11 @@ def job_defaults(**defaults: Unpack[Defaults]) -> Callable[[F], F]:
     columns_of(SchedulerJob(**defaults))
 
     def declare(function: F) -> F:
-        target = function.__func__ if isinstance(function, classmethod | staticmethod) else function
+        target: Any = function
+        if isinstance(target, classmethod | staticmethod):
+            target = target.__func__
+        elif hasattr(target, "enqueue"):  # a task of Django's, which is frozen
+            target = getattr(target, "func", target)
         try:
             setattr(target, DECLARED, {**declared_on(target), **defaults})
         except (AttributeError, TypeError):

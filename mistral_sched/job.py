@@ -237,15 +237,17 @@ class FailedAttempt:
     """As a traceback names it, such as "ValueError" or "httpx.ReadTimeout"."""
     traceback: str = field(repr=False)
     """If nothing was raised, as after a crash, the reason."""
+    started_at: datetime | None = None
+    """None if the job did not start, or nobody saw it start."""
 
 
 def errors_in(text: str | None) -> list[FailedAttempt]:
     """From the column `errors`. If that is corrupt, the rest of the job is still worth seeing."""
     try:
         return [
-            FailedAttempt(**entry | {"failed_at": datetime.fromtimestamp(at, timezone.utc)})
+            FailedAttempt(**entry | {k: datetime.fromtimestamp(entry[k], timezone.utc) for k in at})
             for entry in json.loads(text or "[]")
-            for at in [entry["failed_at"]]
+            for at in [{"failed_at", "started_at"}.intersection(entry)]
         ]
     except (ValueError, TypeError, LookupError, ArithmeticError, OSError, RecursionError):
         return []

@@ -23,7 +23,7 @@ from mistral_sched.records import FAILED, NOT_FAILED, Finished, Job, Schedule, S
 from mistral_sched.rules.schedules import last_run
 from mistral_sched.rules.workflows import awaited_by
 from mistral_sched.stores import schedules
-from mistral_sched.stores.base import Store
+from mistral_sched.stores.base import Store, Transaction
 from mistral_sched.stores.queries import Filter
 from mistral_sched.typed import shown_result
 
@@ -37,8 +37,9 @@ _LAST_DATETIME = 253402300799.0
 _due_at = functools.lru_cache(1)(datetime.fromtimestamp)  # the jobs of one call often share it
 
 
-def get_job(store: Store, job_id: str) -> StoredJob | None:
-    return next((stored_job(job) for job in store.get([job_id], whole=True) if not job.tick), None)
+def get_job(store: Store, job_id: str, tx: Transaction = None) -> StoredJob | None:
+    found = store.get([job_id], tx, whole=True)
+    return next((stored_job(job) for job in found if not job.tick), None)
 
 
 def scheduled_job(job: Job) -> StoredJob:

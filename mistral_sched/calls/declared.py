@@ -17,6 +17,7 @@ from typing import Any
 
 from mistral_sched import importing
 from mistral_sched.calls.loading import Loader, NoSuchModule, Unloadable, import_modules
+from mistral_sched.calls.naming import as_function
 from mistral_sched.errors import ConfigError
 from mistral_sched.job import SchedulerJob, declared_on
 from mistral_sched.typed.signatures import RESULT, signature_of
@@ -59,7 +60,7 @@ class DefaultsFinder:
             is_mock = type(target).__module__ == "unittest.mock"
             if has_factory:
                 target = getattr(class_made_by(target), str(job.func_name), None)
-            declared = declared_on(target)
+            declared = declared_on(as_function(target))
         except Exception:  # a lazy module or a proxy may raise anything. An engine will report it.
             return {}
         if len(self._found) < _MAX_REMEMBERED and not is_mock:

@@ -12,7 +12,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from mistral_sched.calls.application import is_own_module, is_own_program
-from mistral_sched.calls.naming import declared_path, search_paths
+from mistral_sched.calls.naming import as_function, declared_path, search_paths
 from mistral_sched.calls.programs import (
     MAIN_NAMES,
     MAIN_PREFIXES,
@@ -80,7 +80,7 @@ class Loader:
         for depth, attribute in enumerate(attributes, 1):
             holder = target
             try:
-                target = getattr(holder, attribute)
+                target = as_function(getattr(holder, attribute))
                 # An allowed module's imports, as in `app.os.system`, are not allowed with it.
                 if self._allows(target, attribute) or _is_standard_export(holder, attribute):
                     continue

@@ -5,21 +5,30 @@ An inherited classmethod, a method of a module's object and a partial are such c
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator
 from types import BuiltinMethodType, MethodType, ModuleType
+from typing import Any
 
 from mistral_sched.calls.programs import MAIN_NAMES, is_bound_once, main_module
 
 
+@functools.singledispatch
+def as_function(target: object) -> Any:
+    """What to call for a name. An integration registers what its decorator puts under one."""
+    return target
+
+
 def declared_path(target: object) -> str | None:
     """The path that `target` gives for itself, if that leads back to it."""
+    target = as_function(target)
     module = getattr(target, "__module__", None) or ""
     name = getattr(target, "__qualname__", "")
     found: object = sys.modules.get(module)
     for attribute in name.split("."):
         found = getattr(found, attribute, None)
-    if found is None or found != target:
+    if found is None or as_function(found) != target:
         return None
     return f"__main__.{name}" if module == "__mp_main__" else f"{module}.{name}"
 

@@ -34,13 +34,13 @@ GROUPS = (
 )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, target: type[Target] = Target) -> int:
     """Run one command, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            _run(argv)
+            _run(argv, target)
         finally:
             sys.stdout.flush()  # while a closed pipe can still be caught
     except BrokenPipeError:
@@ -60,9 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def build_parser(groups: Sequence[str] = GROUPS) -> Parser:
+def build_parser(groups: Sequence[str] = GROUPS, program: str = Target.program) -> Parser:
     parser = Parser(
-        prog="mistral-sched", description="A durable job scheduler.", parents=[target_options()]
+        prog=program, description="A durable job scheduler.", parents=[target_options()]
     )
     parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
     commands = Commands(parser)
@@ -71,13 +71,13 @@ def build_parser(groups: Sequence[str] = GROUPS) -> Parser:
     return parser
 
 
-def _run(argv: Sequence[str] | None) -> None:
+def _run(argv: Sequence[str] | None, target: type[Target]) -> None:
     argv = sys.argv[1:] if argv is None else argv
     # A command whose module is known needs no other's imports. Every pod waits for these.
     group = "engine" if argv and argv[0] in ("worker", "pod") else next(iter(argv), "")
-    args = build_parser([group] if group in GROUPS else GROUPS).parse_args(argv)
+    args = build_parser([group] if group in GROUPS else GROUPS, target.program).parse_args(argv)
     # In a pass of their own, or a subcommand would forget the options given before it.
     named, _ = target_options().parse_known_args(argv)
     # Last on the path, so that a stray file cannot stand in for a library.
     sys.path.append(os.getcwd())
-    args.run(args, Target(named.config_file, named.connection))
+    args.run(args, target(named.config_file, named.connection))

@@ -6,6 +6,7 @@ import dataclasses
 import sys
 import time
 from argparse import Namespace
+from typing import Any
 
 from mistral_sched.cli.output import CommandError, complain, escape, print_fields, print_json
 from mistral_sched.cli.parsing import Commands, add_json
@@ -46,7 +47,7 @@ def register(commands: Commands) -> None:
 
 def upgrade(args: Namespace, target: Target) -> None:
     """Create or upgrade the tables, and print the schema's revision."""
-    migrations = _migrations(target.url(create=True), target.settings)
+    migrations = _migrations(target.connection(create=True), target.settings)
     if args.sql:
         since = args.since or _stored_revision(target) or _NO_TABLES
         statements = migrations.upgrade_sql(None if since == _NO_TABLES else since)
@@ -59,13 +60,13 @@ def upgrade(args: Namespace, target: Target) -> None:
         print(escape(migrations.upgrade()))
 
 
-def _migrations(url: str, settings: Settings) -> Migrations:
+def _migrations(url: Any, settings: Settings) -> Migrations:
     return store_class(url, settings).migrations(url, settings)
 
 
 def _stored_revision(target: Target) -> str | None:
     try:
-        return _migrations(target.url(), target.settings).current()
+        return _migrations(target.connection(), target.settings).current()
     except (ConfigError, StoreUnavailable) as error:
         complain(f"warning: assuming that there are no tables, unless --from says more: {error}")
         return None
@@ -73,12 +74,12 @@ def _stored_revision(target: Target) -> str | None:
 
 def downgrade(args: Namespace, target: Target) -> None:
     """Go back to an earlier schema, unless jobs would lose something, and print its revision."""
-    print(escape(_migrations(target.url(), target.settings).downgrade(args.to)))
+    print(escape(_migrations(target.connection(), target.settings).downgrade(args.to)))
 
 
 def current(args: Namespace, target: Target) -> None:
     """Print the schema's revision."""
-    revision = _migrations(target.url(), target.settings).current()
+    revision = _migrations(target.connection(), target.settings).current()
     if revision is None:
         raise CommandError("the store has no scheduler tables; run `mistral-sched db upgrade`")
     if args.json:
@@ -91,7 +92,7 @@ def copy(args: Namespace, target: Target) -> None:
     """Copy a stopped cluster's jobs and schedules to another store. It is safe to repeat."""
     target.override(scheduler_type="default")  # either scheduler's jobs go in as ordinary ones
     settings = _settings_of_copy(args, target.settings)
-    if (args.to, settings.schema) == (target.url(), target.settings.schema):
+    if (args.to, settings.schema) == (target.connection(), target.settings.schema):
         raise CommandError("--to names the store that is being copied; give another")
     source, shown_at = target.store(), 0.0
     source.nodes()  # if it is unusable, create nothing

@@ -29,6 +29,8 @@ from mistral_sched.stores.base import Store
 class Target:
     """The command line wins over the environment, and that over the files."""
 
+    program = "mistral-sched"
+
     def __init__(self, config_files: Sequence[str | Path], connection: str | None) -> None:
         self._config_files = config_files
         self._queues: list[str] | None = None
@@ -44,8 +46,14 @@ class Target:
 
     @cached_property
     def settings(self) -> Settings:
-        settings = load_settings(self._conf, **self._overrides)
+        settings = self._load(**self._overrides)
         return settings.serving(",".join(self._queues)) if self._queues else settings
+
+    def _load(self, **overrides: Any) -> Settings:
+        return load_settings(self._conf, **overrides)
+
+    def connection(self, *, create: bool = False) -> str | sa.Engine:
+        return self.url(create=create)
 
     def url(self, *, create: bool = False) -> str:
         """Opening a SQLite file creates it, so only with `create` may it be missing."""
@@ -80,7 +88,7 @@ class Target:
         return scheduler_from_settings(url, self.store_settings, listeners=listeners)
 
     def store(self) -> Store:
-        return open_store(self.url(), self.store_settings)
+        return open_store(self.connection(), self.store_settings)
 
     def inspector(self) -> Inspector:
         return Inspector(self.store(), self.store_settings)

@@ -40,6 +40,8 @@ class Settings(options.OptionValues):
     """What `[oslo_messaging_rabbit]` says of TLS, as names and values."""
     processes: int | None = None
     """Stands in for the default of `in_memory_workers`, where that would leave cores idle."""
+    upgrade_command: str = "`mistral-sched db upgrade` with the same --config-file or --connection"
+    """For error messages."""
 
     @property
     def routes(self) -> dict[str, str]:

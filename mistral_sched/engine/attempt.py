@@ -42,7 +42,7 @@ _MAX_EARLY = 1.0
 _LINGERING_RECHECK = 1.0
 _OWN_HEADERS = "mistral_sched."
 _LEFT_OPEN = (
-    "scheduled or changed jobs in a transaction that it left open, which is now rolled back; "
+    "wrote in a transaction that it left open, which is now rolled back; "
     "commit the session before the job returns"
 )
 

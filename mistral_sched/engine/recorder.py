@@ -190,8 +190,11 @@ class Recorder(Loop):
         if attempt.timed_out and job.id in lingering_here():
             changes["lingers_on"] = job.owner
         if failure and outcomes.is_new_error(job, outcome) and not job.tick:
-            kind, node = class_name(type(attempt.cause())), settings.node_name
-            changes["errors"] = outcomes.errors_with(job, failure.error, kind, now.in_store, node)
+            kind, began = class_name(type(attempt.cause())), attempt.started_at
+            ran_for = now.monotonic - began if failure.started and began is not None else None
+            changes["errors"] = outcomes.errors_with(
+                job, failure.error, kind, now.in_store, settings.node_name, ran_for
+            )
         if failure and outcome.is_final and (context := self._redacted(attempt, failure)):
             changes["context"] = context
         edit = Edit(job, changes)

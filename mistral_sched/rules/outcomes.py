@@ -125,10 +125,13 @@ def is_new_error(job: Job, outcome: Outcome) -> bool:
     return not (outcome.failure.unloadable and job.failed_at is not None)
 
 
-def errors_with(job: Job, error: str, exception_class: str, now: float, node: str) -> str:
+def errors_with(
+    job: Job, error: str, exception_class: str, now: float, node: str, ran_for: float | None = None
+) -> str:
     """The job's `errors`, with one more. The job must have been read whole."""
     entry = {"attempt": job.attempt, "failed_at": now, "node": node}
     entry |= {"exception_class": exception_class[:255], "traceback": error}
+    entry |= {} if ran_for is None else {"started_at": now - ran_for}
     length = len(error)
     while len(text := json.dumps([entry])) > _MAX_ERROR_BYTES and length > 100:
         length = length * 3 // 4  # an escaped character takes up to 12 bytes

@@ -81,15 +81,20 @@ class ManualScheduler(Scheduler):
         if connection is None:
             self._directory = tempfile.TemporaryDirectory(prefix="mistral_sched-")
             connection = f"sqlite:///{self._directory.name}/jobs.db"
-        self._clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
-        store = open_store(connection, settings, self._clock)
+        clock = ManualClock(float(int(time.time())) if now is None else now.timestamp())
+        store = open_store(connection, settings, clock)
         super().__init__(store, settings, session_provider, context, tuple(listeners))
-        self._manual = Engine(self, settings=settings.serving(DEFAULT_QUEUE), node_id=_OWNER)
+        self._reset()
+
+    def _reset(self) -> None:
+        """Forget all that is not in the store."""
+        self._clock = self.store.clock.local
+        self._manual = Engine(self, settings=self.settings.serving(DEFAULT_QUEUE), node_id=_OWNER)
         self._queues = {DEFAULT_QUEUE}
 
     @property
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._clock.now, timezone.utc)
+        return datetime.fromtimestamp(self._clock.time(), timezone.utc)
 
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock on, and run nothing. In a job, it may time out or save progress."""
@@ -124,11 +129,11 @@ class ManualScheduler(Scheduler):
 
     def _next_due(self) -> Timer | None:
         queues = sorted(self._queues - {paused.name for paused in self.store.read(PausedQueue)})
-        while self._manual.expirer.expire_some(self._clock.now)[1]:
+        while self._manual.expirer.expire_some(self._clock.time())[1]:
             pass
         self._manual.releaser.release_due(queues)
         due: list[Timer] = []
-        searches = (Urgent(), Unowned(0, self._clock.now, skip_low=True), Low())
+        searches = (Urgent(), Unowned(0, self._clock.time(), skip_low=True), Low())
         for queue in queues:
             found = (self.store.take(_OWNER, queue, which, _TIES) for which in searches)
             due += next(filter(None, found), [])

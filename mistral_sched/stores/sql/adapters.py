@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -70,6 +71,16 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def on_commit(self, callback: Callback) -> None: ...
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """Makes several statements all or nothing, if the connection would commit each."""
+        return contextlib.nullcontext()
+
+
+@functools.singledispatch
+def adapter_for(session: Any, dialect: Dialect, commits: CommitWatcher) -> Adapter:
+    """An integration registers the classes of its library's connections here."""
+    return SqlAlchemyAdapter(session, dialect, commits)
 
 
 class SqlAlchemyAdapter(Adapter):

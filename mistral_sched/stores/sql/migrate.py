@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 
 class SqlMigrations(Migrations):
+    database_class: type[Database] = Database
+
     def __init__(
         self, url: str | sa.Engine, settings: Settings, database: str | None = None
     ) -> None:
@@ -53,7 +55,8 @@ class SqlMigrations(Migrations):
         return self._connected(run)
 
     def _connected(self, work: Callable[[Connection, str], T]) -> T:
-        db = Database(self._connection, self.settings.store_timeout, schema=self.settings.schema)
+        settings = self.settings
+        db = self.database_class(self._connection, settings.store_timeout, schema=settings.schema)
 
         def run(connection: Connection) -> T:
             if self._database is not None:
@@ -88,10 +91,7 @@ def upgrade_or_refuse(
     connection: Connection, dialect: Dialect, settings: Settings, problem: str
 ) -> None:
     if not dialect.embedded:
-        raise SchemaError(
-            f"{dialect.location} {problem}; run `mistral-sched db upgrade` with the same "
-            "--config-file or --connection"
-        )
+        raise SchemaError(f"{dialect.location} {problem}; run {settings.upgrade_command}")
     _env().upgrade(connection.sqlalchemy, dialect.location, settings, REVISION)
 
 

@@ -195,14 +195,20 @@ class Connection:
         if self.in_transaction:
             yield
             return
-        self._dialect.begin(self)
+        self.begin()
         self.in_transaction, end = True, "COMMIT"
         try:
             yield
         except Rollback:
             end = "ROLLBACK"
         self.in_transaction = False
-        self.execute(end)
+        self.end(end)
+
+    def begin(self) -> None:
+        self._dialect.begin(self)
+
+    def end(self, how: str) -> None:
+        self.execute(how)
 
     def readable(self, timeout: float) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))

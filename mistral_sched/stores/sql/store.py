@@ -48,13 +48,15 @@ class SqlStore(Store):
     joins_transactions = True
     takes_schema = True  # though every dialect but PostgreSQL refuses it
     max_edits = 1_000_000
+    database_class: type[Database] = Database
 
     def __init__(
         self, connection: str | sa.Engine, settings: Settings, clock: Clock | None = None
     ) -> None:
         connection = engines.synchronous(connection)
         self._settings = settings
-        self._db = db = Database(connection, settings.store_timeout, clock, schema=settings.schema)
+        db = self.database_class(connection, settings.store_timeout, clock, schema=settings.schema)
+        self._db = db
         self._dialect = dialect = db.dialect
         self.clock = db.clock
         self.notifier = dialect.notifier(db.for_caller)
@@ -350,11 +352,11 @@ class SqlStore(Store):
         self._transactions.adapt(tx).on_commit(callback)
 
     def is_conflict(self, error: BaseException) -> bool:
-        causes = (error, getattr(error, "inner_exception", None))  # oslo.db wraps SQLAlchemy's
-        return any(
-            isinstance(cause, sa.exc.DBAPIError) and self._dialect.is_conflict(cause.orig or cause)
-            for cause in causes
-        )
+        error = getattr(error, "inner_exception", None) or error  # oslo.db wraps SQLAlchemy's
+        cause = getattr(error, "orig", None) or error.__cause__  # and Django the driver's
+        from_driver = self._dialect.engine.dialect.loaded_dbapi.Error
+        is_databases = isinstance(error, sa.exc.DBAPIError) or isinstance(cause, from_driver)
+        return is_databases and self._dialect.is_conflict(cause or error)
 
     def check(self, *, writable: bool = False) -> Diagnosis:
         dialect = self._dialect

@@ -15,7 +15,7 @@ from mistral_sched.errors import ConfigError
 from mistral_sched.records import Edit, Job
 from mistral_sched.stores import uncommitted
 from mistral_sched.stores.base import Transaction
-from mistral_sched.stores.sql.adapters import Adapter, CommitWatcher, SqlAlchemyAdapter
+from mistral_sched.stores.sql.adapters import Adapter, CommitWatcher, adapter_for
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.pool import Connection, Params, Rewrite, Rows
 from mistral_sched.stores.sql.schema import jobs
@@ -45,7 +45,7 @@ class Joined(NamedTuple):
         return self.adapter.send(sql, rows)
 
     def transaction(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return self.adapter.together()
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Transactions:
 
     def adapt(self, tx: Transaction) -> Adapter:
         dialect = self._db.dialect
-        adapter = tx if isinstance(tx, Adapter) else SqlAlchemyAdapter(tx, dialect, self.commits)
+        adapter = tx if isinstance(tx, Adapter) else adapter_for(tx, dialect, self.commits)
         if (backend := adapter.url.get_backend_name()) not in dialect.names:
             raise self._elsewhere(backend)
         return adapter

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -53,7 +54,7 @@ _NAME = "value VARCHAR(255) CHARACTER SET utf8mb4 COLLATE utf8mb4_bin PATH '$'"
 
 class MySQL(Dialect):
     names = ("mysql", "mariadb")
-    drivers = {"pymysql": "pymysql"}  # noqa: RUF012
+    drivers = {"pymysql": "pymysql", "mysqldb": "MySQLdb"}  # noqa: RUF012
     async_drivers = ("aiomysql", "asyncmy")
     priority_index = "scheduled_jobs_limit"
     blocked_index = "scheduled_jobs_key"  # every index ends with the id
@@ -67,22 +68,24 @@ class MySQL(Dialect):
         self.session_locks = functools.partial(server.NamedLocks, self)
 
     def connect_args(self, driver: str) -> dict[str, Any]:
+        if driver == "mysqldb":  # its read timeout could not be lifted again
+            return {"connect_timeout": math.ceil(self.timeout)}
         # The read timeout bounds the handshake, which the watchdog cannot see yet.
         return {"connect_timeout": self.timeout, "read_timeout": self.timeout}
 
     def fileno(self, raw: Any) -> int:
-        return int(raw._sock.fileno())  # PyMySQL has no public way
+        return int(getattr(raw, "_sock", raw).fileno())  # PyMySQL has no public way
 
     def set_up(self, conn: Connection) -> None:
         raw = conn.raw
         raw._read_timeout = None  # the watchdog takes over
         raw.use_unicode = True
-        if raw.charset != "utf8mb4":  # oslo.db asks for the three-byte utf8
+        if raw.character_set_name() != "utf8mb4":  # oslo.db asks for the three-byte utf8
             with conn.bounded():
                 raw.set_character_set("utf8mb4")
         variables = server.read_variables(conn)
         server.check_version(variables["version"], self.location)
-        if not raw.db and conn.execute("SELECT DATABASE()").scalar() is None:
+        if not getattr(raw, "db", None) and conn.execute("SELECT DATABASE()").scalar() is None:
             raise ConfigError(f"{self.location} names no database; add one, as in {_EXAMPLE}")
         conn.execute(server.session_settings(variables, self.timeout))
         if variables["completion_type"] != "NO_CHAIN":
@@ -140,10 +143,8 @@ class MySQL(Dialect):
             server.wait_for_commit(conn, on_own(server.last_commit), self.timeout)
 
     def in_callers_transaction(self, latest: bool, statement: Query) -> sa.Executable:
-        statement = self.cached(_with_ids_expanded, statement)
-        if latest and isinstance(statement, sa.Select):  # only a locking read passes the snapshot
-            statement = statement.with_for_update()
-        return _PastSnapshot(statement) if latest and self._checks_snapshots else statement
+        checks_snapshots = latest and self._checks_snapshots
+        return cast(sa.Executable, self.cached(_for_caller, statement, latest, checks_snapshots))
 
     def server_time(self) -> Expression:
         return self.epoch(sa.literal_column("UTC_TIMESTAMP(6)"))
@@ -309,13 +310,14 @@ class MySQL(Dialect):
         return _DeleteByKey(table).where(self.in_ids(table), other.is_not_distinct_from(other))
 
 
-def _with_ids_expanded(_: Dialect, statement: Query) -> Query:
-    """PyMySQL writes out a list, but aiomysql refuses one."""
-
+def _for_caller(_: Dialect, statement: Query, latest: bool, checks_snapshots: bool) -> Query:
     def expand(parameter: sa.BindParameter[Any]) -> None:
-        parameter.expanding |= parameter.key == "ids"
+        parameter.expanding |= parameter.key == "ids"  # aiomysql refuses a list
 
-    return visitors.cloned_traverse(statement, {}, {"bindparam": expand})
+    statement = visitors.cloned_traverse(statement, {}, {"bindparam": expand})
+    if latest and isinstance(statement, sa.Select):  # only a locking read passes the snapshot
+        statement = statement.with_for_update()
+    return _PastSnapshot(statement) if checks_snapshots else statement
 
 
 def _as_expression(value: Any) -> Expression:

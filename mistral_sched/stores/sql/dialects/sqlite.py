@@ -170,7 +170,7 @@ class SQLite(Dialect):
         self, conn: AnyConnection, schemas: Mapping[str, str]
     ) -> Mapping[Hashable, str | None]:
         files = conn.tuples(sa.text("PRAGMA database_list"))
-        return {os.path.realpath(path): alias for _, alias, path in files if path}
+        return {os.path.realpath(path) if path else alias: alias for _, alias, path in files}
 
     def schema_of(self, conn: Connection, table: sa.Table) -> str:
         return "main"
