@@ -1,0 +1,110 @@
+"""The store's own connections to one of `DATABASES`."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+import sqlalchemy as sa
+from django.db import Error, connections
+
+from mistral_sched.errors import ConfigError
+from mistral_sched.stores.sql.database import Database
+from mistral_sched.stores.sql.migrate import SqlMigrations
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Pool
+
+T = TypeVar("T")
+
+
+def url_of(connection: Any) -> sa.URL:
+    """It names the driver and the database, and has no password."""
+    given = connection.settings_dict
+    name = os.fspath(given["NAME"] or "")
+    if connection.vendor == "sqlite":
+        path, _, query = name.partition("?") if name.startswith("file:") else (name, "", "")
+        uri = dict(parse_qsl(query), uri="true") if name.startswith("file:") else {}
+        return sa.URL.create("sqlite", database=path, query=uri)
+    scheme = f"{connection.vendor}+{connection.Database.__name__.lower()}"
+    return sa.URL.create(scheme, given["USER"] or None, host=given["HOST"] or None, database=name)
+
+
+def engine_for(alias: str) -> str | sa.Engine:
+    connection = connections[alias]
+    if connection.vendor == "sqlite":
+        return url_of(connection).render_as_string()
+    if connection.vendor not in ("postgresql", "mysql"):
+        raise ConfigError(f"the database {alias} is not PostgreSQL, MySQL, MariaDB or SQLite")
+    creator = functools.partial(_connect, alias)
+    return sa.create_engine(url_of(connection), creator=creator, poolclass=sa.NullPool)
+
+
+def _connect(alias: str) -> Any:
+    """Have Django connect, with its `OPTIONS` and signals, and take the driver's connection."""
+    usual = connections[alias]
+    options = {k: v for k, v in usual.settings_dict["OPTIONS"].items() if k != "pool"}
+    # Receivers of `connection_created` look the new connection up by its alias.
+    ours = connections[alias] = type(usual)(usual.settings_dict | {"OPTIONS": options}, alias)
+    try:
+        ours.connect()
+    except Error as error:
+        raise error.__cause__ or error from None
+    finally:
+        connections[alias] = usual
+    raw, ours.connection = ours.connection, None
+    if hasattr(raw, "server_cursor_factory"):  # psycopg 3, where Django binds on the client
+        raw.cursor_factory = ours.Database.Cursor
+    return raw
+
+
+class _Borrowed(Connection):
+    """Django's connection, which is left in the state that it was found in."""
+
+    def __init__(self, dialect: Any, connection: Any) -> None:
+        super().__init__(dialect)
+        connection.validate_no_broken_transaction()
+        if connection.connection is None or not connection.allow_thread_sharing:
+            connection.cursor().close()  # a test that may not use the database is refused here
+        self.raw, self._is_nested = connection.connection, not connection.autocommit
+        pool = sa.StaticPool(lambda: self.raw, reset_on_return=None)
+        self._connection = sa.Connection(dialect.engine, pool.connect())
+
+    def begin(self) -> None:
+        self.execute("SAVEPOINT mistral_sched" if self._is_nested else "BEGIN")
+
+    def end(self, how: str) -> None:
+        if self._is_nested and how == "ROLLBACK":
+            self.execute("ROLLBACK TO SAVEPOINT mistral_sched")
+        self.execute("RELEASE SAVEPOINT mistral_sched" if self._is_nested else how)
+
+
+class BorrowedDatabase(Database):
+    """Works on Django's connection: for a test's transaction, or a database in memory."""
+
+    def __init__(self, alias: Any, *args: Any, **options: Any) -> None:
+        connection = connections[alias]
+        url = url_of(connection) if connection.vendor != "sqlite" else f"sqlite:///{alias}"
+        super().__init__(str(url), *args, **options)  # which is never opened
+        self._alias, self._knows_server = alias, False
+
+    def _run(self, pool: Pool, work: Callable[[Connection], T], *, bare: bool = False) -> T:
+        conn = _Borrowed(self.dialect, connections[self._alias])
+        try:
+            if not self._knows_server:
+                self.dialect.engine.dialect.initialize(conn.sqlalchemy)
+                self._knows_server = True
+            if check := self.before_first_use:
+                check(conn)
+                self.before_first_use = None
+            return work(conn)
+        except DRIVER_ERRORS as error:
+            raise self.dialect.translate(error, conn) from None
+        finally:
+            if conn.in_transaction:
+                conn.end("ROLLBACK")
+
+
+class BorrowedMigrations(SqlMigrations):
+    database_class = BorrowedDatabase

@@ -1,0 +1,1 @@
+"""Django finds `manage.py sched` here."""

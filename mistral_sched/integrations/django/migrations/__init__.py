@@ -1,0 +1,1 @@
+"""Django finds the migration that creates the tables here."""
