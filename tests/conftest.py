@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
+import trustme
 from hypothesis import settings
 
 from mistral_sched.config.settings import load_settings
@@ -210,3 +211,27 @@ def own_server(store_name, new_server):
     """A running server that this test alone uses, and so may stop, kill and restart."""
     with started(new_server(store_name)) as server:
         yield server
+
+
+@pytest.fixture
+def tls(store_name, new_server):
+    """A server with a certificate. Gives its URL, its CA's file, and another CA's."""
+    with tempfile.TemporaryDirectory() as name:
+        ca, other, cert, key = (f"{name}/{each}.pem" for each in ("ca", "other", "cert", "key"))
+        authority = trustme.CA()
+        issued = authority.issue_cert("127.0.0.1", common_name="127.0.0.1")  # libpq 14 reads that
+        authority.cert_pem.write_to_path(ca)
+        trustme.CA().cert_pem.write_to_path(other)
+        issued.cert_chain_pems[0].write_to_path(cert)
+        issued.private_key_pem.write_to_path(key)
+        Path(key).chmod(0o600)
+        Path(name).chmod(0o755)
+        if Path(key).stat().st_uid == 0:  # the server then runs as nobody
+            shutil.chown(key, "nobody")
+        server = new_server(store_name)
+        if store_name == "postgresql":
+            server.settings |= {"ssl": "on", "ssl_cert_file": cert, "ssl_key_file": key}
+        else:
+            server.settings |= {"ssl_cert": cert, "ssl_key": key}
+        with started(server), server.database() as url:
+            yield _upgraded(url).partition("?")[0], ca, other

@@ -34,9 +34,9 @@ class OrderTests(TestCase):
 
     def test_a_charge_outlasts_an_outage_at_the_bank(self):
         self.order()
-        with mock.patch("shop.tasks.call_the_bank", side_effect=ConnectionError):
-            with self.assertLogs("mistral_sched", "WARNING"):
-                run_due()
+        outage = mock.patch("shop.tasks.call_the_bank", side_effect=ConnectionError)
+        with outage, self.assertLogs("mistral_sched", "WARNING"):
+            run_due()
         assert not Payment.objects.exists()
         advance(60)
         run_due()

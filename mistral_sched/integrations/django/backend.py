@@ -19,6 +19,7 @@ from asgiref.sync import sync_to_async
 from django.apps import apps
 from django.conf import settings
 from django.core import checks
+from django.db import connections
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
@@ -29,7 +30,7 @@ from mistral_sched.calls.naming import as_function
 from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, seconds
 from mistral_sched.engine import current
 from mistral_sched.errors import InvalidJob
-from mistral_sched.integrations.django import connections, site
+from mistral_sched.integrations.django import site
 from mistral_sched.job import DECLARED, FailedAttempt, SchedulerJob, StoredJob, declared_on
 from mistral_sched.listeners import Listener
 from mistral_sched.records import time_in
@@ -40,9 +41,9 @@ _IS_BACKPORT = "django_tasks" in settings.INSTALLED_APPS or not importlib.util.f
 _PACKAGE = "django_tasks" if _IS_BACKPORT else "django.tasks"
 if not importlib.util.find_spec(_PACKAGE):
     raise ImportError("before Django 6, tasks need their backport; install django-tasks")
-api, backends, errors, signals = (
+api, backends, errors, signals, _ = (  # importing `checks` registers them
     importlib.import_module(f"{_PACKAGE}.{name}")
-    for name in ("base", "backends.base", "exceptions", "signals")
+    for name in ("base", "backends.base", "exceptions", "signals", "checks")
 )
 normalize = import_string(
     f"{'django_tasks.utils' if _IS_BACKPORT else 'django.utils.json'}.normalize_json"
@@ -282,10 +283,12 @@ class FailureSignal(Listener):
     """Only the engine knows that a failure is the last, and of timeouts and crashes."""
 
     def failed(self, job: StoredJob, exception: BaseException) -> None:
-        with contextlib.suppress(Unloadable), connections.for_job():
+        with contextlib.suppress(Unloadable):
             result, traceback = _of_job(job), exception.__traceback__
             try:
                 raise exception  # receivers log `sys.exc_info()`
             except BaseException:
                 exception.__traceback__ = traceback
                 signals.task_finished.send_robust(Backend, task_result=result)
+        if not site.is_testing():
+            connections.close_all()  # those of the engine's thread, if a receiver has opened any

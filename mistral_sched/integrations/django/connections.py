@@ -146,13 +146,12 @@ class _Lanes(ForkAware):
 
 
 _lanes = _Lanes()
-for_job = _lanes.for_job
 note_connection = _lanes.note
 
 
 class ConnectionKeeper(Listener):
     def around(self, attempt: Attempt) -> _Lane:
-        return for_job()
+        return _lanes.for_job()
 
     def for_child(self) -> Listener:
         return self

@@ -2,14 +2,10 @@
 
 import asyncio
 import functools
-import shutil
 import ssl
-import tempfile
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
-import trustme
 from oslo_db.sqlalchemy import engines as oslo_engines
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -25,7 +21,6 @@ from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import store_class
 from mistral_sched.stores.sql import engines
 from tests.support.engines import PATIENCE
-from tests.support.servers import started
 
 on_postgresql = pytest.mark.stores("postgresql")
 IN_TENANT = "-c search_path=tenant"
@@ -175,31 +170,6 @@ def test_a_schema_translate_map_moves_no_job(url, in_tenant):
     engine = async_engine(url, "asyncpg", execution_options=options)
     schedule_in_a_session_and_without(engine, engine)
     assert in_tenant() == 0
-
-
-@pytest.fixture
-def tls(store_name, new_server):
-    """A server with a certificate. Gives its URL, its CA's file, and another CA's."""
-    with tempfile.TemporaryDirectory() as name:
-        ca, other, cert, key = (f"{name}/{each}.pem" for each in ("ca", "other", "cert", "key"))
-        authority = trustme.CA()
-        issued = authority.issue_cert("127.0.0.1", common_name="127.0.0.1")  # libpq 14 reads that
-        authority.cert_pem.write_to_path(ca)
-        trustme.CA().cert_pem.write_to_path(other)
-        issued.cert_chain_pems[0].write_to_path(cert)
-        issued.private_key_pem.write_to_path(key)
-        Path(key).chmod(0o600)
-        Path(name).chmod(0o755)
-        if Path(key).stat().st_uid == 0:  # the server then runs as nobody
-            shutil.chown(key, "nobody")
-        server = new_server(store_name)
-        if store_name == "postgresql":
-            server.settings |= {"ssl": "on", "ssl_cert_file": cert, "ssl_key_file": key}
-        else:
-            server.settings |= {"ssl_cert": cert, "ssl_key": key}
-        with started(server), server.database() as url:
-            store_class(url).migrations(url, load_settings()).upgrade()
-            yield url.partition("?")[0], ca, other
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The site of `benchmarks.django`. BENCHMARK_BACKEND names its backend."""

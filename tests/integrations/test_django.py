@@ -1,0 +1,290 @@
+"""Django's settings are global, so each site here runs in processes of its own."""
+
+import importlib.util
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+import sqlalchemy as sa
+
+from tests.support.engines import PATIENCE
+from tests.support.shell import read_until
+from tests.support.waiting import wait_until
+
+SHOP = Path(__file__).parents[2] / "examples/shop"
+LAB = Path(__file__).with_name("django_site")
+
+
+class Site:
+    """A copy of the example shop. `lab` adds the app that these tests have for themselves."""
+
+    def __init__(self, directory, url):
+        self.directory = shutil.copytree(SHOP, directory / "site")
+        self.env = os.environ | {"SHOP_DATABASE": url, "PYTHONPATH": str(self.directory)}
+        self.processes = []
+
+    def lab(self, settings=""):
+        shutil.copytree(LAB, self.directory, dirs_exist_ok=True)
+        self.env |= {"DJANGO_SETTINGS_MODULE": "settings", "LAB_SETTINGS": settings}
+        return self
+
+    def spawn(self, *args, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, **options}
+        command = [sys.executable, *args]
+        process = subprocess.Popen(command, cwd=self.directory, env=self.env, text=True, **options)
+        self.processes.append(process)
+        return process
+
+    def run(self, *args, status=0):
+        process = self.spawn(*args)
+        output, _ = process.communicate()
+        assert process.returncode == status, output
+        return output
+
+    def manage(self, *args, status=0):
+        return self.run("manage.py", *args, status=status)
+
+    def shell(self, code):
+        return self.manage("shell", "-v0", "-c", code).strip()
+
+    def engine(self, *args):
+        process = self.spawn("manage.py", "sched", "engine", *args)
+        read_until(process.stdout, "Engine ready")
+        return process
+
+    def live(self, *args):
+        assert " passed" in self.run(
+            "-m",
+            "pytest",
+            "-vv",
+            "--tb=short",
+            "--show-capture=no",
+            "-c",
+            os.devnull,
+            "--rootdir=.",
+            "live.py",
+            *args,
+        )
+
+
+@pytest.fixture
+def site(empty_url, tmp_path):
+    yield (site := Site(tmp_path, empty_url))
+    for process in site.processes:
+        with process:
+            process.kill()
+
+
+def tables(url):
+    engine = sa.create_engine(url, poolclass=sa.NullPool)
+    return sa.inspect(engine).get_table_names()
+
+
+@pytest.mark.smoke
+def test_a_sites_own_tests_pass_and_leave_the_development_database_alone(site, empty_url):
+    output = site.lab().manage("test", "--noinput", "shop", "lab")
+    assert "Destroying test database" in output
+    assert tables(empty_url) == []
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite", "postgresql")
+@pytest.mark.parametrize("how", ["in parallel", "with no migrations", "in a file"])
+def test_they_pass_however_the_test_database_is_made(site, store_name, how):
+    test = {
+        "with no migrations": "{'MIGRATE': False}",
+        "in a file": "{'NAME': 'test_' + str(os.getppid())}",
+    }
+    site.lab(f"DATABASES['default']['TEST'] = {test.get(how, {})}")
+    site.manage("test", "--noinput", "--parallel=2", "shop", "lab")
+
+
+@pytest.mark.smoke
+def test_transactions_connections_and_tasks(site):
+    site.lab().live()
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgresql")
+def test_they_work_on_psycopg2(site):
+    site.env["LAB_PSYCOPG2"] = "1"
+    site.lab().live()
+    site.manage("test", "--noinput", "lab")
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgresql")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "DATABASES['default']['OPTIONS'] = {'pool': {'max_size': 20}, 'server_side_binding': True}",
+        "MISTRAL_SCHED = {'schema': 'jobs'}; INSTALLED_APPS += ['django.contrib.postgres']",
+    ],
+)
+def test_they_work_with_other_options(site, settings):
+    site.lab(settings).live("-k", "not closed_when_idle")  # a pool keeps its connections
+    site.manage("test", "--noinput", "lab")
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+@pytest.mark.stores("postgresql")
+def test_the_shop_charges_each_order_once_though_its_engine_is_killed(site, empty_url):
+    site.env["SHOP_SECRET_KEY"] = "a test's"
+    site.manage("migrate")
+    database = sa.create_engine(empty_url, poolclass=sa.NullPool, isolation_level="AUTOCOMMIT")
+
+    def count(rows):
+        with database.connect() as connection:
+            return connection.exec_driver_sql(f"SELECT count(*) FROM {rows}").scalar()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, orders = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}/orders/"
+        arguments = [
+            "-m",
+            "gunicorn",
+            "config.wsgi",
+            "--workers=2",
+            "--preload",
+            f"--bind=fd://{fd}",
+        ]
+        gunicorn = site.spawn(*arguments, pass_fds=[fd])
+    doomed = site.engine()
+    try:
+        with httpx.Client(timeout=PATIENCE, trust_env=False) as client, database.connect() as lock:
+
+            def order(quantity):
+                data = {"email": "buyer@example.org", "quantity": quantity}
+                return client.post(orders, data=data).status_code
+
+            # So the engine is sure to die in the middle of its transactions.
+            lock.exec_driver_sql("BEGIN; LOCK shop_payment")
+            with ThreadPoolExecutor(4) as buyers:
+                assert list(buyers.map(order, [1, 1, 11] * 15)) == [201, 201, 400] * 15
+            wait_until(
+                lambda: count("pg_locks WHERE NOT granted AND relation = 'shop_payment'::regclass"),
+                PATIENCE,
+            )
+            doomed.kill()
+            doomed.wait()
+            lock.exec_driver_sql("COMMIT")
+    finally:
+        gunicorn.terminate()
+    heir = site.engine()
+    wait_until(lambda: count("scheduler_history") == 60, PATIENCE)
+    heir.terminate()
+
+    assert heir.communicate()[0].count("Subject: Your receipt") == 30
+    assert count("shop_order") == count("shop_payment") == 30
+    assert count("(SELECT DISTINCT order_id FROM shop_payment) AS paid") == 30
+    assert count("scheduled_jobs") == count("scheduled_jobs WHERE priority = -10") == 30
+    assert count("scheduler_history WHERE attempt > 1") > 0
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite")
+def test_under_debug_the_engine_reloads_but_not_to_broken_code(site):
+    site.manage("migrate")
+    engine, code = site.engine(), site.directory / "shop/tasks.py"
+    edited = code.read_text().replace("Thank you", "Many thanks")
+
+    def save_until_it_says(text, said):
+        with ThreadPoolExecutor(1) as reader:  # a save before the watcher's first look is missed
+            heard = reader.submit(read_until, engine.stdout, said)
+            wait_until(lambda: heard.done() or not code.write_text(text), PATIENCE)
+            heard.result()
+
+    save_until_it_says("def broken(:", "Keeping the old code")
+    save_until_it_says(edited, "Reloading")
+    read_until(engine.stdout, "Engine ready")
+    site.shell("from shop.tasks import write_to; write_to.enqueue('a@example.org', 'Hello')")
+    read_until(engine.stdout, "Many thanks")
+    engine.send_signal(signal.SIGINT)
+    assert engine.wait() == 0
+
+
+@pytest.mark.stores("postgresql")
+def test_the_command_has_the_sites_settings(site):
+    site.lab("MISTRAL_SCHED = {'node_name': 'till'}")
+    assert "run `manage.py migrate" in site.manage("sched", "engine", status=1)
+    site.manage("migrate", "--run-syncdb")
+    job = site.manage("sched", "submit", "lab.tasks.note", "--arg", "text=hello").strip()
+    assert job in site.manage("sched", "--settings=settings", "jobs", "list")
+    site.engine()
+    wait_until(lambda: site.shell("print(*__import__('lab.models').models.notes())") == "hello")
+    assert "till" in site.manage("sched", "status")
+    assert "DATABASES" in site.manage(
+        "sched", "db", "current", "--connection=sqlite:///x", status=1
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("MISTRAL_SCHED = {'in_memory_worker': 3}", "did you mean in_memory_workers?"),
+        ("MISTRAL_SCHED = {'database': 'jobs'}", "must name one of DATABASES: default"),
+        ("MISTRAL_SCHED = 'default'", "must be a dict"),
+        ("MISTRAL_SCHED = {'queues': ['default']}", "Tasks may go to mail"),
+        ("DATABASES['default']['AUTOCOMMIT'] = False", "has AUTOCOMMIT off"),
+        ("DATABASES['default']['NAME'] = ':memory:'", "is in memory"),
+        ("INSTALLED_APPS.remove('mistral_sched.integrations.django')", "in INSTALLED_APPS"),
+        ("TASKS['default']['OPTIONS'] = {'keep': 'long'}", "keep must be"),
+        ("TASKS['default']['QUEUES'] += ['Bulk Mail']", "Bulk Mail"),
+    ],
+)
+def test_a_check_names_what_is_wrong(site, settings, message):
+    output = site.lab(settings).manage("check", "--fail-level=WARNING", status=1)
+    assert message in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.stores("sqlite")
+def test_nothing_connects_or_starts_at_import(site, empty_url):
+    seen = "threading.active_count(), 'sqlalchemy' in sys.modules"
+    assert site.shell(f"import config.urls, sys, threading; print({seen})") == "1 False"
+    assert not Path(sa.make_url(empty_url).database).exists()
+    site.manage("makemigrations", "--check")
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgresql")
+def test_the_jobs_may_have_a_database_of_their_own(site, empty_url, tmp_path):
+    site.lab(
+        "DATABASES['jobs'] = DATABASES['default']; MISTRAL_SCHED = {'database': 'jobs'}\n"
+        "DATABASES['default'] = {'ENGINE': 'django.db.backends.sqlite3', 'NAME': 'site.db'}"
+    )
+    for alias in ("default", "jobs"):
+        site.manage("migrate", "--run-syncdb", f"--database={alias}")
+    assert "scheduled_jobs" in tables(empty_url)
+    assert "scheduled_jobs" not in tables(f"sqlite:///{site.directory}/site.db")
+    site.engine()
+    code = "from lab.tasks import *; print(scheduler.result(note.enqueue('a').id, 60))"
+    assert site.shell(code) == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.stores("postgresql", "mysql")
+def test_our_own_connections_have_the_sites_tls(store_name, tls, tmp_path):
+    url, right, wrong = tls
+
+    def status(ca, **expected):
+        options = {"sslmode": "verify-full", "sslrootcert": ca}
+        if store_name == "mysql":
+            has_mysqlclient = importlib.util.find_spec("MySQLdb")
+            options = {"ssl": {"ca": ca}} | ({"ssl_mode": "VERIFY_CA"} if has_mysqlclient else {})
+        site = Site(tmp_path / Path(ca).stem, url).lab(
+            f"DATABASES['default']['OPTIONS'] = {options}"
+        )
+        return site.manage("sched", "status", **expected)
+
+    assert "0 scheduled" in status(right)
+    assert "certificate" in status(wrong, status=1)
