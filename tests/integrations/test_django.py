@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -17,8 +18,9 @@ import sqlalchemy as sa
 from tests.support.engines import PATIENCE
 from tests.support.shell import read_until
 from tests.support.waiting import wait_until
+from tests.test_docs import FILE_NAME, ROOT, examples
 
-SHOP = Path(__file__).parents[2] / "examples/shop"
+SHOP = ROOT / "examples/shop"
 LAB = Path(__file__).with_name("django_site")
 
 
@@ -88,10 +90,10 @@ def tables(url):
 
 
 @pytest.mark.smoke
-def test_a_sites_own_tests_pass_and_leave_the_development_database_alone(site, empty_url):
+def test_a_sites_own_tests_pass(site, empty_url):
     output = site.lab().manage("test", "--noinput", "shop", "lab")
     assert "Destroying test database" in output
-    assert tables(empty_url) == []
+    assert tables(empty_url) == []  # the development database
 
 
 @pytest.mark.slow
@@ -215,7 +217,7 @@ def test_the_command_has_the_sites_settings(site):
     site.lab("MISTRAL_SCHED = {'node_name': 'till'}")
     assert "run `manage.py migrate" in site.manage("sched", "engine", status=1)
     site.manage("migrate", "--run-syncdb")
-    job = site.manage("sched", "submit", "lab.tasks.note", "--arg", "text=hello").strip()
+    job = site.manage("sched", "submit", "lab.tasks.note", "--args", '{"text": "hello"}').strip()
     assert job in site.manage("sched", "--settings=settings", "jobs", "list")
     site.engine()
     wait_until(lambda: site.shell("print(*__import__('lab.models').models.notes())") == "hello")
@@ -288,3 +290,29 @@ def test_our_own_connections_have_the_sites_tls(store_name, tls, tmp_path):
 
     assert "0 scheduled" in status(right)
     assert "certificate" in status(wrong, status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.smoke
+@pytest.mark.stores("sqlite")
+def test_the_how_to_works_in_a_new_project(site):
+    shutil.rmtree(site.directory)
+    site.directory.mkdir()
+    site.run("-m", "django", "startproject", "mysite", ".")
+    site.manage("startapp", "shop")
+    blocks = examples((ROOT / "docs/how-to/django.md").read_text())
+    for _, code in [("python", "# settings.py\nINSTALLED_APPS += ['shop']\n"), *blocks]:
+        if named := FILE_NAME.match(code):
+            folder = "mysite" if named[1] in ("settings.py", "urls.py") else "shop"
+            with (site.directory / folder / named[1]).open("a") as file:
+                is_old = not importlib.util.find_spec("django.tasks")
+                file.write(code.replace("django.tasks", "django_tasks") if is_old else code)
+    [commands] = [code.splitlines() for language, code in blocks if language == "sh"]
+    migrate, engine, enqueue = (shlex.split(line.removesuffix("&"))[1:] for line in commands)
+
+    site.run(*migrate)
+    process = site.spawn(*engine)
+    site.run(*enqueue)
+    read_until(process.stdout, "Hello, Ada")
+    assert "morning" in site.manage("sched", "recurring", "list")
+    assert "Ran 2 tests" in site.manage("test")

@@ -7,8 +7,10 @@ more than most jobs do. It is tested before each job's first query, and closed o
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
+import selectors
 import sys
 import threading
 import time
@@ -53,8 +55,10 @@ class _Lane:
     def __enter__(self) -> None:
         with self._lock:
             self._jobs += 1
+            is_busy = time.monotonic() < self._idle_at
             for connection in [*self.connections, *_lanes.strays]:
                 connection.health_check_enabled, connection.health_check_done = True, False
+                connection.errors_occurred |= not is_busy  # a firewall may have dropped it unheard
         SyncToAsync.thread_sensitive_context.set(self._context)  # each job has its own context
 
     def __exit__(self, *_: object) -> None:
@@ -82,6 +86,18 @@ class _Lane:
         with contextlib.suppress(Error):
             connection.close()
         connection.dec_thread_sharing()
+
+
+def _is_usable(connection: Any) -> bool:
+    """A query would double the cost of a small job. A server that hangs up makes itself heard."""
+    raw = connection.connection
+    if raw is not None and connection.vendor != "sqlite" and not connection.errors_occurred:
+        with contextlib.suppress(Exception), selectors.PollSelector() as poll:
+            poll.register(getattr(raw, "_sock", raw), selectors.EVENT_READ)
+            if not poll.select(0):
+                return True
+    connection.errors_occurred = False
+    return bool(type(connection).is_usable(connection))
 
 
 def _has_begun(connection: Any) -> bool:
@@ -128,6 +144,7 @@ class _Lanes(ForkAware):
             if uncommitted.running.get():
                 self.strays.add(connection)
             return
+        connection.is_usable = functools.partial(_is_usable, connection)
         with self._lock:
             if not self._in_use:
                 threading.Thread(target=self._watch, name="mistral_sched-idle", daemon=True).start()

@@ -279,7 +279,10 @@ def fields(result):
         "backend": None,
         "task": result.task.using(backend="default"),
         "worker_ids": [type(each) for each in result.worker_ids],
-        "errors": [(e.exception_class, e.traceback.splitlines()[-1]) for e in result.errors],
+        # Past the class, the peer has json's words where Django has its own.
+        "errors": [
+            (e.exception_class, e.traceback.split("\n")[-2].split(":")[0]) for e in result.errors
+        ],
     }
 
 

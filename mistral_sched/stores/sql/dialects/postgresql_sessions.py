@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import logging
 import math
 import time
 from collections.abc import Sequence
 
 from mistral_sched.errors import SchedulerError
+from mistral_sched.pacing import Pacer
 from mistral_sched.stores.sessions import Hint, Notifications, Notifier
 from mistral_sched.stores.sql.dialects.base import OnOwnConnection
 from mistral_sched.stores.sql.pool import Connection, Server
@@ -23,7 +25,8 @@ from mistral_sched.stores.sql.sessions import (
 LOG = logging.getLogger(__name__)
 
 CHANNEL = "mistral_sched"
-_GAP = 0.002
+_GAPS = (0, 0.002, 0.008)
+"""For a lone hint, a stream, and one so dense that the searches would slow its commits."""
 _AGAIN = "+"
 
 # A waiting statement holds a snapshot, which holds back vacuum and CREATE INDEX CONCURRENTLY. So
@@ -81,8 +84,27 @@ def _key(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big") >> 1
 
 
+class _Stream:
+    """One hint, as a process keeps sending it."""
+
+    def __init__(self) -> None:
+        self._sent_at, self._step, self._covered = -math.inf, 0, 0
+        self._pacer = Pacer(_GAPS[-1])
+
+    def next_step(self) -> int | None:
+        """The place in `_GAPS` of the time that a hint sent now stands for; None to send none."""
+        now, gap = time.monotonic(), _GAPS[self._step]
+        self._covered += 1
+        if now - self._sent_at < gap:
+            return None
+        in_stream = now - self._sent_at < gap + _GAPS[1]
+        self._step = in_stream and 1 + self._pacer.should_pause(self._covered)
+        self._sent_at, self._covered = now, 0
+        return self._step
+
+
 class PgNotifier(Notifier):
-    """In a stream, one hint stands for all of the next `_GAP`: it asks to be reported again then.
+    """In a stream, one hint stands for all of the next gap: it asks to be reported again then.
 
     So no hint is left to send later, when the process may have exited.
     """
@@ -90,15 +112,12 @@ class PgNotifier(Notifier):
     def __init__(self, dialect: Server, on_own: OnOwnConnection) -> None:
         self.listen = functools.partial(ListenSession, dialect)
         self._on_own = on_own
-        self._last: dict[Hint, tuple[float, bool]] = {}
-        """When each was sent, and whether that was in a stream."""
+        self._streams = {hint: _Stream() for hint in Hint}
 
     def send(self, hint: Hint) -> None:
-        now, (sent_at, covers_gap) = time.monotonic(), self._last.get(hint, (-math.inf, False))
-        if covers_gap and now - sent_at < _GAP:
+        if (step := self._streams[hint].next_step()) is None:
             return
-        in_stream = now - sent_at < _GAP * (1 + covers_gap)
-        self._last[hint], payload = (now, in_stream), hint.value + _AGAIN * in_stream
+        payload = hint.value + _AGAIN * step
         try:
             self._on_own(lambda c: c.send("SELECT pg_notify(%s, %s)", [(CHANNEL, payload)]))
         except (SchedulerError, RuntimeError) as error:  # a connection needs a thread to watch it
@@ -107,7 +126,11 @@ class PgNotifier(Notifier):
 
 class ListenSession(_DirectSession, Notifications):
     _payloads: list[str] | None = None
-    _again: frozenset[Hint] = frozenset()
+
+    def __init__(self, dialect: Server) -> None:
+        super().__init__(dialect)
+        self._again: dict[Hint, float] = {}
+        """Until when each hint stands for those that are not sent."""
 
     def receive(self) -> set[Hint]:
         with self._session() as conn:
@@ -117,15 +140,22 @@ class ListenSession(_DirectSession, Notifications):
                     conn.raw.add_notify_handler(lambda notice: payloads.append(notice.payload))
                 conn.execute(f"LISTEN {CHANNEL}")
                 return set(Hint)
-            if again := self._again:
-                time.sleep(_GAP)
+            if self._again:
+                time.sleep(_GAPS[1])
             elif not conn.readable(PING_AFTER):
                 conn.execute("SELECT 1")
             with conn.bounded():
                 heard = {*_read(conn), *self._payloads}
             self._payloads.clear()
-            self._again = frozenset(hint for hint in Hint if hint.value + _AGAIN in heard)
-            return {hint for hint in Hint if hint.value in heard} | self._again | again
+        now = time.monotonic()
+        hints = {hint for hint, until in self._again.items() if until <= now}
+        self._again = {hint: until for hint, until in self._again.items() if until > now}
+        for hint, (step, gap) in itertools.product(Hint, enumerate(_GAPS)) if heard else ():
+            if hint.value + _AGAIN * step in heard:
+                hints.add(hint)
+                if gap:
+                    self._again[hint] = max(self._again.get(hint, 0), now + gap)
+        return hints
 
 
 def _read(conn: Connection) -> list[str]:
