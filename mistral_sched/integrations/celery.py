@@ -71,9 +71,7 @@ def register(
     worker = _CeleryWorker(scheduler)
 
     # Acknowledged early: the store protects the job, and so no broker timeout applies to it.
-    @app.task(  # type: ignore[untyped-decorator]
-        name=driver.task_name, acks_late=False, ignore_result=True, shared=False, lazy=False
-    )
+    @app.task(name=driver.task_name, acks_late=False, ignore_result=True, shared=False, lazy=False)
     def run(*args: object, **_: object) -> None:
         if len(args) == 1 and is_job_id(args[0]):
             worker.run(str(args[0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,8 +34,9 @@ class SchedulerConfig(AppConfig):
 def _on_connection(connection: Any, **_: object) -> None:
     note_connection(connection)
     # A transaction that reads and then writes would fail at once whenever an engine has written.
-    if connection.vendor == "sqlite" and connection.alias == site.alias():
-        connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
+    with contextlib.suppress(ConfigError):  # a check reports it
+        if connection.vendor == "sqlite" and connection.alias == site.alias():
+            connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
 
 
 def upgrade(alias: str) -> None:
