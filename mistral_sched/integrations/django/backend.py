@@ -140,19 +140,20 @@ def _result(
     kwargs = dict(arguments or {})
     call = kwargs.pop(CALL, {})
     nodes = {each.attempt: each.node for each in failures} | ({attempts: node} if node else {})
-    starts = [
-        *(each.started_at for each in failures if each.started_at),
-        *filter(None, [started_at]),
-    ]
-    made_at = time_in(job_id)
+    starts = [*filter(None, [*(each.started_at for each in failures), started_at])]
+    first, last = (starts[0], starts[-1]) if starts else (None, None)
+    times = [views.utc(time_in(job_id) or 0), first, last, finished_at]
+    for place, moment in enumerate(times):  # they come from several clocks
+        times[place] = moment and max(filter(None, times[: place + 1]))
+    enqueued_at, started_at, last_attempted_at, finished_at = map(_local, times)
     return api.TaskResult(
         task=task,
         id=job_id,
         status=status,
-        enqueued_at=_local(views.utc(made_at) if made_at else None),
-        started_at=_local(starts[0] if starts else None),
-        last_attempted_at=_local(starts[-1] if starts else None),
-        finished_at=_local(finished_at),
+        enqueued_at=enqueued_at,
+        started_at=started_at,
+        last_attempted_at=last_attempted_at,
+        finished_at=finished_at,
         args=call.get("args", []),
         kwargs=kwargs,
         backend=task.backend,
@@ -161,13 +162,13 @@ def _result(
     )
 
 
-def _local(moment: datetime | None) -> datetime | None:
+def _local(moment: datetime | None) -> Any:
     return timezone.make_naive(moment) if moment and not settings.USE_TZ else moment
 
 
 def _error(kind: str, traceback: str) -> Any:
     path = kind if "." in kind else f"builtins.{kind}"
-    return api.TaskError(exception_class_path=path, traceback=traceback)
+    return api.TaskError(exception_class_path=path, traceback=f"{traceback.rstrip()}\n")
 
 
 def _as_enqueued(task: Any, queue: str, arguments: dict[str, Any] | None) -> Any:
@@ -268,7 +269,7 @@ def _finish(result: Any, value: object) -> Encoded:
     if encoded.error:
         raise ValueError(f"the task's result {encoded.error}")
     if state and not (state.timed_out or state.told_to_stop):  # or it has not succeeded
-        now = _local(views.utc(scheduler.store.clock.local.time()))
+        now = max(_local(views.utc(scheduler.store.clock.local.time())), result.last_attempted_at)
         for name, new in [
             ("status", Status.SUCCESSFUL),
             ("finished_at", now),

@@ -91,6 +91,8 @@ class _Lane:
 def _is_usable(connection: Any) -> bool:
     """A query would double the cost of a small job. A server that hangs up makes itself heard."""
     raw = connection.connection
+    if connection.in_atomic_block:  # another job that shares it has asked for the test
+        return True
     if raw is not None and connection.vendor != "sqlite" and not connection.errors_occurred:
         with contextlib.suppress(Exception), selectors.PollSelector() as poll:
             poll.register(getattr(raw, "_sock", raw), selectors.EVENT_READ)
@@ -140,11 +142,13 @@ class _Lanes(ForkAware):
         return here.own  # type: ignore[no-any-return]
 
     def note(self, connection: Any) -> None:
-        if not (lane := getattr(self.of_thread, "lane", lambda: None)()):
-            if uncommitted.running.get():
-                self.strays.add(connection)
+        lane = getattr(self.of_thread, "lane", lambda: None)()
+        if not (lane or uncommitted.running.get()):
             return
         connection.is_usable = functools.partial(_is_usable, connection)
+        if not lane:
+            self.strays.add(connection)
+            return
         with self._lock:
             if not self._in_use:
                 threading.Thread(target=self._watch, name="mistral_sched-idle", daemon=True).start()

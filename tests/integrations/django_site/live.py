@@ -35,6 +35,7 @@ def _migrated():
 @pytest.fixture(autouse=True)
 def _clean():
     tasks.gate.clear()
+    tasks.entered.clear()
     yield
     tasks.gate.set()
     scheduler.stop(graceful=True)
@@ -228,6 +229,17 @@ def test_connections_are_shared_by_jobs_and_closed_when_idle(executor):
     wait_until(lambda: used.isdisjoint(sessions()), PATIENCE)
 
 
+@on_a_server
+def test_a_job_that_starts_does_not_test_a_connection_in_anothers_transaction():
+    start(executor="asyncio")
+    job = scheduler.schedule(SchedulerJob.call(tasks.recover_from_an_error))
+    assert tasks.entered.wait(PATIENCE)
+    run(tasks.asession_id)
+    tasks.gate.set()
+    scheduler.wait(job.id, PATIENCE)
+    assert notes() == ["recovered"]
+
+
 def test_a_transaction_that_is_left_open_fails_only_its_job():
     start(in_memory_workers=1)
     with pytest.raises(JobFailed, match="left open"):
@@ -279,7 +291,7 @@ def fields(result):
         "backend": None,
         "task": result.task.using(backend="default"),
         "worker_ids": [type(each) for each in result.worker_ids],
-        # Past the class, the peer has json's words where Django has its own.
+        # For a result that is not JSON, the peer has json's message where Django has its own.
         "errors": [
             (e.exception_class, e.traceback.split("\n")[-2].split(":")[0]) for e in result.errors
         ],

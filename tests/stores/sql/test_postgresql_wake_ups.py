@@ -39,6 +39,23 @@ def test_a_streams_hint_is_reported_again_for_those_that_were_not_sent(store, se
     assert [session.receive(), session.receive()] == [{Hint.ARRIVED}] * 2
 
 
+def test_a_dense_stream_has_longer_gaps_and_its_end_is_still_reported(store, session):
+    clock, notifier = postgresql_sessions.time, store._dialect.notifier(store._db.for_caller)
+    with statements() as seen:
+        for _ in range(2000):
+            clock.sleep(0.0005)
+            notifier.send(Hint.ARRIVED)
+    assert 100 < len(seen) < 150
+
+    notifier.send(Hint.CANCEL)
+    while Hint.CANCEL not in session.receive():
+        pass
+    heard_at = clock.monotonic()
+    while Hint.ARRIVED not in session.receive():
+        pass
+    assert clock.monotonic() - heard_at > 0.007
+
+
 def test_a_heartbeat_says_how_long_the_server_searched(store):
     store.register(node := Node("me", "host"))
 

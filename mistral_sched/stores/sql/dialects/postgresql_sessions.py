@@ -89,7 +89,7 @@ class _Stream:
 
     def __init__(self) -> None:
         self._sent_at, self._step, self._covered = -math.inf, 0, 0
-        self._pacer = Pacer(_GAPS[-1])
+        self._pacer = Pacer(_GAPS[-1], time.monotonic)
 
     def next_step(self) -> int | None:
         """The place in `_GAPS` of the time that a hint sent now stands for; None to send none."""

@@ -1,9 +1,10 @@
 import asyncio
+import contextlib
 import os
 import threading
 
 from asgiref.sync import sync_to_async
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 
 from lab.models import Note
 from mistral_sched import Limit, Retry, SchedulerJob, current_job, job_defaults
@@ -119,6 +120,21 @@ async def asession_id():
 
 async def session_id_in_a_thread():
     return await asyncio.to_thread(session_id)
+
+
+def _recover_from_an_error():
+    with transaction.atomic():
+        with contextlib.suppress(DatabaseError), transaction.atomic():
+            try:
+                bad_sql()
+            finally:
+                entered.set()
+                gate.wait()
+        write("recovered")
+
+
+async def recover_from_an_error():
+    await asyncio.to_thread(_recover_from_an_error)
 
 
 def leave_open():
