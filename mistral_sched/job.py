@@ -28,6 +28,8 @@ DEFAULT_QUEUE = "default"
 DEFAULT_MAX_DELAY = 3600.0
 DECLARED = "__job_defaults__"
 """The attribute of a function in which `job_defaults` leaves its options."""
+OWN_CHECK = "__check_job__"
+"""The attribute in which a wrapper may say how to check stored arguments, for `check --jobs`."""
 
 
 class _ByMeaning:

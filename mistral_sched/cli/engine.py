@@ -114,7 +114,7 @@ def _serve(role: str, args: Namespace, target: Target) -> None:
         ",".join(f"{name}:{workers}" for name, workers in settings.workers_by_queue.items()),
         os.getpid(),
     )
-    while not received:
+    while not (received or target.outdated.is_set()):
         time.sleep(_TICK)
 
     drain = threading.Thread(target=scheduler.stop, kwargs={"graceful": True}, daemon=True)
@@ -126,6 +126,8 @@ def _serve(role: str, args: Namespace, target: Target) -> None:
         scheduler.stop(timeout=_RELEASE_WITHIN)
         raise CommandError("stopped without waiting; the jobs that were running are unfinished")
     LOG.info("%s stopped", role.title())
+    if not received:
+        target.restart()
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,8 @@ class Target:
     """The command line wins over the environment, and that over the files."""
 
     program = "mistral-sched"
+    outdated = threading.Event()
+    """Whoever watches the code sets it. An engine then drains, and calls `restart`."""
 
     def __init__(self, config_files: Sequence[str | Path], connection: str | None) -> None:
         self._config_files = config_files
@@ -92,6 +95,9 @@ class Target:
 
     def inspector(self) -> Inspector:
         return Inspector(self.store(), self.store_settings)
+
+    def restart(self) -> None:
+        raise NotImplementedError
 
     def misspelt(self) -> list[str]:
         return misspelt(self._conf)

@@ -16,6 +16,7 @@ from mistral_sched.calls.loading import Loader, Unloadable, check_method_name
 from mistral_sched.calls.programs import MAIN_PREFIXES
 from mistral_sched.controls import from_json
 from mistral_sched.errors import InvalidJob
+from mistral_sched.job import OWN_CHECK
 from mistral_sched.records import FAILED, UNREAD, Job, Schedule
 from mistral_sched.rules import schedules
 from mistral_sched.stores.base import Store
@@ -112,7 +113,8 @@ class Survey:
             return "it is a generator, which nothing would consume"
         if is_typed and not paths:
             return functools.partial(typed.from_stored, function)
-        return functools.partial(_check_names, _signature(function))
+        own: _Check | None = getattr(function, OWN_CHECK, None)
+        return own or functools.partial(_check_names, _signature(function))
 
     def _check_factory(self, path: str, method: str) -> None:
         """The factory is not called, so the method is known only if its class is."""

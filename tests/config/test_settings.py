@@ -41,7 +41,7 @@ def test_every_setting_is_an_option_with_help_or_is_derived():
     fields = [
         field.name
         for field in dataclasses.fields(Settings)
-        if field.name not in ("broker_tls", "in_mistral", "processes")
+        if field.name not in ("broker_tls", "in_mistral", "processes", "upgrade_command")
     ]
     assert sorted(opt.dest for opt in opts) == sorted(fields)
     assert all(opt.help for opt in opts)

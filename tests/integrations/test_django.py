@@ -91,7 +91,8 @@ def tables(url):
 
 @pytest.mark.smoke
 def test_a_sites_own_tests_pass(site, empty_url):
-    output = site.lab().manage("test", "--noinput", "shop", "lab")
+    site.lab("MISTRAL_SCHED = {'imports': ['lab.schedules']}")
+    output = site.manage("test", "--noinput", "shop", "lab")
     assert "Destroying test database" in output
     assert tables(empty_url) == []  # the development database
 
@@ -126,7 +127,7 @@ def test_they_work_on_psycopg2(site):
 @pytest.mark.parametrize(
     "settings",
     [
-        "DATABASES['default']['OPTIONS'] = {'pool': {'max_size': 20}, 'server_side_binding': True}",
+        "DATABASES['default']['OPTIONS'] = {'pool': {'max_size': 60}, 'server_side_binding': True}",
         "MISTRAL_SCHED = {'schema': 'jobs'}; INSTALLED_APPS += ['django.contrib.postgres']",
     ],
 )
@@ -193,21 +194,18 @@ def test_the_shop_charges_each_order_once_though_its_engine_is_killed(site, empt
 @pytest.mark.slow
 @pytest.mark.stores("sqlite")
 def test_under_debug_the_engine_reloads_but_not_to_broken_code(site):
-    site.manage("migrate")
-    engine, code = site.engine(), site.directory / "shop/tasks.py"
-    edited = code.read_text().replace("Thank you", "Many thanks")
+    site.lab("DEBUG = True; MISTRAL_SCHED = {'imports': ['lab.schedules']}").manage("migrate")
+    engine, code = site.engine(), site.directory / "lab/schedules.py"
 
-    def save_until_it_says(text, said):
-        with ThreadPoolExecutor(1) as reader:  # a save before the watcher's first look is missed
-            heard = reader.submit(read_until, engine.stdout, said)
-            wait_until(lambda: heard.done() or not code.write_text(text), PATIENCE)
-            heard.result()
-
-    save_until_it_says("def broken(:", "Keeping the old code")
-    save_until_it_says(edited, "Reloading")
+    with ThreadPoolExecutor(1) as reader:  # a save before the watcher's first look is missed
+        heard = reader.submit(read_until, engine.stdout, "Waiting for a fix")
+        wait_until(lambda: heard.done() or not code.write_text("def broken(:"), PATIENCE)
+        heard.result()
+    code.write_text("import sys; print('The new code, in', sys.argv[2], flush=True)")
+    read_until(engine.stdout, "The new code, in engine")
     read_until(engine.stdout, "Engine ready")
     site.shell("from shop.tasks import write_to; write_to.enqueue('a@example.org', 'Hello')")
-    read_until(engine.stdout, "Many thanks")
+    read_until(engine.stdout, "Subject: Hello")
     engine.send_signal(signal.SIGINT)
     assert engine.wait() == 0
 
@@ -219,6 +217,9 @@ def test_the_command_has_the_sites_settings(site):
     site.manage("migrate", "--run-syncdb")
     job = site.manage("sched", "submit", "lab.tasks.note", "--args", '{"text": "hello"}').strip()
     assert job in site.manage("sched", "--settings=settings", "jobs", "list")
+    site.shell("from lab.tasks import *; introspect.enqueue(1); refuse.enqueue('too many')")
+    misfits = site.manage("sched", "check", "--jobs", status=1)
+    assert ("too many positional" in misfits, "introspect" in misfits) == (True, False)
     site.engine()
     wait_until(lambda: site.shell("print(*__import__('lab.models').models.notes())") == "hello")
     assert "till" in site.manage("sched", "status")
@@ -239,6 +240,10 @@ def test_the_command_has_the_sites_settings(site):
         ("DATABASES['default']['AUTOCOMMIT'] = False", "has AUTOCOMMIT off"),
         ("DATABASES['default']['NAME'] = ':memory:'", "is in memory"),
         ("INSTALLED_APPS.remove('mistral_sched.integrations.django')", "in INSTALLED_APPS"),
+        (
+            "DATABASES['other'] = {'OPTIONS': {'pool': True}}",
+            "has 4",
+        ),
         ("TASKS['default']['OPTIONS'] = {'keep': 'long'}", "keep must be"),
         ("TASKS['default']['QUEUES'] += ['Bulk Mail']", "Bulk Mail"),
     ],
@@ -271,6 +276,8 @@ def test_the_jobs_may_have_a_database_of_their_own(site, empty_url, tmp_path):
     site.engine()
     code = "from lab.tasks import *; print(scheduler.result(note.enqueue('a').id, 60))"
     assert site.shell(code) == "1"
+    site.env["LAB_SETTINGS"] += "\nDATABASE_ROUTERS = ['lab.router.OnlyJobs']"
+    site.manage("test", "--noinput", "lab.router")
 
 
 @pytest.mark.slow
@@ -316,3 +323,17 @@ def test_the_how_to_works_in_a_new_project(site):
     read_until(process.stdout, "Hello, Ada")
     assert "morning" in site.manage("sched", "recurring", "list")
     assert "Ran 2 tests" in site.manage("test")
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite")
+def test_what_the_tests_import_leaves_the_development_database_alone(site):
+    site.lab().manage("migrate")
+    (site.directory / "test_one.py").write_text("import lab.schedules")
+    (site.directory / "test_two.py").write_text("from lab.tasks import echo; echo.enqueue()")
+    site.manage("test", "test_one")
+    assert "there is no test database" in site.manage("test", "test_two", status=1)
+    assert (
+        site.shell("from lab.tasks import scheduler as s; print(s.list_recurring(), s.list_jobs())")
+        == "[] []"
+    )

@@ -28,15 +28,21 @@ class SchedulerConfig(AppConfig):
         setting_changed.connect(site.on_setting_changed)
         connection_created.connect(_on_connection)
         post_migrate.connect(_after_migrate, sender=self)
+        self.database_names = {name: each["NAME"] for name, each in connections.settings.items()}
+        """As they are before a test runner changes them."""
         site.tasks()  # an engine must know what a task is
 
 
 def _on_connection(connection: Any, **_: object) -> None:
     note_connection(connection)
-    # A transaction that reads and then writes would fail at once whenever an engine has written.
     with contextlib.suppress(ConfigError):  # a check reports it
-        if connection.vendor == "sqlite" and connection.alias == site.alias():
+        if connection.alias != site.alias():
+            return
+        if connection.vendor == "sqlite":
+            # A transaction that reads and then writes would fail whenever an engine has written.
             connection.transaction_mode = connection.transaction_mode or "IMMEDIATE"
+        if site.is_testing():
+            site.module("testing").empty_on_flush(connection)
 
 
 def upgrade(alias: str) -> None:
@@ -51,11 +57,10 @@ def upgrade(alias: str) -> None:
         database.SqlMigrations(database.engine_for(alias), site.settings()).upgrade()
 
 
-def _after_migrate(using: str, **_: object) -> None:
-    """Tests may skip the migrations. Django also sends this when a test has emptied its tables."""
-    upgrade(using)
-    if site.is_testing() and using == site.alias():
-        site.module("testing").empty()
+def _after_migrate(using: str, plan: object = None, **_: object) -> None:
+    """Tests may skip the migrations. `flush` sends this signal too, with no plan."""
+    if plan is not None:
+        upgrade(using)
 
 
 def check_settings(**_: object) -> Iterator[Any]:
@@ -85,3 +90,11 @@ def check_settings(**_: object) -> Iterator[Any]:
         )
         hint = "Add them there, or start an engine with --queue."
         yield checks.Warning(problem, hint, id="mistral_sched.W002")
+    workers = sum(chosen.workers_by_queue.values())
+    for alias, database in connections.settings.items():
+        pool = database["OPTIONS"].get("pool")
+        sizes = pool if isinstance(pool, dict) else {}
+        if pool and (size := sizes.get("max_size") or sizes.get("min_size", 4)) < workers:
+            problem = f"An engine runs {workers} jobs at once, and the pool of {alias} has {size}."
+            hint = "Raise the pool's max_size or lower in_memory_workers, or jobs may time out."
+            yield checks.Warning(problem, hint, id="mistral_sched.W003")

@@ -11,6 +11,7 @@ import functools
 import importlib.util
 import inspect
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -31,7 +32,14 @@ from mistral_sched.controls import QUEUE_NAME, QUEUE_RULE, seconds
 from mistral_sched.engine import current
 from mistral_sched.errors import InvalidJob
 from mistral_sched.integrations.django import site
-from mistral_sched.job import DECLARED, FailedAttempt, SchedulerJob, StoredJob, declared_on
+from mistral_sched.job import (
+    DECLARED,
+    OWN_CHECK,
+    FailedAttempt,
+    SchedulerJob,
+    StoredJob,
+    declared_on,
+)
 from mistral_sched.listeners import Listener
 from mistral_sched.records import time_in
 
@@ -73,6 +81,8 @@ class Backend(backends.BaseTaskBackend):  # type: ignore[name-defined]
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
+        if getattr(sys.modules.get(task.func.__module__), task.name, None) is task.func:
+            raise InvalidTask(f"An engine finds a task by name; put @task on {task.module_path}.")
         scheduler, run_at = site.current(), task.run_after
         call = {"args": args, "priority": int(task.priority), "backend": self.alias}
         if run_at is not None:
@@ -82,8 +92,11 @@ class Backend(backends.BaseTaskBackend):  # type: ignore[name-defined]
         keep = self.options.get("keep", scheduler.settings.finished_job_retention or KEEP)
         options = {"keep": keep, **declared_on(task.func), "run_at": run_at}
         options |= {"queue": task.queue_name, "priority": call["priority"]}
-        stored = scheduler.schedule(SchedulerJob(0, None, task.module_path, arguments, **options))
-        result = _result(task, stored.id, Status.READY, arguments)
+        try:
+            job = scheduler.schedule(SchedulerJob(0, None, task.module_path, arguments, **options))
+        except InvalidJob as error:
+            raise InvalidJob(str(error).replace(f"argument {CALL!r}", "an argument")) from None
+        result = _result(task, job.id, Status.READY, arguments)
         signals.task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -95,6 +108,8 @@ class Backend(backends.BaseTaskBackend):  # type: ignore[name-defined]
                 return _of_job(job, next((n.name for n in nodes if n.id == job.owner), None))
             for record in scheduler.history(id=job_id):
                 return _of_record(record)
+            if job := scheduler.get(job_id):  # the caller has ended it, and is yet to commit
+                return _of_job(job)
         except Unloadable as reason:
             raise errors.TaskResultDoesNotExist(result_id) from reason
         raise errors.TaskResultDoesNotExist(result_id)
@@ -216,7 +231,7 @@ def _of_record(record: Any) -> Any:
     )
     if status == Status.FAILED:
         kind = f"mistral_sched.errors.{_ENDED.get(record.outcome, 'SchedulerError')}"
-        result.errors.append(_error(kind, record.error or f"the task has {record.outcome}"))
+        result.errors.append(_error(kind, record.error or f"the task ended as {record.outcome}"))
     object.__setattr__(result, "_return_value", record.result)
     return result
 
@@ -235,15 +250,33 @@ def _runner(task: Any) -> Callable[..., Any]:
 
     def run(**arguments: Any) -> Encoded:
         result = _start(task, arguments)
-        return _finish(result, call(result))
+        try:
+            value = call(result)
+        except Exception:
+            _tell_if_completed()
+            raise
+        return _finish(result, value)
 
-    async def arun(**arguments: Any) -> Encoded:
+    async def arun(**arguments: Any) -> Any:
         result = await sync_to_async(_start)(task, arguments)  # a receiver may use the ORM
-        return await sync_to_async(_finish)(result, await call(result))  # type: ignore[no-any-return]
+        try:
+            value = await call(result)
+        except Exception:
+            await sync_to_async(_tell_if_completed)()
+            raise
+        return await sync_to_async(_finish)(result, value)
+
+    def check(arguments: dict[str, Any]) -> None:
+        kwargs = dict(arguments)
+        args = [None] * task.takes_context + kwargs.pop(CALL, {}).get("args", [])
+        try:
+            inspect.signature(task.func, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidJob(str(error)) from None
 
     runner = functools.wraps(task.func)(arun if inspect.iscoroutinefunction(task.func) else run)
     declared = {**declared_on(task.func), "queue": task.queue_name, "priority": int(task.priority)}
-    vars(runner).update({"task": task, DECLARED: declared})
+    vars(runner).update({"task": task, DECLARED: declared, OWN_CHECK: check})
     return runner
 
 
@@ -263,7 +296,18 @@ def _start(task: Any, arguments: dict[str, Any]) -> Any:
     return result
 
 
+def _tell_if_completed() -> bool:
+    """A task that has committed `complete` has succeeded, with the result that it gave there."""
+    state = current.active.get()
+    records = site.current().history(id=state.job.id) if state and state.completed else []
+    for record in records:
+        signals.task_finished.send_robust(Backend, task_result=_of_record(record))
+    return bool(records)
+
+
 def _finish(result: Any, value: object) -> Encoded:
+    if _tell_if_completed():
+        return Encoded(None)
     state, scheduler = current.active.get(), site.current()
     encoded = encode_value(normalize(value), scheduler.settings.max_job_size)
     if encoded.error:

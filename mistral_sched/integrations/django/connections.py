@@ -6,12 +6,11 @@ more than most jobs do. It is tested before each job's first query, and closed o
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
-import itertools
 import math
 import selectors
-import sys
 import threading
 import time
 import weakref
@@ -28,7 +27,6 @@ from mistral_sched.stores import uncommitted
 IDLE = 1.0
 _OVERTIME = 60.0
 """A busy connection outlives `CONN_MAX_AGE` by at most so many seconds."""
-_LANES_OF_A_LOOP = 10
 
 
 class _LeftOpen:
@@ -41,65 +39,82 @@ class _LeftOpen:
 
 
 class _Lane:
-    """The connections of a job's thread, and of the thread where its `sync_to_async` calls run."""
+    """The connections of one job at a time: its thread's, and those of its `sync_to_async` calls.
 
-    def __init__(self) -> None:
+    Those calls have a thread of their own, as in a request under ASGI.
+    """
+
+    def __init__(self, free: list[_Lane] | None = None) -> None:
+        """A lane for a task of an event loop goes back to `free`."""
         self.connections: set[Any] = set()
+        self._free = free
         self._lock = threading.Lock()
-        self._jobs, self._idle_at = 0, 0.0
+        self._idle_at = 0.0
         self._context = ThreadSensitiveContext()
-        SyncToAsync.context_to_thread_executor[self._context] = ThreadPoolExecutor(
-            1, "mistral_sched-orm", _join, (weakref.ref(self),)
-        )
+        self._thread = ThreadPoolExecutor(1, "mistral_sched-orm", _join, (weakref.ref(self),))
+        SyncToAsync.context_to_thread_executor[self._context] = self._thread
 
     def __enter__(self) -> None:
         with self._lock:
-            self._jobs += 1
-            is_busy = time.monotonic() < self._idle_at
-            for connection in [*self.connections, *_lanes.strays]:
-                connection.health_check_enabled, connection.health_check_done = True, False
-                connection.errors_occurred |= not is_busy  # a firewall may have dropped it unheard
+            was_idle, self._idle_at = time.monotonic() >= self._idle_at, math.inf
+        for connection in [*self.connections, *_lanes.strays]:
+            connection.health_check_done = False
+            connection.errors_occurred |= was_idle  # a firewall may have dropped it unheard
         SyncToAsync.thread_sensitive_context.set(self._context)  # each job has its own context
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._jobs -= 1
-            self._idle_at = time.monotonic() + IDLE
-            for connection in [] if self._jobs else [*self.connections]:
-                left_open = connection.connection is not None and not connection.autocommit
-                if left_open and _has_begun(connection):
-                    uncommitted.note(marker := _LeftOpen(), marker)
-                is_pooled = connection.settings_dict["OPTIONS"].get("pool")
-                if left_open or is_pooled or _overdue(connection) > _OVERTIME:
-                    self._close(connection)
+        for connection in [*self.connections]:
+            left_open = connection.connection is not None and not connection.autocommit
+            if left_open and _has_begun(connection):
+                uncommitted.note(marker := _LeftOpen(), marker)
+            if left_open or _is_pooled(connection) or _overdue(connection) > _OVERTIME:
+                self.connections.discard(connection)
+                if self._free is None:
+                    _close(connection)
+                else:  # not on the loop, and before the next job's first call
+                    self._thread.submit(_close, connection)
+        self._idle_at = time.monotonic() + IDLE
+        if self._free is not None:
+            self._free.append(self)
 
     def close_if_idle(self) -> None:
         with self._lock:
-            if not self._jobs and time.monotonic() >= self._idle_at:
-                for connection in [each for each in [*self.connections] if _overdue(each) >= 0]:
-                    self._close(connection)
-
-    def _close(self, connection: Any) -> None:
-        self.connections.discard(connection)
-        connection.in_atomic_block = False  # or Django would refuse to connect again
-        connection.inc_thread_sharing()
-        with contextlib.suppress(Error):
-            connection.close()
-        connection.dec_thread_sharing()
+            for connection in [*self.connections] if time.monotonic() >= self._idle_at else ():
+                if _overdue(connection) >= 0:
+                    self.connections.discard(connection)
+                    _close(connection)
 
 
-def _is_usable(connection: Any) -> bool:
-    """A query would double the cost of a small job. A server that hangs up makes itself heard."""
-    raw = connection.connection
-    if connection.in_atomic_block:  # another job that shares it has asked for the test
-        return True
-    if raw is not None and connection.vendor != "sqlite" and not connection.errors_occurred:
-        with contextlib.suppress(Exception), selectors.PollSelector() as poll:
-            poll.register(getattr(raw, "_sock", raw), selectors.EVENT_READ)
-            if not poll.select(0):
-                return True
-    connection.errors_occurred = False
-    return bool(type(connection).is_usable(connection))
+def _close(connection: Any) -> None:
+    connection.in_atomic_block = False  # or Django would refuse to connect again
+    connection.inc_thread_sharing()
+    with contextlib.suppress(Error):
+        connection.close()
+    connection.dec_thread_sharing()
+
+
+def _close_if_dead(connection: Any) -> None:
+    """In place of Django's own test, which skips a pool, and would double a small job's queries."""
+    # In a thread that jobs share, another's start may ask for this in mid-transaction.
+    if connection.health_check_done or connection.in_atomic_block or connection.connection is None:
+        return
+    is_suspect = connection.errors_occurred or _has_hung_up(connection)
+    connection.health_check_done, connection.errors_occurred = True, False
+    if is_suspect and not connection.is_usable():
+        connection.close()
+
+
+def _has_hung_up(connection: Any) -> bool:
+    """A server sends nothing unasked, unless it is ending the session."""
+    with contextlib.suppress(Exception), selectors.PollSelector() as poll:
+        raw = connection.connection
+        poll.register(getattr(raw, "_sock", raw), selectors.EVENT_READ)
+        return bool(poll.select(0))
+    return True
+
+
+def _is_pooled(connection: Any) -> bool:
+    return bool(connection.settings_dict["OPTIONS"].get("pool"))
 
 
 def _has_begun(connection: Any) -> bool:
@@ -130,12 +145,10 @@ class _Lanes(ForkAware):
         self._lock = threading.Lock()
 
     def for_job(self) -> _Lane:
-        """The tasks of an event loop share a few lanes, or each would take a connection."""
-        here, asyncio = self.of_thread, sys.modules["asyncio"]
+        here = self.of_thread
         if asyncio._get_running_loop():
-            if not hasattr(here, "shared"):
-                here.shared = itertools.cycle([_Lane() for _ in range(_LANES_OF_A_LOOP)])
-            return next(here.shared)  # type: ignore[no-any-return]
+            free: list[_Lane] = vars(here).setdefault("free", [])
+            return free.pop() if free else _Lane(free)
         if not hasattr(here, "own"):
             here.own = _Lane()
             here.lane = weakref.ref(here.own)
@@ -145,7 +158,11 @@ class _Lanes(ForkAware):
         lane = getattr(self.of_thread, "lane", lambda: None)()
         if not (lane or uncommitted.running.get()):
             return
-        connection.is_usable = functools.partial(_is_usable, connection)
+        connection.close_if_health_check_failed = functools.partial(_close_if_dead, connection)
+        if _is_pooled(connection):  # it may have died as it lay in the pool
+            connection.health_check_done = False
+            _close_if_dead(connection)
+            connection.ensure_connection()
         if not lane:
             self.strays.add(connection)
             return

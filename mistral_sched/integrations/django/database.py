@@ -70,6 +70,8 @@ class _Borrowed(Connection):
         self.raw, self._is_nested = connection.connection, not connection.autocommit
         pool = sa.StaticPool(lambda: self.raw, reset_on_return=None)
         self._connection = sa.Connection(dialect.engine, pool.connect())
+        if dialect.schema:
+            self._connection.execution_options(schema_translate_map={None: dialect.schema})
 
     def begin(self) -> None:
         self.execute("SAVEPOINT mistral_sched" if self._is_nested else "BEGIN")

@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 APP = "mistral_sched.integrations.django"
 SETTING = "MISTRAL_SCHED"
+TASKS_AT_ONCE = 25
+"""Each coroutine that uses the ORM has a connection, and a server seldom allows a thousand."""
 
 _lock = threading.RLock()
 _made: dict[bool, Scheduler] = {}
@@ -75,7 +77,7 @@ def settings(**overrides: Any) -> Settings:
             "the jobs are kept in one of the site's DATABASES; drop connection, and give that "
             f'database\'s alias as {SETTING}["database"]'
         )
-    loaded = load_settings(None, **options)
+    loaded = load_settings(None, **{"in_memory_tasks": TASKS_AT_ONCE} | options)
     queues = loaded.queues
     if options.get("queues") is None:
         queues = load_settings(queues=[*dict.fromkeys([*queues, *task_queues()])]).queues

@@ -17,10 +17,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+from django.apps import apps
 from django.db import DatabaseError, connections, transaction
 from django.utils.asyncio import async_unsafe
 
+from mistral_sched import importing
 from mistral_sched.api import load_listeners
+from mistral_sched.calls.loading import import_modules
 from mistral_sched.config.settings import Settings
 from mistral_sched.engine.current import running_engine
 from mistral_sched.errors import ConfigError
@@ -34,6 +37,8 @@ from mistral_sched.stores.sql.store import SqlStore
 from mistral_sched.testing import ManualScheduler
 
 __all__ = ["advance", "arun_due", "run_due"]
+
+_ACTS_ON_IMPORT = "a module of the option imports must not schedule jobs as it is imported"
 
 
 def run_due(limit: int = 10_000) -> int:
@@ -49,6 +54,7 @@ async def arun_due(limit: int = 10_000) -> int:
 @async_unsafe("In an async test, use `await sync_to_async(advance)(seconds)`.")
 def advance(seconds: float | timedelta) -> None:
     """Move the scheduler's clock on, until the test ends. Nothing is run."""
+    _scheduler().get("")  # a test with no database is refused, since nothing tells of its end
     _scheduler().advance(seconds)
 
 
@@ -62,6 +68,7 @@ class _Clock:
     """The real time, plus what the running test and its class have added."""
 
     def __init__(self) -> None:
+        self._real, self._repeats = 0.0, 0
         self.added: Counter[tuple[Any, Any]] = Counter()
         """By connection and `atomic()` block of a `TestCase`, if there is one."""
 
@@ -69,7 +76,9 @@ class _Clock:
         for key in [*self.added]:
             if key[1] not in (None, *key[0].atomic_blocks):
                 self.added.pop(key, None)
-        return time.time() + sum(self.added.values())
+        real = time.time()  # if a test has frozen it, jobs must still fall due in order
+        self._real, self._repeats = real, self._repeats + 1 if real == self._real else 0
+        return real + self._repeats * 1e-6 + sum(self.added.values())
 
     monotonic = time
 
@@ -82,8 +91,30 @@ class _Clock:
 _clock = _Clock()
 
 
+def _has_test_database() -> bool:
+    """A runner imports the tests before it makes one. Some runners use the site's on purpose."""
+    connection = connections[site.alias()]
+    name, usual = connection.settings_dict["NAME"], apps.get_app_config("mistral_sched")
+    is_chosen = name == connection.settings_dict["TEST"]["NAME"] or connection.in_atomic_block
+    return bool(is_chosen or name != usual.database_names.get(connection.alias))
+
+
+class _TestDatabase(BorrowedDatabase):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        vars(self.dialect)["embedded"] = False  # or the store would create its tables at once
+
+    def _run(self, *args: Any, **options: Any) -> Any:
+        if not _has_test_database():
+            raise ConfigError(
+                "there is no test database, so this would reach the site's own; use the "
+                "scheduler within a test that may use the database, and not at import"
+            )
+        return super()._run(*args, **options)
+
+
 class _BorrowedStore(SqlStore):
-    database_class = BorrowedDatabase
+    database_class = _TestDatabase
 
 
 class _NoSession(site.OpenTransaction):
@@ -112,14 +143,25 @@ class SiteScheduler(ManualScheduler):
     def __init__(self, settings: Settings, listeners: Sequence[Listener]) -> None:
         here: dict[str, Any] = {"executor": "local", "queue_executors": (), "role": "engine"}
         settings = dataclasses.replace(settings, scheduler_type="default", **here)
+        settings, self._imports = dataclasses.replace(settings, imports=()), settings.imports
         store = _BorrowedStore(site.alias(), settings, _clock)
         store.notifier, self._directory = Notifier(), None
         listeners = load_listeners([_Savepoints(), *listeners], settings.listener_classes)
         Scheduler.__init__(self, store, settings, _NoSession(site.alias()), None, listeners)
         self._reset()
 
+    def add_recurring(self, *args: Any, **options: Any) -> None:
+        """A module that adds the site's schedules may be imported with the tests."""
+        if _has_test_database():
+            super().add_recurring(*args, **options)
+
+    def remove_recurring(self, name: str) -> bool:
+        return _has_test_database() and super().remove_recurring(name)
+
     @async_unsafe("In an async test, use `await arun_due()`.")
     def run_due(self, limit: int = 10_000) -> int:
+        with importing.guarded(_ACTS_ON_IMPORT, skip=importing.SCHEDULES):
+            import_modules(self._imports)  # or only the first test would get its schedules
         if running_engine() is None:
             self._reset()  # what it knew may have been rolled back
         with _sharing_connections():
@@ -142,10 +184,18 @@ def _sharing_connections() -> Iterator[None]:
             each.dec_thread_sharing()
 
 
-def empty() -> None:
-    """Do for our tables what a `TransactionTestCase` does for the site's."""
-    _clock.added.clear()
-    db = BorrowedDatabase(site.alias(), 1, _clock)
-    for table in schema.metadata.tables.values():
-        name = db.dialect.qualified(table, site.settings().schema)
-        db.for_caller(lambda conn, name=name: conn.execute(f"DELETE FROM {name}"))  # type: ignore[misc]
+def empty_on_flush(connection: Any) -> None:
+    """Empty our tables with a `TransactionTestCase`'s. No signal is sure to tell of that."""
+
+    def flush(statements: list[str]) -> None:
+        _clock.added.clear()
+        dialect, given = (
+            BorrowedDatabase(connection.alias, 1, _clock).dialect,
+            site.settings().schema,
+        )
+        ours = [
+            f"DELETE FROM {dialect.qualified(t, given)}" for t in schema.metadata.tables.values()
+        ]
+        type(connection.ops).execute_sql_flush(connection.ops, [*statements, *ours])
+
+    connection.ops.execute_sql_flush = flush

@@ -211,7 +211,7 @@ def sessions():
 )
 def test_no_job_meets_a_dead_connection(executor, job):
     start(executor=executor, in_memory_workers=1)
-    for _ in range(12 if executor == "asyncio" else 2):  # more than a loop has lanes
+    for _ in range(8):  # more than a pool holds
         session = run(job)
         kill = "SELECT pg_terminate_backend(%s)" if connection.vendor == "postgresql" else "KILL %s"
         with contextlib.suppress(DatabaseError):  # it was idle, and has been closed
@@ -225,7 +225,7 @@ def test_connections_are_shared_by_jobs_and_closed_when_idle(executor):
     start(executor=executor, in_memory_workers=3)
     calls = [SchedulerJob.call(f).options(keep=60) for f in (tasks.session_id, tasks.asession_id)]
     used = {scheduler.result(job.id, PATIENCE) for job in scheduler.schedule_many(calls * 50)}
-    assert len(used) < 50
+    assert len(used) < 60
     wait_until(lambda: used.isdisjoint(sessions()), PATIENCE)
 
 
@@ -240,12 +240,29 @@ def test_a_job_that_starts_does_not_test_a_connection_in_anothers_transaction():
     assert notes() == ["recovered"]
 
 
-def test_a_transaction_that_is_left_open_fails_only_its_job():
-    start(in_memory_workers=1)
+@pytest.mark.parametrize(
+    ("executor", "job", "task"),
+    [
+        ("local", tasks.leave_open, tasks.note),
+        ("local", tasks.aleave_open, tasks.anote),
+        ("asyncio", tasks.aleave_open, tasks.anote),
+    ],
+)
+def test_a_transaction_that_is_left_open_fails_only_its_job(executor, job, task):
+    start(executor=executor, in_memory_workers=1)
     with pytest.raises(JobFailed, match="left open"):
-        run(tasks.leave_open)
-    finished(tasks.note.enqueue("the next"))
-    assert notes() == ["the next"]
+        run(job)
+    for result in [task.enqueue(f"{number:02}") for number in range(30)]:
+        assert finished(result).status == "SUCCESSFUL"
+    assert notes() == [f"{number:02}" for number in range(30)]
+
+
+def test_a_coroutine_that_is_stuck_holds_up_no_other():
+    start(executor="asyncio")
+    scheduler.schedule(SchedulerJob.call(tasks.ablock))
+    assert tasks.entered.wait(PATIENCE)
+    for result in [tasks.anote.enqueue(str(number)) for number in range(70)]:
+        assert finished(result).status == "SUCCESSFUL"
 
 
 def test_a_child_process_uses_the_orm_and_its_transactions():
@@ -354,6 +371,23 @@ def test_a_task_is_retried_and_keeps_its_errors(heard):
     wait_until(lambda: len(heard) == 10, PATIENCE)
     told = ["task_enqueued", *["task_started"] * 3, "task_finished"]
     assert sorted(name for name, *_ in heard) == sorted(told * 2)
+
+
+@pytest.mark.parametrize("then_raises", [False, True])
+def test_the_signal_has_the_result_that_complete_stored(heard, then_raises):
+    start()
+    assert finished(tasks.completes.enqueue(then_raises)).return_value == "stored"
+    scheduler.stop(graceful=True)
+    told = [shown["_return_value"] for name, _, shown, _ in heard if name == "task_finished"]
+    assert told == ["stored"]
+
+
+def test_a_task_is_found_in_the_transaction_that_cancels_it():
+    result = tasks.echo.enqueue()
+    with transaction.atomic():
+        assert scheduler.cancel(result.id)
+        assert tasks.echo.get_result(result.id).status == "READY"
+    assert tasks.echo.get_result(result.id).status == "FAILED"
 
 
 def test_a_running_task_is_seen_to_run():

@@ -97,6 +97,15 @@ def pid():
         current_job().complete(connection, os.getpid())
 
 
+@task
+def completes(then_raises):
+    with transaction.atomic():
+        current_job().complete(connection, "stored")
+    if then_raises:
+        raise Refused
+    return "dropped"
+
+
 # Plain jobs.
 
 
@@ -140,6 +149,14 @@ async def recover_from_an_error():
 def leave_open():
     transaction.atomic().__enter__()
     write("never committed")
+
+
+async def aleave_open():
+    await sync_to_async(leave_open)()
+
+
+async def ablock():
+    await sync_to_async(held.func)()
 
 
 def complete_then_roll_back():

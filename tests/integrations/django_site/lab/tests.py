@@ -2,7 +2,9 @@
 
 import io
 import json
+import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from asgiref.sync import sync_to_async
@@ -53,6 +55,20 @@ class Jobs:
         run_due()
         ran = sorted(results, key=lambda result: scheduler.result(result.id))
         assert [result.task.priority for result in ran] == [100, 1, 0, -1, -100]
+
+    def test_jobs_keep_their_order_in_frozen_time(self):
+        with (
+            mock.patch("time.time", return_value=time.time()),
+            mock.patch("time.time_ns", return_value=time.time_ns()),
+        ):
+            results = [tasks.note.enqueue(str(number)) for number in range(10)]
+            run_due()
+        ids = [scheduler.result(result.id) for result in results]
+        assert ids == sorted(ids)
+
+    def test_the_sites_schedules_are_in_no_test(self):
+        run_due()
+        assert scheduler.list_recurring() == []
 
     def test_a_limit_holds(self):
         for _ in range(2):
@@ -121,6 +137,8 @@ class Options(TestCase):
     def test_they_can_be_overridden(self):
         with pytest.raises(InvalidJob, match="max_job_size"):
             tasks.echo.enqueue("x" * 3000)
+        with pytest.raises(InvalidJob, match=r"^an argument holds NaN"):
+            tasks.echo.enqueue(float("nan"))
 
     @override_settings(USE_TZ=False, TIME_ZONE="Asia/Tokyo")
     def test_times_are_naive_without_time_zones(self):
@@ -145,6 +163,14 @@ class WithNoDatabase(SimpleTestCase):
     def test_nothing_is_stored(self):
         with pytest.raises(AssertionError, match="not allowed in SimpleTestCase"):
             tasks.echo.enqueue()
+
+    def test_time_does_not_move(self):
+        with pytest.raises(AssertionError, match="not allowed in SimpleTestCase"):
+            advance(1)
+
+    def test_a_task_must_have_its_functions_name(self):
+        with pytest.raises(backend.InvalidTask, match="put @task on"):
+            tasks.task(tasks.bad_sql).enqueue()
 
     def test_a_queue_is_given_to_the_task_itself(self):
         with pytest.raises(backend.InvalidTask, match="queue_name and priority to @task"):

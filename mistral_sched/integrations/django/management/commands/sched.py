@@ -30,6 +30,8 @@ from mistral_sched.stores.base import Store
 
 LOG = logging.getLogger("mistral_sched.cli.engine")
 
+_can_start = threading.Event()
+
 
 class SiteTarget(Target):
     program = "manage.py sched"
@@ -55,6 +57,14 @@ class SiteTarget(Target):
     def scheduler(self, *, create: bool = False, listeners: Sequence[Listener] = ()) -> Scheduler:
         return site.make(self.settings, listeners)
 
+    def restart(self) -> None:
+        """The code may have been broken again while the engine drained."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        _can_start.wait()
+        sys.stdout.flush()
+        os.execv(sys.executable, autoreload.get_child_arguments())
+
     def store(self) -> Store:
         return site.current().store if site.is_testing() else super().store()
 
@@ -79,38 +89,35 @@ class Command(BaseCommand):
         return parser
 
     def handle(self, *args: str, **options: Any) -> None:
-        serves, changed = args[:1] in (("engine",), ("worker",)), threading.Event()
+        serves = args[:1] in (("engine",), ("worker",))
         if serves and site.is_testing():
             raise CommandError("a test runs its jobs with testing.run_due(), and not an engine")
-        if serves and not options["skip_checks"]:
+        if (serves or args[:1] == ("check",)) and not options["skip_checks"]:
             self.check()
         if serves and settings.DEBUG and not options["noreload"]:
-            threading.Thread(target=_watch_code, args=[changed], daemon=True).start()
+            threading.Thread(target=_watch_code, daemon=True).start()
         if settings.DEBUG and not settings.LOGGING:
             logging.getLogger("django").propagate = False  # it has a handler for the console
         with contextlib.redirect_stdout(options.get("stdout") or sys.stdout):
             status = cli.main(args, SiteTarget)
         if status:
             raise SystemExit(status)
-        if changed.is_set():
-            os.execv(sys.executable, autoreload.get_child_arguments())
 
 
-def _watch_code(changed: threading.Event) -> None:
+def _watch_code() -> None:
     """Have the engine drain when a file changes. Code that cannot start is not moved to."""
     command = autoreload.get_child_arguments()
-    check = [*command[: command.index("sched")], "check"]
+    check = [*command[: command.index("sched")], "sched", "check"]
 
     def on_change(file_path: Path, **_: object) -> bool:
-        if file_path.suffix == ".py" and not changed.is_set():
-            if subprocess.run(check, stdout=subprocess.DEVNULL).returncode:
-                LOG.error(
-                    "%s has changed, and the site cannot start. Keeping the old code", file_path
-                )
+        if file_path.suffix == ".py":
+            _can_start.clear()
+            if subprocess.run(check).returncode:
+                LOG.error("%s has changed, and no engine could start. Waiting for a fix", file_path)
             else:
                 LOG.info("%s has changed. Reloading", file_path)
-                changed.set()
-                os.kill(os.getpid(), signal.SIGTERM)
+                _can_start.set()
+                SiteTarget.outdated.set()
         return True
 
     autoreload.file_changed.connect(on_change)
