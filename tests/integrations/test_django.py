@@ -197,11 +197,15 @@ def test_under_debug_the_engine_reloads_but_not_to_broken_code(site):
     site.lab("DEBUG = True; MISTRAL_SCHED = {'imports': ['lab.schedules']}").manage("migrate")
     engine, code = site.engine(), site.directory / "lab/schedules.py"
 
+    def save(text):
+        code.with_suffix(".new").write_text(text)
+        code.with_suffix(".new").replace(code)  # or the watcher could find it empty, and fit
+
     with ThreadPoolExecutor(1) as reader:  # a save before the watcher's first look is missed
         heard = reader.submit(read_until, engine.stdout, "Waiting for a fix")
-        wait_until(lambda: heard.done() or not code.write_text("def broken(:"), PATIENCE)
+        wait_until(lambda: heard.done() or save("def broken(:"), PATIENCE)
         heard.result()
-    code.write_text("import sys; print('The new code, in', sys.argv[2], flush=True)")
+    save("import sys; print('The new code, in', sys.argv[2], flush=True)")
     read_until(engine.stdout, "The new code, in engine")
     read_until(engine.stdout, "Engine ready")
     site.shell("from shop.tasks import write_to; write_to.enqueue('a@example.org', 'Hello')")
