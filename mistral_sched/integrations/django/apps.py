@@ -28,8 +28,8 @@ class SchedulerConfig(AppConfig):
         setting_changed.connect(site.on_setting_changed)
         connection_created.connect(_on_connection)
         post_migrate.connect(_after_migrate, sender=self)
-        self.database_names = {name: each["NAME"] for name, each in connections.settings.items()}
-        """As they are before a test runner changes them."""
+        for alias, database in connections.settings.items():  # a test may load the apps again
+            site.database_names.setdefault(alias, database["NAME"])
         site.tasks()  # an engine must know what a task is
 
 

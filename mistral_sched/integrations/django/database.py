@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -14,9 +15,11 @@ from django.db import Error, connections
 from mistral_sched.errors import ConfigError
 from mistral_sched.stores.sql.database import Database
 from mistral_sched.stores.sql.migrate import SqlMigrations
-from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Pool
+from mistral_sched.stores.sql.pool import DRIVER_ERRORS, Connection, Pool, Rollback
 
 T = TypeVar("T")
+
+_IN_A_SAVEPOINT = ("SAVEPOINT ours", "RELEASE SAVEPOINT ours", "ROLLBACK TO SAVEPOINT ours")
 
 
 def url_of(connection: Any) -> sa.URL:
@@ -73,13 +76,24 @@ class _Borrowed(Connection):
         if dialect.schema:
             self._connection.execution_options(schema_translate_map={None: dialect.schema})
 
-    def begin(self) -> None:
-        self.execute("SAVEPOINT mistral_sched" if self._is_nested else "BEGIN")
-
-    def end(self, how: str) -> None:
-        if self._is_nested and how == "ROLLBACK":
-            self.execute("ROLLBACK TO SAVEPOINT mistral_sched")
-        self.execute("RELEASE SAVEPOINT mistral_sched" if self._is_nested else how)
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Within a test's transaction it is a savepoint, and an error closes nothing."""
+        if self.in_transaction:
+            yield
+            return
+        begin, commit, undo = (
+            _IN_A_SAVEPOINT if self._is_nested else ("BEGIN", "COMMIT", "ROLLBACK")
+        )
+        self.execute(begin)
+        self.in_transaction, end = True, undo
+        try:
+            with contextlib.suppress(Rollback):
+                yield
+                end = commit
+        finally:
+            self.in_transaction = False
+            self.execute(end)
 
 
 class BorrowedDatabase(Database):
@@ -103,9 +117,6 @@ class BorrowedDatabase(Database):
             return work(conn)
         except DRIVER_ERRORS as error:
             raise self.dialect.translate(error, conn) from None
-        finally:
-            if conn.in_transaction:
-                conn.end("ROLLBACK")
 
 
 class BorrowedMigrations(SqlMigrations):

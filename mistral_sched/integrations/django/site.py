@@ -33,6 +33,9 @@ SETTING = "MISTRAL_SCHED"
 TASKS_AT_ONCE = 25
 """Each coroutine that uses the ORM has a connection, and a server seldom allows a thousand."""
 
+database_names: dict[str, object] = {}
+"""By alias, as they are before a test runner changes them."""
+
 _lock = threading.RLock()
 _made: dict[bool, Scheduler] = {}
 """By whether it is for tests."""

@@ -17,7 +17,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
-from django.apps import apps
 from django.db import DatabaseError, connections, transaction
 from django.utils.asyncio import async_unsafe
 
@@ -94,9 +93,9 @@ _clock = _Clock()
 def _has_test_database() -> bool:
     """A runner imports the tests before it makes one. Some runners use the site's on purpose."""
     connection = connections[site.alias()]
-    name, usual = connection.settings_dict["NAME"], apps.get_app_config("mistral_sched")
+    name = connection.settings_dict["NAME"]
     is_chosen = name == connection.settings_dict["TEST"]["NAME"] or connection.in_atomic_block
-    return bool(is_chosen or name != usual.database_names.get(connection.alias))
+    return bool(is_chosen or name != site.database_names.get(connection.alias))
 
 
 class _TestDatabase(BorrowedDatabase):
@@ -189,13 +188,8 @@ def empty_on_flush(connection: Any) -> None:
 
     def flush(statements: list[str]) -> None:
         _clock.added.clear()
-        dialect, given = (
-            BorrowedDatabase(connection.alias, 1, _clock).dialect,
-            site.settings().schema,
-        )
-        ours = [
-            f"DELETE FROM {dialect.qualified(t, given)}" for t in schema.metadata.tables.values()
-        ]
+        db = BorrowedDatabase(connection.alias, 1, _clock, schema=site.settings().schema)
+        ours = [f"DELETE FROM {db.dialect.qualified(t)}" for t in schema.metadata.tables.values()]
         type(connection.ops).execute_sql_flush(connection.ops, [*statements, *ours])
 
     connection.ops.execute_sql_flush = flush

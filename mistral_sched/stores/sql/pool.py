@@ -195,20 +195,14 @@ class Connection:
         if self.in_transaction:
             yield
             return
-        self.begin()
+        self._dialect.begin(self)
         self.in_transaction, end = True, "COMMIT"
         try:
             yield
         except Rollback:
             end = "ROLLBACK"
         self.in_transaction = False
-        self.end(end)
-
-    def begin(self) -> None:
-        self._dialect.begin(self)
-
-    def end(self, how: str) -> None:
-        self.execute(how)
+        self.execute(end)
 
     def readable(self, timeout: float) -> bool:
         return self._socket is not None and bool(self._selector.select(timeout))

@@ -129,7 +129,10 @@ class InATransaction(Jobs, TestCase):
 
 
 class Committing(Jobs, TransactionTestCase):
-    pass
+    def test_the_apps_may_be_loaded_again(self):
+        with self.modify_settings(INSTALLED_APPS={"append": "django.contrib.humanize"}):
+            tasks.echo.enqueue()
+            assert run_due() == 1
 
 
 class Options(TestCase):
