@@ -200,34 +200,29 @@ def _as_enqueued(task: Any, queue: str, arguments: dict[str, Any] | None) -> Any
     return copy
 
 
-def _task_of(job: Any) -> Any:
+def _of_stored(job: Any, status: Any, **last_attempt: Any) -> Any:
+    """For a job or a record, whose arguments are parsed only here."""
     function = _loader(site.current().settings.allowed_modules).load(job.func_name)
     if not isinstance(task := getattr(function, "task", None), api.Task):
         raise Unloadable(f"{job.func_name} is not a task")
-    return _as_enqueued(task, job.queue, job.func_args)
+    arguments = job.func_args
+    task = _as_enqueued(task, job.queue, arguments)
+    return _result(
+        task, job.id, status, arguments, attempts=job.attempt, failures=job.errors, **last_attempt
+    )
 
 
 def _of_job(job: StoredJob, node: str | None = None) -> Any:
-    return _result(
-        *(_task_of(job), job.id, _STATUS.get(job.state, Status.FAILED), job.func_args),
-        attempts=job.attempt,
-        failures=job.errors,
-        node=node,
-        started_at=job.captured_at,
-        finished_at=job.failed_at,
-    )
+    status = _STATUS.get(job.state, Status.FAILED)
+    return _of_stored(job, status, node=node, started_at=job.captured_at, finished_at=job.failed_at)
 
 
 def _of_record(record: Any) -> Any:
     """A task that was cancelled, expired, or lost its result, has failed."""
     status = Status.FAILED if record.error else _STATUS.get(record.outcome, Status.FAILED)
-    result = _result(
-        *(_task_of(record), record.id, status, record.func_args),
-        attempts=record.attempt,
-        failures=record.errors,
-        node=record.node if record.started_at else None,
-        started_at=record.started_at,
-        finished_at=record.finished_at,
+    node = record.node if record.started_at else None
+    result = _of_stored(
+        record, status, node=node, started_at=record.started_at, finished_at=record.finished_at
     )
     if status == Status.FAILED:
         kind = f"mistral_sched.errors.{_ENDED.get(record.outcome, 'SchedulerError')}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,15 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils.connection import ConnectionProxy
 
 from mistral_sched.integrations.django.database import url_of
-from mistral_sched.stores.sql.adapters import Adapter, Callback, CommitWatcher, adapter_for
+from mistral_sched.stores.sql.adapters import (
+    Adapter,
+    Callback,
+    CommitWatcher,
+    adapter_for,
+    run_callbacks,
+)
 from mistral_sched.stores.sql.dialects.base import Dialect
 from mistral_sched.stores.sql.pool import Params, compile_for_driver
-
-LOG = logging.getLogger(__name__)
 
 
 class _Transaction:
@@ -36,11 +39,7 @@ class _Transaction:
         return any(hook is self for _, hook, _ in self._connection.run_on_commit[:1])
 
     def __call__(self) -> None:
-        for callback in self.callbacks:
-            try:
-                callback()
-            except Exception:
-                LOG.exception("Committed jobs were left for the poller")
+        run_callbacks(self.callbacks)
 
 
 class DjangoAdapter(Adapter):

@@ -35,6 +35,15 @@ _MIN_PAUSE, _MAX_PAUSE = 0.0002, 0.005
 Callback = Callable[[], None]
 
 
+def run_callbacks(callbacks: Sequence[Callback]) -> None:
+    """Their transaction has committed, so an error is only logged."""
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception:
+            LOG.exception("Committed jobs were left for the poller")
+
+
 class Adapter(abc.ABC):
     """All that the store needs of a library. Errors are left as they are, for the caller's retries.
 
@@ -193,11 +202,7 @@ class CommitWatcher(ForkAware):
                     return
                 ended = [entry for entry in self._committing if not entry[0].is_active]
             for _, callbacks in ended:
-                for callback in callbacks:
-                    try:
-                        callback()
-                    except Exception:
-                        LOG.exception("Committed jobs were left for the poller")
+                run_callbacks(callbacks)
             if ended:
                 with self._changed:
                     for entry in ended:

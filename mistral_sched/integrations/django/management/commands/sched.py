@@ -85,8 +85,10 @@ class Command(BaseCommand):
             return options
 
         parser.parse_args = parse_args
-        parser.print_help = cli.build_parser(program=SiteTarget.program).print_help
         return parser
+
+    def print_help(self, prog_name: str, subcommand: str) -> None:
+        cli.build_parser(program=SiteTarget.program).print_help()
 
     def handle(self, *args: str, **options: Any) -> None:
         serves = args[:1] in (("engine",), ("worker",))
