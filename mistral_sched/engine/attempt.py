@@ -227,9 +227,9 @@ class Attempt(CallState, kw_only=True):
     def _begin(self, due_for: float) -> Failure | None:
         """Return why the call is not to be made after all, if so."""
         job, engine = self.job, self.engine
-        resumed_at = engine.membership.resumed_at.get(job.queue, 0)
-        held_for = max(job.run_at, job.released_at or 0, resumed_at) - job.run_at
-        self.lateness = max(due_for - held_for, 0)
+        if (resumed_at := engine.membership.resumed_at.get(job.queue, 0)) or job.released_at:
+            due_for -= max(job.run_at, job.released_at or 0, resumed_at) - job.run_at
+        self.lateness = due_for if due_for > 0 else 0
         if job.limit_name is not None:
             self.on_start = functools.partial(engine.releaser.note_start, job)
         engine.membership.report.lateness.append(self.lateness)

@@ -12,6 +12,9 @@ from mistral_sched.stores.sessions import NEW_FOR, Hint, Notifications, SessionL
 
 LOG = logging.getLogger(__name__)
 
+SEEN_BY_HEARTBEATS = {Hint.HELD, Hint.EXPIRING}
+"""NODES brings on a heartbeat, which says whether their searches would find anything."""
+
 
 def due_soon(store: Store, settings: Settings, jobs: Sequence[Job]) -> list[Job]:
     """Heartbeats find the others in good time."""
@@ -54,7 +57,8 @@ class HintReceiver(SessionLoop[Notifications]):
             self.finish()
             return None
         self.works = True
-        for hint in session.receive():
+        hints = session.receive()
+        for hint in hints - SEEN_BY_HEARTBEATS if Hint.NODES in hints else hints:
             self._on_hint(hint)
         return 0
 

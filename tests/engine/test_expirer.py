@@ -4,6 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from mistral_sched import Limit, SchedulerJob
+from mistral_sched.engine.hints import HintReceiver
 from mistral_sched.integrations.prometheus import PrometheusListener
 from mistral_sched.stores.sessions import Hint
 from tests.support.rows import statements
@@ -84,6 +85,18 @@ def test_nothing_is_searched_until_a_job_is_about_to_expire(start_engine, client
     engine.stay_alive()
     with statements() as sent:
         engine.engine.expirer.run_once()
+    assert not sent
+
+
+@pytest.mark.stores("postgresql")
+def test_an_engine_that_begins_to_listen_leaves_the_search_to_its_heartbeat(start_engine):
+    engine = start_engine()
+    receiver = HintReceiver(engine.scheduler.store.notifier.listen, engine.engine.on_hint)
+    receiver.run_once()
+    receiver.finish()
+    with statements() as sent:
+        engine.engine.expirer.run_once()
+    assert receiver.works
     assert not sent
 
 

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from mistral_sched import StoreUnavailable
 from mistral_sched.config.settings import load_settings
-from mistral_sched.engine.hints import HintReceiver
+from mistral_sched.engine.hints import SEEN_BY_HEARTBEATS, HintReceiver
 from mistral_sched.stores import open_store
 from mistral_sched.stores.sessions import Hint
 from mistral_sched.stores.sql import migrate
@@ -75,7 +75,8 @@ def listen(stack):
         receiver.start()
         stack.callback(receiver.join)
         stack.callback(receiver.stop)
-        assert {heard.get(timeout=PATIENCE) for _ in Hint} == set(Hint)
+        at_first = set(Hint) - SEEN_BY_HEARTBEATS
+        assert {heard.get(timeout=PATIENCE) for _ in at_first} == at_first
         return heard
 
     return listen
