@@ -21,7 +21,7 @@ from benchmarks.checks import BenchmarkError
 from benchmarks.contenders import Entry
 from benchmarks.contenders.base import Load, Plan
 
-PATIENCE = 180
+PATIENCE = 400  # behind an old snapshot, a peer takes minutes over its backlog
 
 
 class Process:

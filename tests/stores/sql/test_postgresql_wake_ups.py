@@ -56,6 +56,15 @@ def test_a_dense_stream_has_longer_gaps_and_its_end_is_still_reported(store, ses
     assert reported_at[-1] - reported_at[-2] > 0.007
 
 
+def test_a_stream_that_is_not_dense_keeps_its_short_gaps(store, session):
+    clock, notifier = postgresql_sessions.time, store._dialect.notifier(store._db.for_caller)
+    with statements() as seen:
+        for _ in range(500):
+            clock.sleep(0.0021)
+            notifier.send(Hint.ARRIVED)
+    assert len(seen) > 450
+
+
 def test_a_heartbeat_says_how_long_the_server_searched(store):
     store.register(node := Node("me", "host"))
 

@@ -25,6 +25,8 @@ LOG = logging.getLogger(__name__)
 CHANNEL = "mistral_sched"
 _GAPS = (0, 0.002, 0.008)
 """For a lone hint, a stream, and one so dense that the searches would slow its commits."""
+_DENSE = 8
+"""Hints in the longest gap. For fewer, that gap would only make their jobs late."""
 _AGAIN = "+"
 
 # A waiting statement holds a snapshot, which holds back vacuum and CREATE INDEX CONCURRENTLY. So
@@ -120,7 +122,7 @@ class _Stream:
 
     def __init__(self) -> None:
         self._sent_at, self._step, self._covered = -math.inf, 0, 0
-        self._pacer = Pacer(_GAPS[-1], time.monotonic)
+        self._pacer = Pacer(_GAPS[-1], time.monotonic, enough=_DENSE)
 
     def next_step(self) -> int | None:
         """The place in `_GAPS` of the time that a hint sent now stands for; None to send none."""
