@@ -58,7 +58,9 @@ class HintReceiver(SessionLoop[Notifications]):
             return None
         self.works = True
         hints = session.receive()
-        for hint in hints - SEEN_BY_HEARTBEATS if Hint.NODES in hints else hints:
+        if Hint.NODES in hints:
+            hints = hints - SEEN_BY_HEARTBEATS
+        for hint in hints:
             self._on_hint(hint)
         return 0
 

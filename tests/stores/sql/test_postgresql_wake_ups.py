@@ -22,6 +22,16 @@ def session(store, monkeypatch):
         yield session
 
 
+def send_stream(store, count, gap):
+    """Return the notifier that was given the hints, and how many statements it sent."""
+    notifier = store._dialect.notifier(store._db.for_caller)
+    with statements() as seen:
+        for _ in range(count):
+            postgresql_sessions.time.sleep(gap)
+            notifier.send(Hint.ARRIVED)
+    return notifier, len(seen)
+
+
 def test_a_lone_hint_is_reported_once(store, session):
     for hint in (Hint.ARRIVED, Hint.CANCEL):
         store.notifier.send(hint)
@@ -40,29 +50,21 @@ def test_a_streams_hint_is_reported_again_for_those_that_were_not_sent(store, se
 
 
 def test_a_dense_stream_has_longer_gaps_and_its_end_is_still_reported(store, session):
-    clock, notifier = postgresql_sessions.time, store._dialect.notifier(store._db.for_caller)
-    with statements() as seen:
-        for _ in range(2000):
-            clock.sleep(0.0005)
-            notifier.send(Hint.ARRIVED)
-    assert 100 < len(seen) < 150
+    notifier, sent = send_stream(store, 2000, gap=0.0005)
+    assert 100 < sent < 150
 
     notifier.send(Hint.CANCEL)
     reported_at, has_ended = [], False
     while not has_ended or session._again:  # the stream may arrive in several parts
         hints = session.receive()
         has_ended |= Hint.CANCEL in hints
-        reported_at += [clock.monotonic()] * (Hint.ARRIVED in hints)
+        reported_at += [postgresql_sessions.time.monotonic()] * (Hint.ARRIVED in hints)
     assert reported_at[-1] - reported_at[-2] > 0.007
 
 
 def test_a_stream_that_is_not_dense_keeps_its_short_gaps(store, session):
-    clock, notifier = postgresql_sessions.time, store._dialect.notifier(store._db.for_caller)
-    with statements() as seen:
-        for _ in range(500):
-            clock.sleep(0.0021)
-            notifier.send(Hint.ARRIVED)
-    assert len(seen) > 450
+    _, sent = send_stream(store, 500, gap=0.0021)
+    assert sent > 450
 
 
 def test_a_heartbeat_says_how_long_the_server_searched(store):
