@@ -88,9 +88,14 @@ def patient(monkeypatch):
     monkeypatch.setattr(wake_ups, "_PAUSES", (0.01,) * 100 * PATIENCE)
 
 
+def wait_for_sender(notifier):
+    """`close` would give up after a second, which a loaded machine can take."""
+    wait_until(lambda: notifier._thread is None)
+
+
 def send(notifier, hint):
     notifier.send(hint)
-    notifier.close()  # waits for it
+    wait_for_sender(notifier)
 
 
 def until(heard, last):
@@ -174,7 +179,7 @@ def test_a_held_receipt_stands_for_a_later_hint(notifier, subscribe, sql, patien
     session = subscribe(notifier)
     notifier.send(Hint.JOBS)
     assert wait_until(session.receive) == {Hint.JOBS}
-    notifier.close()
+    wait_for_sender(notifier)
     before = kills(sql)
     send(notifier, Hint.JOBS)
 
@@ -273,7 +278,7 @@ def test_a_stranger_that_has_a_listeners_id_after_a_restart_is_left_alone(
         session = subscribe(notifier)
         notifier.send(Hint.JOBS)
         assert wait_until(session.receive) == {Hint.JOBS}
-        notifier.close()
+        wait_for_sender(notifier)
         old_id = session._conn.raw.thread_id()
         own_server.restart()
         for _ in range(old_id):
