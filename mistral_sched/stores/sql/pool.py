@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 DRIVER_ERRORS = (sa.exc.DBAPIError, OSError, UnicodeError)
 MAX_IDLE = 60.0
+FORK_WAITS = 1.0
+"""For a connection that is being opened. Its driver may hold OpenSSL's or the resolver's locks."""
 _FRESH = 0.0005
 """A connection that answered so recently is not looked at, which would cost a thread switch."""
 
@@ -340,11 +342,15 @@ class Pool(ForkAware):
             self._watched = False
 
     def _before_fork(self) -> None:
-        if self._dialect.embedded:  # a child would inherit the record of locks that it lacks
-            with self._lock:
-                self._paused = True
-                self._emptied.wait_for(lambda: not self._busy, 2 * self._timeout)
-            self.close()
+        with self._lock:
+            self._paused = True
+            if not self._dialect.embedded:
+                give_up_at = time.monotonic() + FORK_WAITS
+                while any(c.raw is None for c in self._busy) and time.monotonic() < give_up_at:
+                    self._emptied.wait(0.005)
+                return
+            self._emptied.wait_for(lambda: not self._busy, 2 * self._timeout)
+        self.close()  # or a child would inherit the record of locks that it lacks
 
     def _after_fork_in_parent(self) -> None:
         with self._lock:

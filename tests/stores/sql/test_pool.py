@@ -1,17 +1,21 @@
 """What an engine asks of its database server."""
 
 import contextlib
+import os
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 
 from mistral_sched.config.settings import load_settings
 from mistral_sched.stores import open_store
 from mistral_sched.stores.sql import pool
+from mistral_sched.stores.sql.database import Database
 from tests.support.clusters import NO_HEARTBEATS, on_servers
-from tests.support.engines import NEVER
+from tests.support.engines import NEVER, PATIENCE
 from tests.support.waiting import wait_until
 
 pytestmark = on_servers
@@ -104,3 +108,25 @@ def test_a_session_connects_again_after_an_error_that_is_not_the_drivers(url, mo
                 session.take("engine")
 
         assert session.take("engine")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("server_answers", [True, False])
+def test_a_fork_waits_a_while_for_a_driver_that_is_connecting(url, monkeypatch, server_answers):
+    monkeypatch.setattr(pool, "FORK_WAITS", PATIENCE if server_answers else 0.01)
+    drivers_lock, forked = threading.Lock(), threading.Event()
+
+    def connect(*_):
+        with drivers_lock:
+            wait_until(lambda: forked.is_set() or (server_answers and db._pools[0]._paused))
+
+    with contextlib.closing(db := Database(url, PATIENCE)), ThreadPoolExecutor(1) as thread:
+        sa.event.listen(db.dialect.engine, "do_connect", connect)
+        rows = thread.submit(db.for_caller, lambda conn: conn.rows("SELECT 1"))
+        wait_until(drivers_lock.locked)
+        if (child := os.fork()) == 0:
+            os._exit(drivers_lock.locked())
+        forked.set()
+
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == (0 if server_answers else 1)
+        assert rows.result() == [(1,)]
