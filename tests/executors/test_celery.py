@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import kombu
 import pytest
 import redis
 
@@ -66,7 +67,10 @@ def site(cluster, broker):
 @pytest.mark.smoke
 def test_ordinary_workers_run_jobs_beside_their_own_tasks(cluster, broker, site, journal, pool):
     cluster.options |= {**NO_RESCUE, "resend_after": NEVER, "queues": "default,mail"}
-    worker = site.worker(f"--pool={pool}", "--concurrency=2", f"--queues={broker.queue},mail")
+    options = [f"--pool={pool}", "--concurrency=2", f"--queues={broker.queue},mail"]
+    if pool == "threads" and kombu.VERSION < (5, 7):  # where a thread's ack waits for a timer
+        options.append("--prefetch-multiplier=100")
+    worker = site.worker(*options)
     app, engine = site.engine()
     app.send_task(f"{broker.prefix}.run", [{"no": "job"}], serializer="json")
     app.tasks["theirs"].delay(str(journal.directory))
