@@ -40,6 +40,11 @@ def now() -> float:
     return time.clock_gettime(time.CLOCK_REALTIME)
 
 
+def reserve(directory: Path, pid: int) -> None:
+    """Raise FileExistsError if the id has had its turn. In a long run, the kernel reuses them."""
+    (directory / f"{pid}.history").touch(exist_ok=False)
+
+
 def begin(directory: Path, pid: int | None = None) -> None:
     """Send this process's events to a file in `directory`. `pid` is who they pass for."""
     global _file, _pid

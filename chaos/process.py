@@ -36,6 +36,7 @@ class Setting:
 def serve(setting: Setting, body: Callable[..., Any], url: str, **options: Any) -> Iterator[object]:
     """Prepare the process, and live in the context manager `body(url, **options)`."""
     logging.getLogger().setLevel(logging.INFO)
+    history.reserve(setting.directory, os.getpid())
     _prepare(setting, url, os.getpid())
     if options.get("executor") == "process":
         options["listeners"] = [_PrepareChild(setting, url)]

@@ -92,7 +92,7 @@ class Member:
         self.process = self._launch()
         try:
             self.process.receive()
-        except StoreUnavailable:
+        except (StoreUnavailable, FileExistsError):  # see `history.reserve`
             self.process.close()
             return False
         self.serving = self.process.pid

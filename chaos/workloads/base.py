@@ -54,7 +54,8 @@ class Workload(abc.ABC):
 
 
 def new_name(func: Callable[..., object]) -> str:
-    return f"{func.__name__}-{os.getpid()}-{next(_numbers)}"
+    """The time sets apart two processes that had the same id, such as an executor's children."""
+    return f"{func.__name__}-{os.getpid()}-{time.monotonic():.0f}-{next(_numbers)}"
 
 
 def new_duration(rng: random.Random) -> float:
