@@ -15,7 +15,7 @@ from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.invocation import Crashed, GaveUp, Suspended, describe
 from mistral_sched.errors import InvalidJob, StoreUnavailable
 from mistral_sched.group_commit import GroupCommit
-from mistral_sched.records import Edit, Failure, Job, Step, StepKind
+from mistral_sched.records import Edit, Failure, Job, Step, StepKey, StepKind
 from mistral_sched.rules import workflows
 from mistral_sched.rules.workflows import ID_PREFIX, Awaited, Wait
 from mistral_sched.stores import editing, uncommitted
@@ -136,10 +136,8 @@ class Journal:
 
     def is_recorded(self, name: str, tx: Transaction) -> bool:
         """Whether an earlier `complete_step` stands, in this transaction or in another."""
-        if name not in self.in_doubt:
-            return False
-        own = editing.read_step(self._store, (self.job.id, "step", name), tx)
-        return own is not None or self.settle(name) is not None
+        key: StepKey = (self.job.id, "step", name)
+        return name in self.in_doubt and editing.read_step(self._store, key, tx) is not None
 
     def settle(self, name: str) -> Step | None:
         """Learn whether a transaction has recorded the step."""
@@ -169,7 +167,11 @@ class Journal:
     def _read(
         self, kind: StepKind | None = None, name: str = "", limit: int | None = None
     ) -> list[Step]:
-        return self.patiently(lambda: self._store.steps(self.job.id, kind, name, limit))
+        """Give way if another attempt has had the job. It may have added steps, or removed all."""
+        job, read = self.job, self._store.steps
+        if not (found := self.patiently(lambda: read(job.id, kind, name, limit, token=job.token))):
+            self._refresh()
+        return found
 
     def _refresh(self) -> Job:
         """The job as it is stored. If it is no longer this attempt's, give way."""

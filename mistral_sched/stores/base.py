@@ -267,11 +267,14 @@ class Store(abc.ABC):
         prefix: str = "",
         limit: int | None = None,
         tx: Transaction = None,
+        *,
+        token: int | None = None,
     ) -> list[Step]:
         """All of a job's steps, or else the first of one kind whose names begin with `prefix`.
 
         The order is the store's own, but a name comes before the longer ones that begin with it.
-        With `tx`, those that it has written are found too.
+        With `tx`, those that it has written are found too. With `token`, none is found unless the
+        job has that token at the moment of the read.
         """
 
     @abc.abstractmethod

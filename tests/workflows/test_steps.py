@@ -26,7 +26,7 @@ from mistral_sched import (
     current_job,
 )
 from mistral_sched.engine import journal
-from mistral_sched.records import Edit
+from mistral_sched.records import Edit, Step
 from mistral_sched.rules.outcomes import revive
 from tests.support.engines import PATIENCE
 from tests.workflows.bodies import HOUR, START, error_of, fail, job_of, pass_time, start
@@ -155,6 +155,34 @@ def test_records_are_read_once_at_a_resume_and_a_step_is_one_write(manual, monke
         start(manual, body)
         pass_time(manual, 1)
     assert calls == ["change"] * 3 + ["steps"] + ["change"] * 3
+
+
+def overtaken(manual, heir_finishes):
+    """Another attempt takes the running job, and finishes it or goes on as far as a long sleep."""
+    [job] = manual.store.get([current_job().id])
+    later = {"captured_at": None, "token": job.token + 1, "run_at": job.run_at + HOUR}
+    asleep = Step(job.id, "sleep", "long", job.run_at, "{}")
+    assert manual.store.change(
+        [Edit(job, None) if heir_finishes else Edit(job, later, steps=[asleep])]
+    )
+
+
+@pytest.mark.parametrize("heir_finishes", [True, False])
+def test_an_attempt_that_has_lost_its_job_does_not_replay_what_its_heir_left(manual, heir_finishes):
+    """It would find no record of a finished step, or the record of a sleep that is not over."""
+    calls = []
+
+    def body(job):
+        if job.attempt == 2:
+            overtaken(manual, heir_finishes)
+        job.step("charge", calls.append, "charged")
+        job.sleep("short", 1)
+        job.sleep("long", HOUR)
+        calls.append("woke")
+
+    start(manual, body)
+    pass_time(manual, 1)
+    assert calls == ["charged"]
 
 
 def test_an_attempt_that_has_lost_its_job_records_nothing_and_goes_no_further(manual):

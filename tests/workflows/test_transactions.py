@@ -91,6 +91,29 @@ def test_an_attempt_that_has_lost_its_job_cannot_complete_a_step(manual, host):
     assert (seen, effects(host), manual.store.steps(job_id)) == (["refused"], 0, [])
 
 
+@pytest.mark.parametrize("then", [int, fail])
+def test_a_committed_step_is_not_in_doubt_once_an_heir_has_finished_the_job(manual, host, then):
+    def finish_elsewhere():
+        [job] = manual.store.get([current_job().id])
+        assert manual.store.change([Edit(job, None)])
+        then()
+
+    def body(job):
+        with contextlib.suppress(RuntimeError):
+            job.step("x", charge, host, then=finish_elsewhere)
+        job.step("x", seen.append, "ran again")
+
+    def watched(job):
+        try:
+            body(job)
+        except Exception as error:
+            seen.append(error)
+
+    seen = []
+    start(manual, watched)
+    assert (seen, effects(host)) == ([], 1)
+
+
 def test_a_coroutine_completes_a_step_on_an_async_session(manual, host):
     async def work():
         backend = host.url.get_backend_name()

@@ -266,9 +266,15 @@ class EtcdStore(Store):
         prefix: str = "",
         limit: int | None = None,
         tx: Transaction = None,
+        *,
+        token: int | None = None,
     ) -> list[Step]:
-        start = self._keys.steps(job_id, kind, prefix)
-        return self._table.read(search.steps, start, limit or math.inf)
+        def read(snapshot: Snapshot) -> list[Step]:
+            if token is not None and [s.job.token for s in snapshot.stored([job_id])] != [token]:
+                return []
+            return search.steps(snapshot, self._keys.steps(job_id, kind, prefix), limit or math.inf)
+
+        return self._table.read(read)
 
     def read(self, kind: type[R], keys: Collection[str] | None = None) -> list[R]:
         return self._table.read(Snapshot.rows, kind, keys)

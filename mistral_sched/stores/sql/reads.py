@@ -283,10 +283,17 @@ class Reader:
         return [Finished(*row) for row in self._db.for_caller(lambda conn: conn.rows(query))]
 
     def steps(
-        self, conn: AnyConnection, job_id: str, kind: str | None, prefix: str, limit: int | None
+        self,
+        conn: AnyConnection,
+        job_id: str,
+        kind: str | None,
+        prefix: str,
+        limit: int | None,
+        token: int | None,
     ) -> list[Step]:
         params = {"job_id": job_id, "kind": kind, "prefix": prefix, "limit": limit or _NO_LIMIT}
-        found = read_steps(conn.tuples(self._dialect.cached(_steps, kind is not None), params))
+        statement = self._dialect.cached(_steps, kind is not None, token is not None)
+        found = read_steps(conn.tuples(statement, {**params, "token": token}))
         return [step for step in found if step.name.startswith(prefix)]
 
 
@@ -322,9 +329,12 @@ def _counted_parts(
         yield from map(part.where, (is_due, ~is_due)) if state in _DIVIDED_BY_TIME else [part]
 
 
-def _steps(dialect: Dialect, of_one_kind: bool) -> Query:
+def _steps(dialect: Dialect, of_one_kind: bool, has_token: bool) -> Query:
     query = force_index(steps.select(), steps, "PRIMARY")
     query = query.where(steps.c.job_id == when.text("job_id"))
+    if has_token:
+        token = sa.select(jobs.c.token).where(jobs.c.id == when.text("job_id"))
+        query = query.where(token.scalar_subquery() == sa.bindparam("token"))
     if not of_one_kind:
         return query
     query = query.where(steps.c.kind == when.text("kind"), steps.c.name >= when.text("prefix"))

@@ -285,9 +285,11 @@ class SqlStore(Store):
         prefix: str = "",
         limit: int | None = None,
         tx: Transaction = None,
+        *,
+        token: int | None = None,
     ) -> list[Step]:
         def read(conn: AnyConnection) -> list[Step]:
-            return self._reader.steps(conn, job_id, kind, prefix, limit)
+            return self._reader.steps(conn, job_id, kind, prefix, limit, token)
 
         found = self._db.for_caller(read)
         if tx is None or job_id not in self._transactions.written(tx).edited:

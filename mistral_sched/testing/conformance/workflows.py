@@ -31,6 +31,8 @@ def test_steps_are_written_with_an_edit_and_go_with_their_job(bare_store):
     assert sorted(bare_store.steps("a")) == sorted(steps)
     assert sorted(found.name for found in bare_store.steps("a", "step", "x/")) == ["x/é😀"]
     assert bare_store.steps("a", "step", "x", 1) == [step("x")]
+    assert sorted(bare_store.steps("a", token=a.token)) == sorted(steps)
+    assert bare_store.steps("a", token=a.token + 1) == []
     again = step("x", "signal")._replace(value=None)
     assert bare_store.change([Edit(a, {}, steps=[again], dropped=[again.key, step("X").key])])
     assert (bare_store.steps("a", "signal"), bare_store.steps("a", "step", "X")) == ([again], [])
