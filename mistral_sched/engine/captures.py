@@ -34,10 +34,11 @@ class Captures(Loop):
         self.paused: Mapping[str, str] = {}
         """The queues that are paused, and the id of each pause."""
         settings = engine.settings
+        self.trusted_for = min(settings.captured_job_timeout, settings.engine_timeout) / 2
+        """How long after the store has confirmed a capture work may start on the strength of it."""
         self._store = engine.store
         self._clock = engine.store.clock.local
         self._batch_size = settings.batch_size
-        self._start_within = min(settings.captured_job_timeout, settings.engine_timeout) / 2
         self._period = min(settings.captured_job_timeout / 3, _MAX_PERIOD)  # two in a row may fail
         self._hurried = False
         self._lock = threading.Lock()
@@ -92,7 +93,7 @@ class Captures(Loop):
     def may_start(self, attempt: Attempt) -> bool:
         """False after a freeze or an outage, when another engine may have the job."""
         now = self._clock.monotonic()
-        if attempt.lost or now - attempt.confirmed_at > self._start_within:
+        if attempt.lost or now - attempt.confirmed_at > self.trusted_for:
             return False
         job, lease = attempt.job, self.lease
         return self.is_open(job.queue, now) and (lease is None or job.owner == lease.owner)

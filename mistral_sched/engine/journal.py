@@ -15,7 +15,7 @@ from mistral_sched.calls.encoding import storable
 from mistral_sched.calls.invocation import Crashed, GaveUp, Suspended, describe
 from mistral_sched.errors import InvalidJob, StoreUnavailable
 from mistral_sched.group_commit import GroupCommit
-from mistral_sched.records import Edit, Failure, Job, Step, StepKey, StepKind
+from mistral_sched.records import Edit, Failure, Job, Step, StepKind
 from mistral_sched.rules import workflows
 from mistral_sched.rules.workflows import ID_PREFIX, Awaited, Wait
 from mistral_sched.stores import editing, uncommitted
@@ -61,7 +61,6 @@ class Journal:
 
     def __init__(self, state: CallState, engine: Engine) -> None:
         self.job = state.job
-        self.is_read = not self.job.has_rows
         self.steps: dict[str, Step] = {}
         self.signals: dict[str, Step] = {}
         self.signals_seen = self.job.signals
@@ -69,12 +68,15 @@ class Journal:
         """The results and errors of its children, by the prefix of their ids."""
         self.running: dict[str, Callable[..., object]] = {}
         """The function of each step that has begun, and is not yet recorded."""
-        self.in_doubt: set[str] = set()
+        self.in_doubt: dict[str, Step] = {}
         """The steps that were written in a transaction which may or may not have committed."""
         self.suspended: Suspended | None = None
         self._state = state
         self._engine = engine
         self._store = engine.store
+        self._clock = engine.store.clock.local
+        self._is_read = not self.job.has_rows
+        self._checked_at = state.started_at or 0.0
         self._used: set[str] = set()
         self._size = 0
         self._has_progressed = False
@@ -109,14 +111,26 @@ class Journal:
         is_own = uncommitted.running.get() is self._state
         return is_own and _has_waited.get() == (self.suspended, _task()) and not _is_unwinding()
 
+    def must_read(self) -> bool:
+        """Whether `begin` would wait for the store."""
+        return not self._is_read or bool(self.in_doubt) or self._may_be_lost()
+
+    def _may_be_lost(self) -> bool:
+        """After a freeze, the job's thread may go on before the renewer has found out."""
+        return self._clock.monotonic() - self._checked_at > self._engine.captures.trusted_for
+
     def begin(self, name: str, kind: StepKind) -> Step | None:
         """Return its record, if it has one."""
         with self._beginning:
             if name in self._used:
                 self.fail(f"it has two steps named {name!r}; give each a name of its own")
-            if not self.is_read:
+            if not self._is_read:
                 self._keep(self._read())
-                self.is_read = True
+                self._is_read = True
+            if self._may_be_lost():
+                asked_at = self._clock.monotonic()
+                self._refresh()
+                self._checked_at = asked_at
             found = self.settle(name) if name in self.in_doubt else self.steps.get(name)
             if found and found.kind != kind:
                 self.fail(
@@ -136,13 +150,14 @@ class Journal:
 
     def is_recorded(self, name: str, tx: Transaction) -> bool:
         """Whether an earlier `complete_step` stands, in this transaction or in another."""
-        key: StepKey = (self.job.id, "step", name)
-        return name in self.in_doubt and editing.read_step(self._store, key, tx) is not None
+        if (step := self.in_doubt.get(name)) and not editing.read_step(self._store, step.key, tx):
+            del self.in_doubt[name]
+        return name in self.in_doubt
 
     def settle(self, name: str) -> Step | None:
         """Learn whether a transaction has recorded the step."""
         self._keep(self._read("step", name, 1))
-        self.in_doubt.discard(name)
+        self.in_doubt.pop(name, None)
         if found := self.steps.get(name):
             self._note_progress()
         return found
@@ -201,7 +216,7 @@ class Journal:
 
     def record_in(self, tx: Transaction, step: Step) -> bool:
         """Return whether the job is still this attempt's."""
-        self.in_doubt.add(step.name)
+        self.in_doubt[step.name] = step
         return editing.write_captured(self._store, self.job, lambda: self._edit(step), tx)
 
     def record(self, step: Step, *, unless_signalled: bool = False) -> Step | None:
@@ -254,7 +269,7 @@ class Journal:
 
     def patiently(self, work: Callable[[], T]) -> T:
         """An outage must not look like a failure of the step, which the job might try to undo."""
-        clock, give_up_at = self._store.clock.local, None
+        clock, give_up_at = self._clock, None
         while True:
             try:
                 return work()

@@ -98,8 +98,7 @@ class Workflow:
             name = journal.check(name)
             await journal.steps_ended(name)  # its thread outlives a task that was cancelled
             begin = functools.partial(journal.begin, name, "step")
-            must_read = not journal.is_read or journal.in_doubt
-            if not (found := await awaiting.in_thread(begin) if must_read else begin()):
+            if not (found := await awaiting.in_thread(begin) if journal.must_read() else begin()):
                 call = functools.partial(func, *args, **kwargs)
                 found = await self._await_step(journal, name, call)
         except Suspended:
@@ -145,6 +144,9 @@ class Workflow:
             in_step.reset(token)
 
     def _record(self, journal: Journal, name: str, result: object) -> Step:
+        look = functools.partial(self._engine.store.get, [journal.job.id])
+        if self._state.completed and not journal.patiently(look):  # the step has ended its job
+            return journal.in_doubt.get(name) or self._new_step(journal, name, result)
         if name not in journal.in_doubt:
             if self._state.should_stop and self._state.told_to_stop:  # it may be half done
                 journal.give_way()

@@ -274,7 +274,7 @@ class Store(abc.ABC):
 
         The order is the store's own, but a name comes before the longer ones that begin with it.
         With `tx`, those that it has written are found too. With `token`, none is found unless the
-        job has that token at the moment of the read.
+        job is running with that token at the moment of the read.
         """
 
     @abc.abstractmethod

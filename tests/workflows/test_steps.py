@@ -185,6 +185,23 @@ def test_an_attempt_that_has_lost_its_job_does_not_replay_what_its_heir_left(man
     assert calls == ["charged"]
 
 
+@pytest.mark.parametrize("heir_finishes", [True, False])
+def test_after_a_freeze_an_attempt_begins_a_step_only_if_it_still_has_its_job(
+    manual, heir_finishes
+):
+    calls = []
+
+    def body(job):
+        manual.store.clock.local.sleep(600)
+        job.step("one", calls.append, "one")
+        manual.store.clock.local.sleep(600)
+        overtaken(manual, heir_finishes)
+        job.step("two", calls.append, "two")
+
+    start(manual, body)
+    assert calls == ["one"]
+
+
 def test_an_attempt_that_has_lost_its_job_records_nothing_and_goes_no_further(manual):
     calls = []
 

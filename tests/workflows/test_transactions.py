@@ -114,6 +114,21 @@ def test_a_committed_step_is_not_in_doubt_once_an_heir_has_finished_the_job(manu
     assert (seen, effects(host)) == ([], 1)
 
 
+@pytest.mark.parametrize("completes_step", [True, False])
+def test_a_last_step_may_complete_its_job(manual, host, completes_step):
+    def last():
+        with host.begin() as session:
+            if completes_step:
+                current_job().complete_step(session, "completed")
+            current_job().complete(session, "the job's")
+        return "returned"
+
+    seen = []
+    job_id = start(manual, lambda job: seen.append(job.step("last", last)))
+    assert seen == ["completed" if completes_step else "returned"]
+    assert manual.result(job_id) == "the job's"
+
+
 def test_a_coroutine_completes_a_step_on_an_async_session(manual, host):
     async def work():
         backend = host.url.get_backend_name()

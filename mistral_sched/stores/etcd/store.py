@@ -270,7 +270,9 @@ class EtcdStore(Store):
         token: int | None = None,
     ) -> list[Step]:
         def read(snapshot: Snapshot) -> list[Step]:
-            if token is not None and [s.job.token for s in snapshot.stored([job_id])] != [token]:
+            if token is not None and not any(
+                each.job.running and each.job.token == token for each in snapshot.stored([job_id])
+            ):
                 return []
             return search.steps(snapshot, self._keys.steps(job_id, kind, prefix), limit or math.inf)
 

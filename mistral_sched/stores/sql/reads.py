@@ -333,7 +333,7 @@ def _steps(dialect: Dialect, of_one_kind: bool, has_token: bool) -> Query:
     query = force_index(steps.select(), steps, "PRIMARY")
     query = query.where(steps.c.job_id == when.text("job_id"))
     if has_token:
-        token = sa.select(jobs.c.token).where(jobs.c.id == when.text("job_id"))
+        token = sa.select(jobs.c.token).where(jobs.c.id == when.text("job_id"), when.CAPTURED)
         query = query.where(token.scalar_subquery() == sa.bindparam("token"))
     if not of_one_kind:
         return query

@@ -31,14 +31,21 @@ def test_steps_are_written_with_an_edit_and_go_with_their_job(bare_store):
     assert sorted(bare_store.steps("a")) == sorted(steps)
     assert sorted(found.name for found in bare_store.steps("a", "step", "x/")) == ["x/é😀"]
     assert bare_store.steps("a", "step", "x", 1) == [step("x")]
-    assert sorted(bare_store.steps("a", token=a.token)) == sorted(steps)
-    assert bare_store.steps("a", token=a.token + 1) == []
     again = step("x", "signal")._replace(value=None)
     assert bare_store.change([Edit(a, {}, steps=[again], dropped=[again.key, step("X").key])])
     assert (bare_store.steps("a", "signal"), bare_store.steps("a", "step", "X")) == ([again], [])
 
     assert bare_store.change([Edit(a, None, steps=[step("a", "child_result", "ab")])]) == {"a"}
     assert (bare_store.steps("a"), len(bare_store.steps("ab"))) == ([], 2)
+
+
+def test_a_token_finds_steps_only_while_the_job_runs_with_it(bare_store):
+    bare_store.insert([job := new_job("a", has_steps=True)])
+    assert bare_store.change([Edit(job, {}, steps=[step("x")])])
+    assert bare_store.steps("a", token=0) == []
+
+    assert bare_store.change([Edit(job, {"owner": "me", "captured_at": NOW, "token": 1})])
+    assert [bare_store.steps("a", token=token) for token in (0, 1)] == [[], [step("x")]]
 
 
 def test_a_signal_makes_a_removal_or_a_wait_miss_that_did_not_know_of_it(bare_store):
